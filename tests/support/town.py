@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.service import NodeServiceSpec
-from nodemesh.planning.records import Membership, ServiceRecord, Traits
-from nodemesh.planning.scheduling import HostView, version_of
-from nodemesh.planning.services import schedule_all
+from nodemesh.planning.core.records import Membership, ServiceRecord, Traits
+from nodemesh.planning.services.scheduling import HostView, version_of
+from nodemesh.planning.services.view import schedule_all
 from nodemesh.protocol.report import InstanceState, Report
 
 

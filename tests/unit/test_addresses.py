@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodemesh.api.cluster import Network
-from nodemesh.planning.addresses import Allocation, allocate
-from nodemesh.planning.records import Membership, Traits
+from nodemesh.planning.core.addresses import Allocation, allocate
+from nodemesh.planning.core.records import Membership, Traits
 
 NETWORK = Network(cidr="10.0.0.0/29", workload_cidr="10.1.0.0/21")
 pins = st.none() | st.integers(0, 9).map(lambda last: IPv4Address(f"10.0.0.{last}"))

@@ -7,9 +7,9 @@ import pytest
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.node import NodeStatus
-from nodemesh.planning import canaries
-from nodemesh.planning.records import Membership, Traits
-from nodemesh.planning.scheduling import HostView
+from nodemesh.planning.core.records import Membership, Traits
+from nodemesh.planning.network import canaries
+from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.report import Report, Sight
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)

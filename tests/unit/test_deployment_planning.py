@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodemesh.api.deployment import HostDeploymentSpec
-from nodemesh.planning.deployments import Dispatcher, Situation, absorb
-from nodemesh.planning.records import DeploymentRecord, Flight, Membership, Traits
-from nodemesh.planning.scheduling import HostView
+from nodemesh.planning.core.records import DeploymentRecord, Flight, Membership, Traits
+from nodemesh.planning.deployments.dispatch import Dispatcher, Situation, absorb
+from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.deployments import Job
 from nodemesh.protocol.report import Report, Sight
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from nodemesh.agent import etcd_programs
 from nodemesh.agent.etcd_programs import Program, Programs
 from nodemesh.agent.programs import HostError
-from nodemesh.planning.quorum_steps import Member, Step
-from nodemesh.planning.quorum_upgrade import next_upgrade
+from nodemesh.planning.quorum.steps import Member, Step
+from nodemesh.planning.quorum.upgrade import next_upgrade
 from nodemesh.protocol.quorum import Engine
 
 OLD, NEW = "3.4.16", "3.5.16"

@@ -12,10 +12,10 @@ from nodemesh.api.quorum import QuorumStatus
 from nodemesh.cli.graph import draw
 from nodemesh.cli.overview import Overview
 from nodemesh.controllers.actions.doctor import _clock
-from nodemesh.planning import forecast
-from nodemesh.planning.quorum import Verdict
-from nodemesh.planning.records import Membership, Traits
-from nodemesh.planning.scheduling import HostView
+from nodemesh.planning.core.records import Membership, Traits
+from nodemesh.planning.preview import forecast
+from nodemesh.planning.quorum.judge import Verdict
+from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.diagnosis import GraphNode, Links
 from nodemesh.protocol.report import Report
 from tests.support.team import nodemesh, one_line_error

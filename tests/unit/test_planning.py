@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from nodemesh import mergepatch
 from nodemesh.api.cluster import NodeClusterSpec, Retry
 from nodemesh.api.selector import Selector
-from nodemesh.planning.attempts import backoff
-from nodemesh.planning.blueprint import Sources, draw
-from nodemesh.planning.cluster_status import Standing, cluster_phase
-from nodemesh.planning.desired import MAX_REVISION_GAP, Desired, next_position
-from nodemesh.planning.membership import parse_endpoint
-from nodemesh.planning.records import ClusterRecord, Membership, Traits
-from nodemesh.planning.selectors import select
+from nodemesh.planning.core.attempts import backoff
+from nodemesh.planning.core.blueprint import Sources, draw
+from nodemesh.planning.core.desired import MAX_REVISION_GAP, Desired, next_position
+from nodemesh.planning.core.membership import parse_endpoint
+from nodemesh.planning.core.records import ClusterRecord, Membership, Traits
+from nodemesh.planning.core.selectors import select
+from nodemesh.planning.status.cluster import Standing, cluster_phase
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import Endpoint, Mesh
 from nodemesh.protocol.messages import Position

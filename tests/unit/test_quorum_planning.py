@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from nodemesh.api.quorum import Quorum
-from nodemesh.planning import quorum, quorum_record
-from nodemesh.planning.quorum_steps import Member, majority, next_step
-from nodemesh.planning.records import Membership, QuorumRecord, Traits
-from nodemesh.planning.scheduling import HostView
+from nodemesh.planning.core.records import Membership, QuorumRecord, Traits
+from nodemesh.planning.quorum import judge as quorum
+from nodemesh.planning.quorum import record as quorum_record
+from nodemesh.planning.quorum.steps import Member, majority, next_step
+from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol import quorum as wire
 from nodemesh.protocol.report import Report, Sight
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodemesh.planning import discovery
+from nodemesh.planning.network import discovery
 from nodemesh.protocol.report import Sight
 from tests.support.town import Town
 

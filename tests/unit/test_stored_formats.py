@@ -16,7 +16,7 @@ from nodemesh.api.crds import KINDS
 from nodemesh.kube import authority, keyring
 from nodemesh.kube.records import Records
 from nodemesh.pki import certificates, tokens
-from nodemesh.planning import documents
+from nodemesh.planning.core import documents
 from nodemesh.protocol import codec
 from tests.support.releases import FOLDER, RELEASES
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodemesh.planning.services import specs_of
-from nodemesh.planning.strategy import choose
+from nodemesh.planning.services.strategy import choose
+from nodemesh.planning.services.view import specs_of
 from tests.support.town import Town
 
 # What the spec says, and what hosts report. None is the report of an older agent.

@@ -11,7 +11,7 @@ from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.cli.output import paint, table
 from nodemesh.errors import one_line, some
-from nodemesh.planning.conditions import READY
+from nodemesh.planning.status.conditions import READY
 
 _ROWS = 12
 # A NodeCluster's reasons that only sum up its Nodes' or its quorum's.

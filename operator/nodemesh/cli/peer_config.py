@@ -38,7 +38,7 @@ def peer_config(
     from nodemesh.api.cluster import NodeCluster
     from nodemesh.api.node import Node
     from nodemesh.kube import requests
-    from nodemesh.planning.peer_config import render
+    from nodemesh.planning.network.peer_config import render
 
     async def make() -> str:
         async with requests.connect(kubeconfig, context) as api:

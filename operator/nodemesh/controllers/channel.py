@@ -5,9 +5,9 @@ import time
 
 from nodemesh import metrics
 from nodemesh.gateway.session import DisconnectedError, ProtocolError, Session
-from nodemesh.planning import attempts
-from nodemesh.planning.attempts import Failure
-from nodemesh.planning.desired import Desired
+from nodemesh.planning.core import attempts
+from nodemesh.planning.core.attempts import Failure
+from nodemesh.planning.core.desired import Desired
 from nodemesh.protocol.messages import (
     Applied,
     Apply,

@@ -15,10 +15,10 @@ from nodemesh.controllers.queue import WorkQueue
 from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.kube.client import ApiError, ConflictError
-from nodemesh.planning.cluster_status import describe_cluster, listed, still_applying, unplanned
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.records import NodeRecord
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.status.cluster import describe_cluster, listed, still_applying, unplanned
+from nodemesh.planning.status.conditions import Problem
 
 _REST, _REST_PER_NODE = 0.05, 0.0002
 _RETRY_PLANNING = 10

@@ -7,7 +7,7 @@ from nodemesh.api.cluster import DeletionPolicy
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.controllers.world import World
-from nodemesh.planning.records import ClusterRecord, NodeRecord, ServiceRecord
+from nodemesh.planning.core.records import ClusterRecord, NodeRecord, ServiceRecord
 
 # A prune deletes a cluster and its objects in any order. Under Orphan, an object that goes first
 # waits this long to learn whether it goes alone.

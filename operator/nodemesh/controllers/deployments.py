@@ -10,12 +10,13 @@ from nodemesh.api.deployment import HostDeployment
 from nodemesh.controllers.queue import WorkQueue
 from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError
-from nodemesh.planning import deployments, references
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.deployments import Dispatcher, Hosts, Situation
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.membership import recorded_members
-from nodemesh.planning.records import DeploymentRecord
+from nodemesh.planning.core import references
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.membership import recorded_members
+from nodemesh.planning.core.records import DeploymentRecord
+from nodemesh.planning.deployments import dispatch as deployments
+from nodemesh.planning.deployments.dispatch import Dispatcher, Hosts, Situation
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.deployments import Order
 from nodemesh.protocol.messages import Deploy, Done
 

@@ -7,7 +7,7 @@ from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import CLIENT, SERVER, host_names
-from nodemesh.planning.records import WORKLOAD_AUTHORITY
+from nodemesh.planning.core.records import WORKLOAD_AUTHORITY
 from nodemesh.protocol.messages import Issued
 
 

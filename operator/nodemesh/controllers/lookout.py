@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nodemesh.api.base import Key
 from nodemesh.controllers.world import World
-from nodemesh.planning import discovery
+from nodemesh.planning.network import discovery
 from nodemesh.protocol.report import Sight
 
 # Longer than the heartbeat takes to expose a dead host, whose peers must not get the blame.

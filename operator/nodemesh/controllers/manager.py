@@ -22,15 +22,15 @@ from nodemesh.controllers.services import ServiceController
 from nodemesh.controllers.world import World
 from nodemesh.gateway.presence import STARTUP_GRACE
 from nodemesh.kube.client import ApiError
-from nodemesh.planning.desired import Plan, says_nothing_new
-from nodemesh.planning.node_status import REACHABLE
-from nodemesh.planning.records import (
+from nodemesh.planning.core.desired import Plan, says_nothing_new
+from nodemesh.planning.core.records import (
     ClusterRecord,
     DeploymentRecord,
     NodeRecord,
     ServiceRecord,
     TokenRecord,
 )
+from nodemesh.planning.status.node import REACHABLE
 from nodemesh.protocol.report import Report
 
 log = logging.getLogger(__name__)

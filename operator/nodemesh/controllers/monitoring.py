@@ -14,7 +14,7 @@ from nodemesh.api.node import NodePhase
 from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.listeners import why_not_listening
-from nodemesh.planning.conditions import READY, STALLED
+from nodemesh.planning.status.conditions import READY, STALLED
 
 
 class ClusterMetrics(Collector):

@@ -20,12 +20,13 @@ from nodemesh.controllers.turnstile import Turnstile
 from nodemesh.controllers.world import World
 from nodemesh.gateway.session import DisconnectedError
 from nodemesh.kube.client import ApiError
-from nodemesh.planning import attempts, discovery
-from nodemesh.planning.attempts import Failure
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.node_status import NodeView, describe_node
-from nodemesh.planning.records import NodeRecord
+from nodemesh.planning.core import attempts
+from nodemesh.planning.core.attempts import Failure
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.network import discovery
+from nodemesh.planning.status.conditions import Problem
+from nodemesh.planning.status.node import NodeView, describe_node
 from nodemesh.protocol.messages import Drift
 from nodemesh.protocol.steps import DISCOVERY
 

@@ -10,12 +10,10 @@ from nodemesh.api.base import LEAVE_FINALIZER
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import ROTATE_ANNOTATION, Node
 from nodemesh.controllers.world import World, wanted_cluster
-from nodemesh.planning import blueprint, canaries, quorum, quorum_record, references, rotation
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.desired import Desired, Plan, next_position, refusal
-from nodemesh.planning.exposed import Secrets, secrets_named
-from nodemesh.planning.membership import Roster, plan_roster, recorded_members
-from nodemesh.planning.records import (
+from nodemesh.planning.core import blueprint, references
+from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal
+from nodemesh.planning.core.membership import Roster, plan_roster, recorded_members
+from nodemesh.planning.core.records import (
     WORKLOAD_AUTHORITY,
     ClusterRecord,
     Membership,
@@ -25,8 +23,13 @@ from nodemesh.planning.records import (
     Traits,
     Trial,
 )
-from nodemesh.planning.scheduling import Schedule
-from nodemesh.planning.services import schedule_all, specs_of
+from nodemesh.planning.network import canaries, rotation
+from nodemesh.planning.quorum import judge as quorum
+from nodemesh.planning.quorum import record as quorum_record
+from nodemesh.planning.services.exposed import Secrets, secrets_named
+from nodemesh.planning.services.scheduling import Schedule
+from nodemesh.planning.services.view import schedule_all, specs_of
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.messages import Hello
 
 

@@ -9,7 +9,7 @@ from nodemesh.api.base import Key
 from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.logs import Complaints
-from nodemesh.planning.quorum import Verdict
+from nodemesh.planning.quorum.judge import Verdict
 from nodemesh.protocol.messages import ChangeMembers, Done, UpgradeEtcd
 
 log = logging.getLogger(__name__)

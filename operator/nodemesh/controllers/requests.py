@@ -16,7 +16,7 @@ from nodemesh.controllers.queue import WorkQueue
 from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.kube.client import ApiError
-from nodemesh.planning.conditions import ready, stalled, stamp
+from nodemesh.planning.status.conditions import ready, stalled, stamp
 from nodemesh.protocol import codec
 
 # Whoever asked has given up by then, and would not expect a restore to begin.

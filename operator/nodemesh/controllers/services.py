@@ -10,10 +10,10 @@ from nodemesh.api.service import RESTART_ANNOTATION, NodeService
 from nodemesh.controllers import departures
 from nodemesh.controllers.queue import WorkQueue
 from nodemesh.controllers.world import World
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.records import ServiceRecord
-from nodemesh.planning.scheduling import version_of
-from nodemesh.planning.service_status import describe_service, unplanned
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.planning.services.scheduling import version_of
+from nodemesh.planning.services.status import describe_service, unplanned
 
 _REST = 0.1
 

@@ -18,11 +18,11 @@ from nodemesh.kube.events import Events
 from nodemesh.kube.keyring import Keyrings
 from nodemesh.kube.records import Records
 from nodemesh.kube.secrets import SecretCache
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.node_status import REACHABLE
-from nodemesh.planning.records import Membership
-from nodemesh.planning.scheduling import HostView
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import Membership
+from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.status.conditions import Problem
+from nodemesh.planning.status.node import REACHABLE
 from nodemesh.protocol.messages import Command
 
 

@@ -10,7 +10,7 @@ from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import SECRETS, Api, Body, NotFoundError
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import Authority
-from nodemesh.planning.records import AUTHORITIES
+from nodemesh.planning.core.records import AUTHORITIES
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.services import KeyPair

@@ -20,7 +20,7 @@ from nodemesh.kube.client import (
     NotFoundError,
 )
 from nodemesh.kube.index import Index
-from nodemesh.planning.records import (
+from nodemesh.planning.core.records import (
     ClusterRecord,
     DeploymentRecord,
     NodeRecord,

@@ -14,7 +14,7 @@ from nodemesh.api.request import NodeRequest, RequestAction
 from nodemesh.errors import NodemeshError, some
 from nodemesh.kube import client, preflight
 from nodemesh.kube.client import Api, ApiError, Kind
-from nodemesh.planning.conditions import READY
+from nodemesh.planning.status.conditions import READY
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 

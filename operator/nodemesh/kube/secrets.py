@@ -8,7 +8,7 @@ from nodemesh.api.service import EXPOSE_LABEL
 from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import SECRETS, Api
 from nodemesh.pki import certificates
-from nodemesh.planning.exposed import Exposed
+from nodemesh.planning.services.exposed import Exposed
 from nodemesh.protocol.services import KeyPair
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from nodemesh.api.cluster import Network
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
-from nodemesh.planning.references import Broken
+from nodemesh.planning.core.references import Broken
 
 
 def of_nodes(nodes: Mapping[str, Node], network: Network) -> Iterator[tuple[str, Broken]]:

@@ -15,10 +15,10 @@ from nodemesh.manifests import clashes
 from nodemesh.manifests.draft import closest
 from nodemesh.manifests.faults import Fault
 from nodemesh.manifests.objects import Manifest
-from nodemesh.planning import addresses, documents, references, traits
-from nodemesh.planning.documents import Described, Json
-from nodemesh.planning.records import Traits
-from nodemesh.planning.references import Broken
+from nodemesh.planning.core import addresses, documents, references, traits
+from nodemesh.planning.core.documents import Described, Json
+from nodemesh.planning.core.records import Traits
+from nodemesh.planning.core.references import Broken
 
 R = TypeVar("R", bound=Resource)
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from nodemesh.api.base import Key
 from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError, some
-from nodemesh.planning import verdicts
-from nodemesh.planning.conditions import READY
-from nodemesh.planning.desired import Desired
+from nodemesh.planning.core.desired import Desired
+from nodemesh.planning.preview import verdicts
+from nodemesh.planning.status.conditions import READY
 from nodemesh.protocol import codec
 from nodemesh.protocol.diagnosis import Connection, Dial, DoctorQuery, Finding
 from nodemesh.protocol.mesh import Assignment

@@ -3,7 +3,7 @@
 from nodemesh.api.base import Key
 from nodemesh.controllers.world import World, wanted_cluster
 from nodemesh.errors import NodemeshError
-from nodemesh.planning.records import NodeRecord
+from nodemesh.planning.core.records import NodeRecord
 
 
 async def forget(world: World, key: Key, _: str) -> str:

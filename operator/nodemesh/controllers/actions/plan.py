@@ -17,15 +17,15 @@ from nodemesh.controllers.rehearsal import rehearse
 from nodemesh.controllers.services import with_spec
 from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError, one_line
-from nodemesh.planning import forecast
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.exposed import program, secrets_named
-from nodemesh.planning.forecast import effect
-from nodemesh.planning.membership import recorded_members
-from nodemesh.planning.records import Membership, NodeRecord, ServiceRecord
-from nodemesh.planning.selectors import select
-from nodemesh.planning.services import specs_of
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.membership import recorded_members
+from nodemesh.planning.core.records import Membership, NodeRecord, ServiceRecord
+from nodemesh.planning.core.selectors import select
+from nodemesh.planning.preview import forecast
+from nodemesh.planning.preview.forecast import effect
+from nodemesh.planning.services.exposed import program, secrets_named
+from nodemesh.planning.services.view import specs_of
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec
 from nodemesh.protocol.forecast import Effect, Forecast, Proposal
 

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from nodemesh.api.base import Key
 from nodemesh.controllers.world import World
 from nodemesh.errors import NodemeshError, some
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.membership import recorded_members
-from nodemesh.planning.quorum import Verdict
-from nodemesh.planning.quorum_record import Hosts, is_candidate
-from nodemesh.planning.quorum_steps import majority
-from nodemesh.planning.records import ClusterRecord, QuorumRecord, Seated
-from nodemesh.planning.scheduling import HostView
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.membership import recorded_members
+from nodemesh.planning.core.records import ClusterRecord, QuorumRecord, Seated
+from nodemesh.planning.quorum.judge import Verdict
+from nodemesh.planning.quorum.record import Hosts, is_candidate
+from nodemesh.planning.quorum.steps import majority
+from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol import codec
 from nodemesh.protocol.messages import Done, ReadSnapshot, SnapshotChunk, WriteSnapshot
 from nodemesh.protocol.quorum import Chunk, release_series

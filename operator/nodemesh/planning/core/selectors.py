@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nodemesh.api.selector import Selector
-from nodemesh.planning.records import Traits
+from nodemesh.planning.core.records import Traits
 
 
 def matches(selector: Selector, name: str, traits: Traits) -> bool:

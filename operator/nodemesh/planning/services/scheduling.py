@@ -11,9 +11,9 @@ from itertools import islice
 from msgspec.structs import replace
 
 from nodemesh.api.service import NodeServiceSpec
-from nodemesh.planning.records import Membership, Placed, ServiceRecord
-from nodemesh.planning.selectors import matches
-from nodemesh.planning.strategy import observed, stops_first
+from nodemesh.planning.core.records import Membership, Placed, ServiceRecord
+from nodemesh.planning.core.selectors import matches
+from nodemesh.planning.services.strategy import observed, stops_first
 from nodemesh.protocol import codec
 from nodemesh.protocol.report import InstanceState, Report
 from nodemesh.protocol.services import MAX_INSTANCES_PER_NODE, STOP_SECONDS

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from nodemesh.api.service import NodeServiceSpec, Strategy
 from nodemesh.errors import one_line
-from nodemesh.planning.records import Placed
+from nodemesh.planning.core.records import Placed
 from nodemesh.protocol.report import Report
 
 

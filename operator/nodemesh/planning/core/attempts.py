@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from nodemesh.api.cluster import Retry
 from nodemesh.api.node import FailedAttempt, NodeStatus
 from nodemesh.errors import one_line
-from nodemesh.planning.desired import Desired
+from nodemesh.planning.core.desired import Desired
 from nodemesh.protocol import steps
 from nodemesh.protocol.messages import Applied
 

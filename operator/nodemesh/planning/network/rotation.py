@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from nodemesh.planning.records import Membership
+from nodemesh.planning.core.records import Membership
 from nodemesh.protocol.report import Report
 
 

@@ -14,8 +14,12 @@ from nodemesh.api.deployment import (
     HostFailure,
 )
 from nodemesh.errors import one_line, some
-from nodemesh.planning import references
-from nodemesh.planning.conditions import (
+from nodemesh.planning.core import references
+from nodemesh.planning.core.records import DeploymentRecord, Flight
+from nodemesh.planning.core.selectors import matches
+from nodemesh.planning.quorum.steps import majority
+from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.status.conditions import (
     Finding,
     Problem,
     ready,
@@ -24,10 +28,6 @@ from nodemesh.planning.conditions import (
     stamp,
     unready,
 )
-from nodemesh.planning.quorum_steps import majority
-from nodemesh.planning.records import DeploymentRecord, Flight
-from nodemesh.planning.scheduling import HostView
-from nodemesh.planning.selectors import matches
 from nodemesh.protocol.deployments import Order
 from nodemesh.protocol.steps import Permission
 

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import TypeVar
 
 from nodemesh.api.cluster import Network
-from nodemesh.planning.records import Membership
+from nodemesh.planning.core.records import Membership
 
 T = TypeVar("T")
 WORKLOAD_PREFIX = 24

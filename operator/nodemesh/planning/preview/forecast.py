@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.service import Strategy
-from nodemesh.planning import quorum_steps, strategy
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.exposed import Secrets
-from nodemesh.planning.quorum_record import is_candidate
-from nodemesh.planning.records import Placed, ServiceRecord
-from nodemesh.planning.scheduling import HostView
-from nodemesh.planning.services import schedule_all, specs_of
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import Placed, ServiceRecord
+from nodemesh.planning.quorum import steps as quorum_steps
+from nodemesh.planning.quorum.record import is_candidate
+from nodemesh.planning.services import strategy
+from nodemesh.planning.services.exposed import Secrets
+from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.services.view import schedule_all, specs_of
 from nodemesh.protocol.forecast import Effect
 from nodemesh.protocol.mesh import Mesh, Rule
 from nodemesh.protocol.report import InstanceState, Report

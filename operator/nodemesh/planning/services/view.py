@@ -8,11 +8,12 @@ from datetime import datetime
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.service import NodeServiceSpec, Strategy, TlsMode
 from nodemesh.api.traffic import MtlsMode
-from nodemesh.planning import exposed, references
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.exposed import Secrets
-from nodemesh.planning.records import WORKLOAD_AUTHORITY, Placed, ServiceRecord
-from nodemesh.planning.scheduling import Fleet, HostView, Schedule, schedule
+from nodemesh.planning.core import references
+from nodemesh.planning.core.records import WORKLOAD_AUTHORITY, Placed, ServiceRecord
+from nodemesh.planning.services import exposed
+from nodemesh.planning.services.exposed import Secrets
+from nodemesh.planning.services.scheduling import Fleet, HostView, Schedule, schedule
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import services as wire
 from nodemesh.protocol.mesh import Private, Subject
 from nodemesh.protocol.names import Names

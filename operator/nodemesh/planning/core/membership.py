@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from nodemesh.api.cluster import Network, NodeClusterSpec
 from nodemesh.api.node import Node
-from nodemesh.planning import traits
-from nodemesh.planning.addresses import allocate
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.records import Membership, NodeRecord, Traits
+from nodemesh.planning.core import traits
+from nodemesh.planning.core.addresses import allocate
+from nodemesh.planning.core.records import Membership, NodeRecord, Traits
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.mesh import Endpoint
 from nodemesh.protocol.messages import Hello
 from nodemesh.protocol.steps import Permission

@@ -13,13 +13,13 @@ from nodemesh import mergepatch
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.node import ROTATE_ANNOTATION, Node
 from nodemesh.mergepatch import Document
-from nodemesh.planning import references
-from nodemesh.planning.blueprint import Blueprint
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.membership import introduced
-from nodemesh.planning.quorum import Verdict
-from nodemesh.planning.records import ClusterRecord, Membership
-from nodemesh.planning.scheduling import Schedule
+from nodemesh.planning.core import references
+from nodemesh.planning.core.blueprint import Blueprint
+from nodemesh.planning.core.membership import introduced
+from nodemesh.planning.core.records import ClusterRecord, Membership
+from nodemesh.planning.quorum.judge import Verdict
+from nodemesh.planning.services.scheduling import Schedule
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import Mesh, Private
 from nodemesh.protocol.messages import Hello, Position

@@ -11,9 +11,9 @@ from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.node import NodeStatus
 from nodemesh.api.selector import Role
 from nodemesh.errors import one_line, some
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.records import Trial
-from nodemesh.planning.scheduling import HostView
+from nodemesh.planning.core.records import Trial
+from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec
 from nodemesh.protocol.report import Sight
 

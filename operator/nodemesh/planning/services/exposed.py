@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nodemesh.api.service import EXPOSE_LABEL, NodeServiceSpec
-from nodemesh.planning.conditions import Problem
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.services import KeyPair, Program
 
 MAX_VALUE_BYTES = 64 * 1024

@@ -6,12 +6,12 @@ from datetime import datetime
 
 from nodemesh.api.quorum import Quorum, QuorumStatus
 from nodemesh.errors import one_line, some
-from nodemesh.planning import quorum_record
-from nodemesh.planning.conditions import Finding
-from nodemesh.planning.quorum_record import Hosts, is_candidate
-from nodemesh.planning.quorum_steps import Member, Step, Wait, next_step
-from nodemesh.planning.quorum_upgrade import next_upgrade
-from nodemesh.planning.records import QuorumRecord
+from nodemesh.planning.core.records import QuorumRecord
+from nodemesh.planning.quorum import record as quorum_record
+from nodemesh.planning.quorum.record import Hosts, is_candidate
+from nodemesh.planning.quorum.steps import Member, Step, Wait, next_step
+from nodemesh.planning.quorum.upgrade import next_upgrade
+from nodemesh.planning.status.conditions import Finding
 from nodemesh.protocol.quorum import Change, Engine, MemberState, Peer, RaftView
 
 QUORUM_READY = "QuorumReady"

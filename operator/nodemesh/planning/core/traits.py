@@ -5,8 +5,8 @@ from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.fleet import EnrollmentRule, NodeClass, Pool
 from nodemesh.api.node import Node, NodeSpec
 from nodemesh.api.selector import Role
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.records import Traits
+from nodemesh.planning.core.records import Traits
+from nodemesh.planning.status.conditions import Problem
 
 
 def resolve(node: Node, cluster: NodeClusterSpec) -> Traits | Problem:

@@ -5,8 +5,12 @@ from datetime import datetime
 
 from nodemesh.api.service import InstanceStatus, NodeService, NodeServiceStatus, StrategyStatus
 from nodemesh.errors import one_line, some
-from nodemesh.planning import references, strategy
-from nodemesh.planning.conditions import (
+from nodemesh.planning.core import references
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import Placed
+from nodemesh.planning.services import strategy
+from nodemesh.planning.services.scheduling import Schedule
+from nodemesh.planning.status.conditions import (
     Finding,
     Problem,
     behind,
@@ -16,9 +20,6 @@ from nodemesh.planning.conditions import (
     stamp,
     unready,
 )
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.records import Placed
-from nodemesh.planning.scheduling import Schedule
 from nodemesh.protocol.report import Report
 from nodemesh.protocol.services import service_user, user_id
 

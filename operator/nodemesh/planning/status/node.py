@@ -6,8 +6,10 @@ from datetime import datetime
 from nodemesh.api.node import Node, NodePhase, NodeStatus, PendingLeave
 from nodemesh.api.quorum import FORCE_LEAVE_ANNOTATION
 from nodemesh.errors import one_line, some
-from nodemesh.planning import attempts
-from nodemesh.planning.conditions import (
+from nodemesh.planning.core import attempts
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import Membership, NodeRecord
+from nodemesh.planning.status.conditions import (
     Finding,
     Problem,
     behind,
@@ -17,8 +19,6 @@ from nodemesh.planning.conditions import (
     stamp,
     unready,
 )
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.records import Membership, NodeRecord
 from nodemesh.protocol import steps
 from nodemesh.protocol.reach import is_public
 from nodemesh.protocol.report import ESTABLISHED, Report

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from nodemesh.api.quorum import Quorum
 from nodemesh.api.selector import Role
-from nodemesh.planning.quorum_steps import majority
-from nodemesh.planning.records import QuorumRecord, Seated
-from nodemesh.planning.scheduling import HostView
+from nodemesh.planning.core.records import QuorumRecord, Seated
+from nodemesh.planning.quorum.steps import majority
+from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.quorum import Data, Lineage, RaftView
 
 Hosts = Mapping[str, HostView]

@@ -9,8 +9,10 @@ from nodemesh.api.cluster import ClusterPhase, NodeCluster, NodeClusterStatus, N
 from nodemesh.api.node import Node, NodePhase
 from nodemesh.api.quorum import QuorumStatus
 from nodemesh.errors import some
-from nodemesh.planning import attempts
-from nodemesh.planning.conditions import (
+from nodemesh.planning.core import attempts
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.status.conditions import (
     Finding,
     Problem,
     ready,
@@ -19,8 +21,6 @@ from nodemesh.planning.conditions import (
     stamp,
     unready,
 )
-from nodemesh.planning.desired import Plan
-from nodemesh.planning.records import NodeRecord
 
 _LISTED = 100
 

@@ -9,12 +9,13 @@ from nodemesh.api import firewall as api
 from nodemesh.api.bgp import Bgp
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.deployment import HostDeploymentSpec
-from nodemesh.planning import documents, quorum_document
-from nodemesh.planning.conditions import Problem
-from nodemesh.planning.exposed import Secrets
-from nodemesh.planning.records import Membership, QuorumRecord, ServiceRecord, Traits
-from nodemesh.planning.selectors import select, selects_everyone
-from nodemesh.planning.services import plan_services, specs_of
+from nodemesh.planning.core import documents
+from nodemesh.planning.core.records import Membership, QuorumRecord, ServiceRecord, Traits
+from nodemesh.planning.core.selectors import select, selects_everyone
+from nodemesh.planning.quorum import view as quorum_document
+from nodemesh.planning.services.exposed import Secrets
+from nodemesh.planning.services.view import plan_services, specs_of
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import mesh
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.documents import CONFIG_FILE, as_text

@@ -6,8 +6,13 @@ from msgspec.structs import replace
 
 from nodemesh.api.quorum import Quorum
 from nodemesh.api.selector import Role
-from nodemesh.planning.records import CLIENT_AUTHORITY, PEER_AUTHORITY, Membership, QuorumRecord
-from nodemesh.planning.selectors import select
+from nodemesh.planning.core.records import (
+    CLIENT_AUTHORITY,
+    PEER_AUTHORITY,
+    Membership,
+    QuorumRecord,
+)
+from nodemesh.planning.core.selectors import select
 from nodemesh.protocol import quorum as wire
 from nodemesh.protocol.documents import ETCDCTL_FILE
 from nodemesh.protocol.mesh import Private, Subject

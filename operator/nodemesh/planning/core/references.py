@@ -9,8 +9,8 @@ from nodemesh.api.node import NodeSpec
 from nodemesh.api.selector import Role, Selector
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.errors import some
-from nodemesh.planning.conditions import Finding, Problem
-from nodemesh.planning.records import Traits
+from nodemesh.planning.core.records import Traits
+from nodemesh.planning.status.conditions import Finding, Problem
 
 # A field, and what is wrong with it.
 Broken = tuple[str, str]

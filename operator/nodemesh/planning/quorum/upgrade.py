@@ -7,7 +7,7 @@ two series run side by side, and lets the first hosts to get a new agent go back
 from collections.abc import Mapping, Sequence
 
 from nodemesh.errors import some
-from nodemesh.planning.quorum_steps import Member, Step, Wait
+from nodemesh.planning.quorum.steps import Member, Step, Wait
 from nodemesh.protocol.quorum import Engine, release_series, version_numbers
 
 WAITING = "UpgradeWaiting"

@@ -8,7 +8,7 @@ from typing import Any
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.deployment import HostDeploymentSpec
 from nodemesh.api.service import NodeServiceSpec
-from nodemesh.planning.records import Traits
+from nodemesh.planning.core.records import Traits
 
 FORMAT_VERSION = 1
 

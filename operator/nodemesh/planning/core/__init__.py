@@ -1,0 +1,1 @@
+"""What every feature builds on: members, addresses, records, views and attempts."""

@@ -1,0 +1,1 @@
+"""Running a host deployment on a few hosts at a time."""

@@ -1,0 +1,1 @@
+"""The tunnel, the firewall, discovery, DNS and BGP."""

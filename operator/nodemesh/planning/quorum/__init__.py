@@ -1,0 +1,1 @@
+"""Founding the quorum, and changing its members one at a time."""

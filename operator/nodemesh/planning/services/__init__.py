@@ -1,0 +1,1 @@
+"""Where instances run, how they are replaced, and how they are reached."""

@@ -1,0 +1,1 @@
+"""The phases and conditions of NodeClusters and Nodes."""
