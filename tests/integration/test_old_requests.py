@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from nodemesh.api.request import NodeRequest
-from nodemesh.controllers.requests import RequestController
+from nodemesh.controllers.requests.handlers import RequestController
 from nodemesh.kube import client
 from nodemesh.kube.cache import Cache
 from tests.support.team import manifest

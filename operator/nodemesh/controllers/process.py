@@ -19,10 +19,10 @@ from typing import NoReturn
 from prometheus_client import REGISTRY
 
 from nodemesh import __version__, metrics
-from nodemesh.controllers import watches
-from nodemesh.controllers.manager import Manager
-from nodemesh.controllers.monitoring import ClusterMetrics, Monitor
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime import watches
+from nodemesh.controllers.runtime.manager import Manager
+from nodemesh.controllers.runtime.monitoring import ClusterMetrics, Monitor
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.gateway.downloads import Downloads
 from nodemesh.gateway.enrollment import Registrar

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.logs import Complaints
 from nodemesh.planning.quorum.judge import Verdict

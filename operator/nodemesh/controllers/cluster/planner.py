@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nodemesh.api.base import LEAVE_FINALIZER
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import ROTATE_ANNOTATION, Node
-from nodemesh.controllers.world import World, wanted_cluster
+from nodemesh.controllers.runtime.world import World, wanted_cluster
 from nodemesh.planning.core import blueprint, references
 from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal
 from nodemesh.planning.core.membership import Roster, plan_roster, recorded_members

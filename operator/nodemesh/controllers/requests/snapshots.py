@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError, some
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.membership import recorded_members

@@ -10,7 +10,7 @@ import kopf
 
 from nodemesh.api.base import GROUP, TIMER_FINALIZER, VERSION, Key
 from nodemesh.api.cluster import NodeCluster
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.kube.cache import Cache
 from nodemesh.kube.client import Api
 

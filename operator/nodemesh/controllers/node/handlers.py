@@ -12,12 +12,12 @@ from nodemesh import metrics
 from nodemesh.api.base import Key
 from nodemesh.api.cluster import Retry
 from nodemesh.api.node import AgentInfo, Node, NodeStatus
-from nodemesh.controllers import departures
-from nodemesh.controllers.channel import Channel
-from nodemesh.controllers.lookout import Lookout
-from nodemesh.controllers.queue import WorkQueue
-from nodemesh.controllers.turnstile import Turnstile
-from nodemesh.controllers.world import World
+from nodemesh.controllers.node.channel import Channel
+from nodemesh.controllers.node.limiter import Turnstile
+from nodemesh.controllers.node.lookout import Lookout
+from nodemesh.controllers.runtime import departures
+from nodemesh.controllers.runtime.queue import WorkQueue
+from nodemesh.controllers.runtime.world import World
 from nodemesh.gateway.session import DisconnectedError
 from nodemesh.kube.client import ApiError
 from nodemesh.planning.core import attempts

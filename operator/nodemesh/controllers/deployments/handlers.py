@@ -7,8 +7,8 @@ from functools import partial
 
 from nodemesh.api.base import Key
 from nodemesh.api.deployment import HostDeployment
-from nodemesh.controllers.queue import WorkQueue
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.queue import WorkQueue
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan

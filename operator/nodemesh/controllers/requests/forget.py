@@ -1,7 +1,7 @@
 """Drops what is recorded for a host that is gone for good."""
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.world import World, wanted_cluster
+from nodemesh.controllers.runtime.world import World, wanted_cluster
 from nodemesh.errors import NodemeshError
 from nodemesh.planning.core.records import NodeRecord
 

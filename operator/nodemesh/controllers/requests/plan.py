@@ -11,11 +11,11 @@ from nodemesh.api.cluster import DeletionPolicy, NodeCluster
 from nodemesh.api.crds import KINDS
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.service import NodeService
-from nodemesh.controllers import departures
-from nodemesh.controllers.planner import Planner
-from nodemesh.controllers.rehearsal import rehearse
-from nodemesh.controllers.services import with_spec
-from nodemesh.controllers.world import World
+from nodemesh.controllers.cluster.planner import Planner
+from nodemesh.controllers.requests.rehearsal import rehearse
+from nodemesh.controllers.runtime import departures
+from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.services.handlers import with_spec
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.membership import recorded_members

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.planning.network import discovery
 from nodemesh.protocol.report import Sight
 

@@ -3,7 +3,7 @@
 from cryptography import x509
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import CLIENT, SERVER, host_names

@@ -3,8 +3,8 @@
 import asyncio
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.queue import WorkQueue
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.queue import WorkQueue
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.kube import state
 from nodemesh.kube.client import ApiError

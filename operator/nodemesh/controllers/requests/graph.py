@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.diagnosis import GraphNode, Links
 from nodemesh.protocol.messages import Survey, Surveyed

@@ -6,14 +6,14 @@ from datetime import UTC, datetime, timedelta
 
 from nodemesh.api.base import Key
 from nodemesh.api.request import NodeRequest, NodeRequestStatus, RequestAction
-from nodemesh.controllers.actions.doctor import doctor
-from nodemesh.controllers.actions.forget import forget
-from nodemesh.controllers.actions.graph import graph
-from nodemesh.controllers.actions.logs import logs
-from nodemesh.controllers.actions.plan import plan
-from nodemesh.controllers.actions.snapshots import restore, snapshot
-from nodemesh.controllers.queue import WorkQueue
-from nodemesh.controllers.world import World
+from nodemesh.controllers.requests.doctor import doctor
+from nodemesh.controllers.requests.forget import forget
+from nodemesh.controllers.requests.graph import graph
+from nodemesh.controllers.requests.logs import logs
+from nodemesh.controllers.requests.plan import plan
+from nodemesh.controllers.requests.snapshots import restore, snapshot
+from nodemesh.controllers.runtime.queue import WorkQueue
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.kube.client import ApiError
 from nodemesh.planning.status.conditions import ready, stalled, stamp

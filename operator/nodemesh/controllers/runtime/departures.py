@@ -6,7 +6,7 @@ from nodemesh.api.base import LEAVE_FINALIZER, Key, Resource
 from nodemesh.api.cluster import DeletionPolicy
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.planning.core.records import ClusterRecord, NodeRecord, ServiceRecord
 
 # A prune deletes a cluster and its objects in any order. Under Orphan, an object that goes first

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from nodemesh.api.base import LEAVE_FINALIZER, Key
 from nodemesh.api.cluster import DeletionPolicy, NodeCluster
-from nodemesh.controllers import departures
-from nodemesh.controllers.planner import OvertakenError, Planner
-from nodemesh.controllers.queue import WorkQueue
-from nodemesh.controllers.world import World
+from nodemesh.controllers.cluster.planner import OvertakenError, Planner
+from nodemesh.controllers.runtime import departures
+from nodemesh.controllers.runtime.queue import WorkQueue
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.kube.client import ApiError, ConflictError
 from nodemesh.planning.core.desired import Plan

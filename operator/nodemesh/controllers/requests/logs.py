@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.protocol import codec
 from nodemesh.protocol.logs import InstanceLog, LogQuery

@@ -4,7 +4,7 @@ import base64
 from typing import Any
 
 from nodemesh.api.base import LEAVE_FINALIZER, Key, Resource
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.kube.client import Api, Body
 from nodemesh.kube.events import Events
 

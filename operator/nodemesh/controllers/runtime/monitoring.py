@@ -11,7 +11,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from nodemesh.api.node import NodePhase
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError
 from nodemesh.listeners import why_not_listening
 from nodemesh.planning.status.conditions import READY, STALLED

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from nodemesh.api.base import Key
 from nodemesh.api.service import RESTART_ANNOTATION, NodeService
-from nodemesh.controllers import departures
-from nodemesh.controllers.queue import WorkQueue
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime import departures
+from nodemesh.controllers.runtime.queue import WorkQueue
+from nodemesh.controllers.runtime.world import World
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import ServiceRecord
 from nodemesh.planning.services.scheduling import version_of

@@ -11,15 +11,16 @@ from nodemesh.api.base import LEAVE_FINALIZER, Key, Resource
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
-from nodemesh.controllers import departures, issuer
-from nodemesh.controllers.clusters import ClusterController
-from nodemesh.controllers.deployments import DeploymentController
-from nodemesh.controllers.nodes import NodeController
-from nodemesh.controllers.publisher import Publisher
-from nodemesh.controllers.quorum import QuorumDriver
-from nodemesh.controllers.requests import RequestController
-from nodemesh.controllers.services import ServiceController
-from nodemesh.controllers.world import World
+from nodemesh.controllers.cluster import issuer
+from nodemesh.controllers.cluster.handlers import ClusterController
+from nodemesh.controllers.cluster.publisher import Publisher
+from nodemesh.controllers.deployments.handlers import DeploymentController
+from nodemesh.controllers.node.handlers import NodeController
+from nodemesh.controllers.quorum.driver import QuorumDriver
+from nodemesh.controllers.requests.handlers import RequestController
+from nodemesh.controllers.runtime import departures
+from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.services.handlers import ServiceController
 from nodemesh.gateway.presence import STARTUP_GRACE
 from nodemesh.kube.client import ApiError
 from nodemesh.planning.core.desired import Plan, says_nothing_new

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.world import World
+from nodemesh.controllers.runtime.world import World
 from nodemesh.errors import NodemeshError, some
 from nodemesh.planning.core.desired import Desired
 from nodemesh.planning.preview import verdicts

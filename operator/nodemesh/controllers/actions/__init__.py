@@ -1,1 +1,0 @@
-"""What a NodeRequest can ask for. Each action takes the world, a target and JSON arguments."""

@@ -1,0 +1,1 @@
+"""Reconciling Nodes through their agents."""

@@ -1,0 +1,1 @@
+"""Carrying out the quorum's planned steps."""

@@ -1,0 +1,1 @@
+"""Answering NodeRequests, with one module for each action."""
