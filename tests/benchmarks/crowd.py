@@ -5,7 +5,7 @@ import time
 from datetime import timedelta
 
 from nodemesh import mergepatch
-from nodemesh.agent.gateway import UnreachableError
+from nodemesh.agent.connection.gateway import UnreachableError
 from nodemesh.agent.process import reconnect_delay
 from nodemesh.pki import tokens
 from nodemesh.protocol.messages import Apply

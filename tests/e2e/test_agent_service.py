@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import nodemesh
-from nodemesh.agent.systemd import TOKEN_FILE, UNIT, UNIT_FILE
+from nodemesh.agent.install.systemd import TOKEN_FILE, UNIT, UNIT_FILE
 from nodemesh.lab.site import GATEWAY_URL, ROUTER
 from tests.support import systemd
 from tests.support.hosts import PingStream, in_contact

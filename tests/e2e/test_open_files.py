@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from nodemesh.agent import daemons
-from nodemesh.agent.subsystems import open_files
+from nodemesh.agent.features.services import open_files
+from nodemesh.agent.linux import daemons
 from nodemesh.protocol.services import user_id
 
 _SETUP = """

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from nodemesh.agent import proxy as settings
-from nodemesh.agent.systemd import UNIT, UNIT_FILE
+from nodemesh.agent.connection import proxy as settings
+from nodemesh.agent.install.systemd import UNIT, UNIT_FILE
 from nodemesh.lab.host import TOKEN_FILE
 from nodemesh.lab.site import GATEWAY_HOST, GATEWAY_PORT, GATEWAY_URL
 from tests.support import quorum, systemd

@@ -8,7 +8,7 @@ from ipaddress import IPv4Address
 
 import pytest
 
-from nodemesh.agent.etcd import Etcd
+from nodemesh.agent.features.quorum.etcd import Etcd
 from nodemesh.lab import tools
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import CLIENT, SERVER, Authority, host_names

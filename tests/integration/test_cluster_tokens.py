@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import yaml
 
-from nodemesh.agent.gateway import RefusedError
+from nodemesh.agent.connection.gateway import RefusedError
 from nodemesh.pki import certificates, tokens
 from nodemesh.pki.tokens import Admission, Token
 from nodemesh.planning.core.enrollment import KEY_ANNOTATION

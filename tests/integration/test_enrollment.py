@@ -8,7 +8,7 @@ from datetime import timedelta
 import msgspec.structs
 import pytest
 
-from nodemesh.agent.gateway import RefusedError, UnreachableError
+from nodemesh.agent.connection.gateway import RefusedError, UnreachableError
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import CLIENT, Authority
 from nodemesh.pki.tokens import Token, secret_name

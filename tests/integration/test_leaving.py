@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodemesh.agent.gateway import RefusedError
+from nodemesh.agent.connection.gateway import RefusedError
 from nodemesh.protocol.messages import Apply, Leave
 from tests.support import simulated
 from tests.support.team import one_line_error

@@ -1,6 +1,6 @@
 """The join line on a bare server whose only way to the gateway is an HTTP proxy."""
 
-from nodemesh.agent.systemd import UNIT
+from nodemesh.agent.install.systemd import UNIT
 from nodemesh.lab.site import GATEWAY_URL
 from tests.support.joining import join_line, paste
 from tests.support.proxies import PASSWORD, Tinyproxy

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from nodemesh import __version__
+from nodemesh.agent.install.systemd import UNIT
 from nodemesh.agent.nameserver.records import TTL
-from nodemesh.agent.systemd import UNIT
 from nodemesh.lab.operator_pod import BUNDLES
 from nodemesh.lab.site import GATEWAY_URL
 from tests.support.hosts import PingStream, ServerMachine

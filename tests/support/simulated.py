@@ -11,8 +11,8 @@ import time
 import aiohttp
 
 from nodemesh import mergepatch
-from nodemesh.agent.gateway import GatewayClient, parse_url
-from nodemesh.agent.identity import Credentials
+from nodemesh.agent.connection.gateway import GatewayClient, parse_url
+from nodemesh.agent.connection.identity import Credentials
 from nodemesh.errors import NodemeshError
 from nodemesh.protocol import codec, messages, parts
 from nodemesh.protocol.messages import Applied, Apply, Inspect, Leave, Ping, Step

@@ -8,13 +8,14 @@ import sys
 
 import pytest
 
-from nodemesh.agent import kernel, process
-from nodemesh.agent.host import Host
-from nodemesh.agent.programs import HostError
-from nodemesh.agent.subsystems.base import Observation, Subsystem
-from nodemesh.agent.subsystems.endpoints import Endpoints
-from nodemesh.agent.subsystems.keys import DeviceKey
-from nodemesh.agent.subsystems.wg import Device
+from nodemesh.agent import process
+from nodemesh.agent.core.host import Host
+from nodemesh.agent.core.subsystem import Observation, Subsystem
+from nodemesh.agent.features.wireguard.endpoints import Endpoints
+from nodemesh.agent.features.wireguard.keys import DeviceKey
+from nodemesh.agent.features.wireguard.wg import Device
+from nodemesh.agent.linux import kernel
+from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol.messages import Apply, Drift, Position
 from tests.support.simulated import new_public_key
 

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from nodemesh.agent.daemons import start_logger
-from nodemesh.agent.log_writer import FILE_BYTES
+from nodemesh.agent.linux.daemons import start_logger
+from nodemesh.agent.linux.log_writer import FILE_BYTES
 from tests.support.waiting import eventually
 
 

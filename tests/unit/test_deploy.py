@@ -10,7 +10,7 @@ import yaml
 from yarl import URL
 
 from nodemesh import __version__
-from nodemesh.agent import systemd
+from nodemesh.agent.install import systemd
 from nodemesh.agent.process import Settings
 from nodemesh.cli.main import app
 from tests.support.project import DEPLOY, ROOT, documents, kustomize, only, run

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodemesh.agent import etcd_programs
-from nodemesh.agent.etcd_programs import Program, Programs
-from nodemesh.agent.programs import HostError
+from nodemesh.agent.features.quorum import etcd_programs
+from nodemesh.agent.features.quorum.etcd_programs import Program, Programs
+from nodemesh.agent.linux.programs import HostError
 from nodemesh.planning.quorum.steps import Member, Step
 from nodemesh.planning.quorum.upgrade import next_upgrade
 from nodemesh.protocol.quorum import Engine

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodemesh.agent.subsystems.foreign_rules import Flow, fates, read_iptables
+from nodemesh.agent.features.firewall.foreign_rules import Flow, fates, read_iptables
 
 TUNNEL = Flow("tunnel", "input", port=51820, tunnels=("mesh0",))
 INSIDE = Flow("inside", "input", "mesh0", source=IPv4Network("10.240.0.0/16"), port=17946)

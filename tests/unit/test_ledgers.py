@@ -3,9 +3,9 @@
 import asyncio
 import os
 
-from nodemesh.agent.subsystems.base import Surroundings
-from nodemesh.agent.subsystems.deployment_job import FORMAT_VERSION, Ledger
-from nodemesh.agent.subsystems.deployments import Deployments
+from nodemesh.agent.core.subsystem import Surroundings
+from nodemesh.agent.features.deployments.job import FORMAT_VERSION, Ledger
+from nodemesh.agent.features.deployments.step import Deployments
 from nodemesh.protocol import codec
 from nodemesh.protocol.deployments import Job, Order
 from nodemesh.protocol.report import MAX_JOBS, Report

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodemesh.agent.subsystems.keys import DeviceKey
-from nodemesh.agent.subsystems.paths import Path, Paths, candidates
-from nodemesh.agent.subsystems.peers import wanted_peers
+from nodemesh.agent.features.wireguard.keys import DeviceKey
+from nodemesh.agent.features.wireguard.paths import Path, Paths, candidates
+from nodemesh.agent.features.wireguard.peers import wanted_peers
 from nodemesh.protocol.mesh import Assignment, Firewall, Member, Mesh, Network
 
 NETWORK = Network(IPv4Network("10.240.0.0/16"), IPv4Network("10.208.0.0/12"), "mesh0", 51820)

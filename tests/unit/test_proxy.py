@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from yarl import URL
 
-from nodemesh.agent import proxy
-from nodemesh.agent.proxy import UnusableProxyError
+from nodemesh.agent.connection import proxy
+from nodemesh.agent.connection.proxy import UnusableProxyError
 
 GATEWAY = "https://gateway.example.com:8443"
 

@@ -8,7 +8,7 @@ import dns.rcode
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodemesh.agent import serf
+from nodemesh.agent.features.discovery import serf
 from nodemesh.agent.nameserver.records import Records
 from nodemesh.agent.nameserver.zone import Zone
 from nodemesh.protocol.report import InstanceState

@@ -8,9 +8,14 @@ from unittest import mock
 
 import pytest
 
-from nodemesh.agent import daemons, identity, machine, store, stored
+from nodemesh.agent.connection import identity, machine
+from nodemesh.agent.core import last_good as store
+from nodemesh.agent.features.deployments import job as deployment_job
+from nodemesh.agent.features.quorum import data as quorum_data
+from nodemesh.agent.features.wireguard import keys
+from nodemesh.agent.linux import daemons
+from nodemesh.agent.linux import versioned_files as stored
 from nodemesh.agent.nameserver import zone
-from nodemesh.agent.subsystems import deployment_job, keys, quorum_data
 from nodemesh.api.base import Key
 from nodemesh.api.crds import KINDS
 from nodemesh.kube import authority, keyring

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from nodemesh.agent import versions
-from nodemesh.agent.programs import HostError
+from nodemesh.agent.linux import versions
+from nodemesh.agent.linux.programs import HostError
 from nodemesh.lab import tools
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nodemesh import logs, syscalls
 from nodemesh.agent import process
-from nodemesh.agent.gateway import parse_url
+from nodemesh.agent.connection.gateway import parse_url
 from nodemesh.errors import exit_on_error
 from nodemesh.protocol.steps import Permission
 

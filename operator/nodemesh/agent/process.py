@@ -17,17 +17,23 @@ from typing import NoReturn
 from yarl import URL
 
 from nodemesh import __version__
-from nodemesh.agent import assembly, daemons, init, notify, programs
-from nodemesh.agent.engines import Engines
-from nodemesh.agent.gateway import GatewayClient, RefusedError, RivalError, UnreachableError
-from nodemesh.agent.host import Host
-from nodemesh.agent.identity import Credentials, Identity, read_token
-from nodemesh.agent.link import Link
-from nodemesh.agent.machine import Machine
-from nodemesh.agent.programs import HostError
-from nodemesh.agent.repair import Repairer
-from nodemesh.agent.subsystems.base import Surroundings
-from nodemesh.agent.subsystems.keys import DeviceKey
+from nodemesh.agent.connection.gateway import (
+    GatewayClient,
+    RefusedError,
+    RivalError,
+    UnreachableError,
+)
+from nodemesh.agent.connection.identity import Credentials, Identity, read_token
+from nodemesh.agent.connection.link import Link
+from nodemesh.agent.connection.machine import Machine
+from nodemesh.agent.core.host import Host
+from nodemesh.agent.core.repair import Repairer
+from nodemesh.agent.core.subsystem import Surroundings
+from nodemesh.agent.features import registry as assembly
+from nodemesh.agent.features.wireguard.keys import DeviceKey
+from nodemesh.agent.install.engines import Engines
+from nodemesh.agent.linux import daemons, init, notify, programs
+from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import NodemeshError
 from nodemesh.logs import Complaints
 from nodemesh.protocol.messages import AUTHORITY_PATH

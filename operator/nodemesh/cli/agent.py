@@ -32,7 +32,7 @@ Allow = Annotated[
 
 
 def _settings(gateway: str, token_file: Path | None, allow: list[Permission] | None) -> "Settings":
-    from nodemesh.agent.gateway import parse_url
+    from nodemesh.agent.connection.gateway import parse_url
     from nodemesh.agent.process import Settings
 
     return Settings(parse_url(gateway), token_file, frozenset(allow or ()))
@@ -66,7 +66,7 @@ def install(
     ] = True,
 ) -> None:
     """Run the agent as a systemd service. Run this again to change its options."""
-    from nodemesh.agent import systemd
+    from nodemesh.agent.install import systemd
 
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A lost terminal must not leave it stopped.
     asyncio.run(systemd.install(_settings(gateway, token_file, allow), check=check))
@@ -82,7 +82,7 @@ def join(
     check: bool = True,
 ) -> None:
     """Make this bundle the host's agent. The join script runs this."""
-    from nodemesh.agent import joining
+    from nodemesh.agent.install import joining
 
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     print("==> Starting the agent", flush=True)
@@ -94,7 +94,7 @@ def join(
 @app.command(hidden=True)
 def mask_idle_services() -> None:
     """scripts/install-agent runs this."""
-    from nodemesh.agent import packaged_services
+    from nodemesh.agent.install import packaged_services
 
     for line in asyncio.run(packaged_services.mask_idle()):
         print("==>", line)
@@ -107,7 +107,7 @@ def execute(
     command: Annotated[list[str], typer.Argument(metavar="PROGRAM [ARGUMENT]...")],
 ) -> None:
     """Run the agent's own wg, nft, ip, etcdctl or birdc, which may be on no PATH."""
-    from nodemesh.agent import programs
+    from nodemesh.agent.linux import programs
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would too.
     os.execv(programs.locate(command[0]), command)
@@ -119,7 +119,7 @@ def execute(
 )
 def etcdctl(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     """Run the bundled etcdctl, or else the host's own, as a client of this host's quorum."""
-    from nodemesh.agent import etcd_programs
+    from nodemesh.agent.features.quorum import etcd_programs
 
     command = etcd_programs.client_command(arguments or [])
     os.execv(command[0], command)
@@ -128,7 +128,7 @@ def etcdctl(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> 
 @app.command()
 def uninstall() -> None:
     """Remove the service, take this host out of its mesh, and delete its identity."""
-    from nodemesh.agent import systemd
+    from nodemesh.agent.install import systemd
 
     # The terminal may be connected through the very mesh that is about to go.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -25,7 +25,7 @@ def _show(findings: list[Finding]) -> None:
 
 
 def _here(node: str | None) -> list[Finding]:
-    from nodemesh.agent import checkup
+    from nodemesh.agent.doctor import checkup
     from nodemesh.agent.process import STATE_FOLDER
 
     if os.geteuid() != 0:
@@ -34,7 +34,7 @@ def _here(node: str | None) -> list[Finding]:
 
 
 def _is_this_host(node: str) -> bool:
-    from nodemesh.agent import checkup
+    from nodemesh.agent.doctor import checkup
     from nodemesh.agent.process import STATE_FOLDER
 
     try:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from nodemesh import __version__
-from nodemesh.agent import bundle
+from nodemesh.agent.install import bundle
 from nodemesh.cli import (
     agent,
     doctor,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from nodemesh.agent.systemd import UNIT
+from nodemesh.agent.install.systemd import UNIT
 from nodemesh.errors import NodemeshError
 from nodemesh.lab import processes, server_image
 from nodemesh.lab.cgroups import Cgroups

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from nodemesh.agent import programs
+from nodemesh.agent.linux import programs
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.release import bundle
 from nodemesh.release.debian import Repository

@@ -23,10 +23,10 @@ import dns.rdata
 import dns.rdatatype
 import dns.resolver
 
-from nodemesh.agent import serf
+from nodemesh.agent.features.discovery import serf
+from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.nameserver.records import Records
 from nodemesh.agent.nameserver.zone import FORMAT_VERSION, Zone
-from nodemesh.agent.programs import HostError
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import NAME_SERVER_PORT
 

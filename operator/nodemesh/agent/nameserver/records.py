@@ -12,7 +12,7 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
-from nodemesh.agent import serf
+from nodemesh.agent.features.discovery import serf
 from nodemesh.agent.nameserver.zone import Zone, stamp_name
 from nodemesh.protocol.names import Names
 from nodemesh.protocol.services import Instance

@@ -3,7 +3,7 @@
 from ipaddress import IPv4Address, IPv4Network
 from typing import Self
 
-from nodemesh.agent import serf
+from nodemesh.agent.features.discovery import serf
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.services import Instance

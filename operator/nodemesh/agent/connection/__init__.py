@@ -1,0 +1,1 @@
+"""The host's identity, and its connection to the gateway."""

@@ -1,0 +1,147 @@
+"""The host's identity: enrolling with a token, and renewing the certificate."""
+
+import logging
+import socket
+import ssl
+from collections.abc import AsyncGenerator
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from nodemesh.agent.connection import machine
+from nodemesh.agent.connection.gateway import GatewayClient, RefusedError
+from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.errors import NodemeshError
+from nodemesh.files import write_atomically
+from nodemesh.pki import certificates, tls
+from nodemesh.pki.tokens import Token
+from nodemesh.protocol import codec, messages
+from nodemesh.protocol.codec import Value
+from nodemesh.protocol.messages import CertifyRequest, EnrollRequest, Issued, RenewRequest
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+FILE, DRAFT_KEY_FILE = "identity.json", "enrollment.key"
+_MAX_MACS = 256
+
+
+class Identity(Value, dict=True):
+    version: int
+    token_id: str
+    key: str
+    certificate: str
+    authority: str
+
+    @cached_property
+    def owner(self) -> tuple[str, str]:
+        """The namespace and the name of its Node."""
+        return certificates.named_node(certificates.read_certificate(self.certificate))
+
+    @property
+    def node(self) -> str:
+        return self.owner[1]
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        context = tls.client_context(self.authority)
+        tls.present(context, self.certificate, self.key)
+        return context
+
+    @cached_property
+    def anonymous_tls(self) -> ssl.SSLContext:
+        """It costs the gateway far less, and proves the way there as well."""
+        return tls.client_context(self.authority)
+
+    @property
+    def seconds_until_renewal(self) -> float:
+        due = certificates.renewal_time(certificates.read_certificate(self.certificate))
+        return (due - datetime.now(UTC)).total_seconds()
+
+    @property
+    def expired(self) -> bool:
+        end = certificates.read_certificate(self.certificate).not_valid_after_utc
+        return end <= datetime.now(UTC)
+
+
+def read_token(path: Path) -> Token:
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return Token.parse(file.read(4096))
+    except OSError as error:
+        raise NodemeshError(f"cannot read the token file {path}: {error.strerror}") from None
+    except NodemeshError as error:
+        raise NodemeshError(f"{path}: {error}") from None
+
+
+class Credentials:
+    def __init__(self, folder: Path, gateway: GatewayClient) -> None:
+        self._path = folder / FILE
+        self._draft_key = folder / DRAFT_KEY_FILE
+        self._gateway = gateway
+        loss = "the host needs a new token"
+        self.identity = stored.salvage(self._path, Identity, FORMAT_VERSION, loss)
+
+    async def enroll(self, token: Token) -> None:
+        # Nothing secret is sent until the authority matches the token's fingerprint.
+        offered = (await self._gateway.call(False, messages.AUTHORITY_PATH)).decode(
+            errors="replace"
+        )
+        try:
+            authority = certificates.read_certificate(offered)
+        except NodemeshError:
+            authority = None
+        if authority is None or certificates.fingerprint(authority) != token.authority:
+            raise RefusedError(
+                f"{self._gateway.url} is not the gateway that the token was made for; "
+                "check --gateway, or make the token against that operator"
+            )
+        # The key is kept first: a token is spent on one key, and the answer may be lost.
+        if not self._draft_key.exists():
+            write_atomically(self._draft_key, certificates.key_pem(certificates.new_key()).encode())
+        key = self._draft_key.read_text()
+        request = EnrollRequest(
+            token.reveal(), _signing_request(key), socket.gethostname(), _macs()
+        )
+        trust = tls.client_context(certificates.certificate_pem(authority))
+        issued = codec.decode(
+            await self._gateway.call(trust, messages.ENROLL_PATH, request), Issued
+        )
+        identity = Identity(FORMAT_VERSION, token.id, key, issued.certificate, issued.authority)
+        self._keep(identity)
+        self._draft_key.unlink()
+        log.info("enrolled as %s/%s", token.namespace, identity.node)
+
+    async def renew(self, identity: Identity) -> None:
+        request = RenewRequest(_signing_request(identity.key))
+        answer = await self._gateway.call(identity.tls, messages.RENEW_PATH, request)
+        issued = codec.decode(answer, Issued)
+        self._keep(replace(identity, certificate=issued.certificate, authority=issued.authority))
+        log.info("renewed the certificate")
+
+    async def certify(self, request: CertifyRequest) -> Issued:
+        if self.identity is None:
+            raise NodemeshError("this host has not enrolled")
+        answer = await self._gateway.call(self.identity.tls, messages.CERTIFY_PATH, request)
+        return codec.decode(answer, Issued)
+
+    def download(self, file: str) -> AsyncGenerator[bytes, None]:
+        if self.identity is None:
+            raise NodemeshError("this host has not enrolled")
+        return self._gateway.download(self.identity.tls, file)
+
+    def _keep(self, identity: Identity) -> None:
+        write_atomically(self._path, codec.encode(identity))
+        self.identity = identity
+
+
+def _macs() -> tuple[str, ...]:
+    """Those of real devices come first, since a container host has hundreds of others."""
+    real, virtual = machine.macs()
+    return tuple(dict.fromkeys([*real, *virtual]))[:_MAX_MACS]
+
+
+def _signing_request(key_pem: str) -> str:
+    return certificates.signing_request(certificates.read_key(key_pem))

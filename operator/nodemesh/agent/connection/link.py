@@ -1,0 +1,191 @@
+"""One connection to the gateway: introduce the host, then carry out commands."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import Callable
+
+import aiohttp
+from msgspec.structs import replace
+
+from nodemesh import __version__
+from nodemesh.agent.connection.gateway import (
+    GatewayClient,
+    RefusedError,
+    RivalError,
+    UnreachableError,
+)
+from nodemesh.agent.connection.identity import Identity
+from nodemesh.agent.connection.requests import Errands
+from nodemesh.agent.connection.uplinks import uplink_addresses
+from nodemesh.agent.core.host import Host, RolledBackError
+from nodemesh.agent.core.repair import Repairer
+from nodemesh.agent.core.subsystem import Surroundings
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.errors import one_line
+from nodemesh.protocol import codec, messages, parts
+from nodemesh.protocol.messages import (
+    Answer,
+    Apply,
+    Command,
+    Drift,
+    Errand,
+    FromGateway,
+    Hello,
+    Inspect,
+    Inspected,
+    Leave,
+    Left,
+    Message,
+    News,
+    Pause,
+    Refusal,
+    Welcome,
+)
+from nodemesh.protocol.report import Report
+
+log = logging.getLogger(__name__)
+
+Socket = aiohttp.ClientWebSocketResponse
+
+_WELCOME_TIMEOUT = 15
+_NEWS_EVERY = 1
+_REPORTS_EVERY = 0.1
+
+
+async def _send(socket: Socket, message: Message) -> None:
+    with contextlib.suppress(ConnectionError):  # The reader finds out, and ends the connection.
+        await socket.send_bytes(codec.encode(message))
+
+
+async def _receive(socket: Socket) -> FromGateway:
+    joiner, data = parts.Joiner(), None
+    while data is None:
+        frame = await socket.receive()
+        if frame.type is not aiohttp.WSMsgType.BINARY:
+            raise UnreachableError("the connection to the gateway ended")
+        data = joiner.take(frame.data)
+    message = messages.read_from_gateway(data)
+    if isinstance(message, Refusal):
+        kind = RivalError if message.rival else RefusedError
+        raise kind(f"the gateway refused: {one_line(message.reason)}")
+    return message
+
+
+class Link:
+    def __init__(
+        self, gateway: GatewayClient, host: Host, repairer: Repairer, around: Surroundings
+    ) -> None:
+        self._gateway = gateway
+        self._host = host
+        self._repairer = repairer
+        self._around = around
+        self._tasks = around.tasks
+        self._errands = Errands(host.subsystems, around.folder)
+        self._told = Report()
+        self._run_id = secrets.token_hex(8)
+
+    async def serve(self, identity: Identity, on_welcome: Callable[[], None]) -> None:
+        """Always ends by raising why the connection did."""
+        async with self._host.lock:
+            pass  # An apply that is under way must end first: Hello tells its outcome.
+        async with self._gateway.connect(identity.tls) as socket:
+            async with asyncio.timeout(_WELCOME_TIMEOUT):
+                await _send(socket, self._hello(identity, socket))
+                if not isinstance(await _receive(socket), Welcome):
+                    raise UnreachableError("the gateway sent no welcome")
+            self._host.rollback = None
+            on_welcome()
+            telling = self._tasks.create_task(self._tell_news(socket))
+            reporting = self._tasks.create_task(self._tell_reports(socket))
+            try:
+                while True:
+                    await self._handle(identity, socket, await _receive(socket))
+            finally:
+                telling.cancel()
+                reporting.cancel()
+
+    def _hello(self, identity: Identity, socket: Socket) -> Hello:
+        host, state = self._host, self._host.state
+        local = socket.get_extra_info("sockname")
+        if local is None:
+            raise UnreachableError("the connection to the gateway ended")
+        self._around.bulletin.post(
+            keys=host.key.publics,
+            addresses=uplink_addresses(local[0]),
+            proxied=self._gateway.route.proxied,
+        )
+        return Hello(
+            protocol=messages.PROTOCOL_VERSION,
+            node=identity.node,
+            version=__version__,
+            run_id=self._run_id,
+            capabilities={subsystem.name: subsystem.version for subsystem in host.subsystems}
+            | {permission.value: 1 for permission in self._around.allowed},
+            public_key=host.key.public,
+            address=local[0].partition("%")[0],
+            holds=state.holds.position if state.holds else None,
+            newest=state.newest.position if state.newest else None,
+            rollback=host.rollback,
+            drift=self._repairer.remaining,
+            report=self._tell(),
+        )
+
+    def _tell(self) -> Report:
+        self._told = self._around.bulletin.report
+        return self._told
+
+    async def _tell_news(self, socket: Socket) -> None:
+        while True:
+            await _send(socket, await self._repairer.news())
+            await asyncio.sleep(_NEWS_EVERY)
+
+    async def _tell_reports(self, socket: Socket) -> None:
+        while True:
+            await self._around.bulletin.until(lambda report: report != self._told)
+            await _send(socket, News(self._tell()))
+            await asyncio.sleep(_REPORTS_EVERY)
+
+    async def _handle(self, identity: Identity, socket: Socket, message: FromGateway) -> None:
+        match message:
+            case Pause() if message.paused != self._repairer.paused:
+                self._repairer.paused = message.paused
+                log.info("local repair %s", "is paused" if message.paused else "goes on")
+            case Apply() | Inspect() | Leave():
+                # A command outlives its connection, which it may itself have cut.
+                self._tasks.create_task(self._obey(identity, socket, message))
+            case Command():
+                self._tasks.create_task(self._run_errand(socket, message))
+
+    async def _run_errand(self, socket: Socket, errand: Errand) -> None:
+        await _send(socket, await self._errands.run(errand))
+
+    async def _obey(
+        self, identity: Identity, socket: Socket, command: Apply | Inspect | Leave
+    ) -> None:
+        try:
+            async with self._host.lock:
+                answer = await self._answer(identity, command)
+        except RolledBackError:
+            await socket.close()
+        else:
+            await _send(socket, answer)
+
+    async def _answer(self, identity: Identity, command: Apply | Inspect | Leave) -> Answer:
+        match command:
+            case Apply():
+                applied = await self._host.apply(*identity.owner, command)
+                if applied.error is None and all(step.error is None for step in applied.steps):
+                    self._repairer.note(Drift())
+                return replace(applied, report=self._tell())
+            case Inspect():
+                return Inspected(command.id, await self._host.inspect())
+            case Leave():
+                try:
+                    verified = await self._host.leave()
+                except (HostError, OSError) as error:
+                    return Left(command.id, error=one_line(str(error)))
+                self._repairer.note(Drift())
+                log.info("left the mesh: %s", "; ".join(verified))
+                return Left(command.id, verified)

@@ -1,0 +1,64 @@
+"""Telling whether the state folder has been copied to another machine."""
+
+import contextlib
+from pathlib import Path
+
+from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.files import write_atomically
+from nodemesh.protocol import codec
+from nodemesh.protocol.codec import Value
+
+FORMAT_VERSION = 1
+FILE = "machine.json"
+_ETHERNET = "1\n"
+
+
+class _Known(Value):
+    version: int
+    macs: tuple[str, ...] = ()
+    copy_of: str | None = None  # The token of the identity that another host was found to hold.
+
+
+def macs() -> tuple[list[str], list[str]]:
+    """The Ethernet addresses of real devices, and of the others."""
+    real: list[str] = []
+    virtual: list[str] = []
+    for link in sorted(Path("/sys/class/net").glob("*")):
+        with contextlib.suppress(OSError):
+            if (link / "type").read_text() == _ETHERNET:
+                found = real if (link / "device").exists() else virtual
+                found.append((link / "address").read_text().strip())
+    return real, virtual
+
+
+def _marks() -> set[str]:
+    """Those of real devices if there are any, since a bridge's may be the same on every copy."""
+    real, virtual = macs()
+    return set(real or virtual)
+
+
+class Machine:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / FILE
+        known = stored.salvage(self._path, _Known, FORMAT_VERSION, "it is written anew")
+        self._known = known or _Known(FORMAT_VERSION)
+
+    @property
+    def changed(self) -> bool:
+        return bool(self._known.macs) and _marks().isdisjoint(self._known.macs)
+
+    @property
+    def copy_of(self) -> str | None:
+        return self._known.copy_of
+
+    def admit(self) -> None:
+        self._keep(_Known(FORMAT_VERSION, tuple(sorted(_marks()))))
+
+    def brand(self, token_id: str) -> None:
+        self._keep(_Known(FORMAT_VERSION, self._known.macs, token_id))
+
+    def _keep(self, known: _Known) -> None:
+        if known != self._known:
+            self._known = known
+            with contextlib.suppress(OSError):  # A full disk must not keep the agent offline.
+                write_atomically(self._path, codec.encode(known))

@@ -1,0 +1,1 @@
+"""Applying a revision, proving it, storing it and repairing drift."""

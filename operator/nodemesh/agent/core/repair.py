@@ -1,0 +1,74 @@
+"""Local drift repair: on the kernel's word, and on a timer for what it does not announce."""
+
+import asyncio
+import contextlib
+import logging
+
+from nodemesh.agent.core.host import Host
+from nodemesh.agent.features.firewall import step as firewall
+from nodemesh.agent.linux import kernel
+from nodemesh.logs import Complaints
+from nodemesh.protocol.messages import MAX_FINDINGS, Drift
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 8
+_SETTLE_SECONDS = 0.05
+# Bounds the work on a host whose routes never rest, or where something keeps undoing ours.
+_REST_SECONDS = 0.4
+_REST_AFTER_FAILURE = 3
+
+
+class Repairer:
+    def __init__(self, host: Host, bell: asyncio.Event) -> None:
+        self.paused = False
+        self.remaining: tuple[str, ...] = ()
+        self._host = host
+        self._repaired: tuple[str, ...] = ()
+        self._news = asyncio.Event()
+        self._bell = bell
+        self._complaints = Complaints(log)
+
+    async def run(self) -> None:
+        with kernel.ringing(kernel.NETWORK, self._bell):
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._bell.wait(), _POLL_SECONDS)
+                    await asyncio.sleep(_SETTLE_SECONDS)
+                async with self._host.lock:
+                    self._bell.clear()
+                    if self.paused:
+                        self.note(Drift(remaining=await self._host.inspect()))
+                    else:
+                        self.note(await self._host.repair())
+                failed = self.remaining and not self.paused
+                await asyncio.sleep(_REST_AFTER_FAILURE if failed else _REST_SECONDS)
+
+    async def watch_nftables(self) -> None:
+        announced, seen = asyncio.Event(), firewall.foreign_generation()
+        with kernel.ringing(kernel.NFTABLES, announced):
+            while await announced.wait():
+                async with self._host.lock:  # By then, a change of our own is known as one.
+                    announced.clear()
+                    before, seen = seen, firewall.foreign_generation()
+                if seen != before:
+                    self._bell.set()
+
+    def note(self, drift: Drift) -> None:
+        if drift.repaired:
+            log.info("repaired: %s", "; ".join(drift.repaired))
+        if drift.remaining:
+            self._complaints.report(f"drift remains: {'; '.join(drift.remaining)}")
+        else:
+            self._complaints.clear()
+        if drift.repaired or drift.remaining != self.remaining:
+            self._repaired = tuple(dict.fromkeys(self._repaired + drift.repaired))[-MAX_FINDINGS:]
+            self.remaining = drift.remaining
+            self._news.set()
+
+    async def news(self) -> Drift:
+        """Wait for something to tell the gateway. Repairs made while offline are kept."""
+        await self._news.wait()
+        self._news.clear()
+        repaired, self._repaired = self._repaired, ()
+        return Drift(repaired, self.remaining)

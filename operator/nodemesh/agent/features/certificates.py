@@ -1,0 +1,117 @@
+"""The certificates that the cluster's authorities issue to this host, for keys made here."""
+
+import logging
+import shutil
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+
+from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings
+from nodemesh.agent.linux import daemons
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.errors import NodemeshError
+from nodemesh.files import write_atomically
+from nodemesh.logs import Complaints
+from nodemesh.pki import certificates
+from nodemesh.protocol import steps
+from nodemesh.protocol.mesh import Assignment, Subject
+from nodemesh.protocol.messages import CertifyRequest
+from nodemesh.protocol.services import user_id
+
+log = logging.getLogger(__name__)
+
+KEY, CERTIFICATE, AUTHORITY = "tls.key", "tls.crt", "ca.crt"
+_RETRY_SECONDS = 30
+
+
+def folder_of(state: Path, name: str) -> Path:
+    return state / "certificates" / name
+
+
+def _held(folder: Path, subject: Subject) -> x509.Certificate | None:
+    """The certificate, if it is whole, valid and has the right names."""
+    try:
+        held = certificates.read_certificate((folder / CERTIFICATE).read_text())
+        key = certificates.read_key((folder / KEY).read_text())
+        certificates.read_certificate((folder / AUTHORITY).read_text())
+    except (NodemeshError, OSError, UnicodeError):
+        return None
+    lists = (e.value for e in held.extensions if isinstance(e.value, x509.SubjectAlternativeName))
+    usable = (
+        {str(name.value) for names in lists for name in names} == {*subject.hosts, *subject.uris}
+        and held.public_key() == key.public_key()
+        and held.not_valid_after_utc > datetime.now(UTC)
+    )
+    return held if usable else None
+
+
+class Certificates(Subsystem):
+    name = steps.CERTIFICATES
+
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._root = folder_of(around.folder, "")
+        self._rest_until = 0.0
+        self._complaints = Complaints(log)
+
+    def _survey(self, wanted: Assignment) -> tuple[list[str], list[str]]:
+        """Those that are lacking, and those that are due for renewal."""
+        subjects, now = wanted.mesh.private.certificates, datetime.now(UTC)
+        held = {name: _held(self._root / name, subject) for name, subject in subjects.items()}
+        resting = time.monotonic() < self._rest_until
+        return (
+            [name for name, found in held.items() if found is None],
+            [
+                n
+                for n, c in held.items()
+                if c and certificates.renewal_time(c) <= now and not resting
+            ],
+        )
+
+    async def observe(self, wanted: Assignment) -> Observation:
+        lacking, due = self._survey(wanted)
+        differences = [f"the certificate {name} is missing or has expired" for name in lacking]
+        return Observation(differences, upkeep=bool(due))
+
+    async def apply(self, wanted: Assignment) -> None:
+        lacking, due = self._survey(wanted)
+        for name in [*lacking, *due]:
+            try:
+                await self._obtain(name, wanted.mesh.private.certificates[name])
+            except NodemeshError as error:
+                if name in lacking:
+                    raise HostError(f"cannot get the certificate {name}: {error}") from None
+                self._complaints.report(f"cannot renew the certificate {name} yet: {error}")
+                self._rest_until = time.monotonic() + _RETRY_SECONDS
+                break
+
+    def settle(self, wanted: Assignment) -> None:
+        """Not earlier: the operator issues none that only an older revision names."""
+        for folder in self._root.glob("*"):
+            if folder.name not in wanted.mesh.private.certificates:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    async def remove(self) -> str:
+        shutil.rmtree(self._root, ignore_errors=True)
+        if self._root.exists():
+            raise HostError(f"cannot delete {self._root}")
+        return "the certificates and their keys are deleted"
+
+    async def _obtain(self, name: str, subject: Subject) -> None:
+        folder, owner = self._root / name, user_id(subject.user) if subject.user else 0
+        # The key stays the same, so that no reader ever sees a mismatched pair.
+        try:
+            key = certificates.read_key((folder / KEY).read_text())
+        except (NodemeshError, OSError, UnicodeError):
+            key = certificates.new_key()
+        issued = await self._around.certify(CertifyRequest(name, certificates.signing_request(key)))
+        daemons.private_folder(folder).chmod(0o711)
+        files = {
+            KEY: certificates.key_pem(key),
+            AUTHORITY: issued.authority,
+            CERTIFICATE: issued.certificate,
+        }
+        for file, text in files.items():
+            write_atomically(folder / file, text.encode(), 0o400, owner)

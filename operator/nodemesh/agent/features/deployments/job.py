@@ -1,0 +1,136 @@
+"""Runs one revision of one host deployment, through agent restarts and reboots."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from nodemesh.agent.linux import daemons, init
+from nodemesh.agent.linux.daemons import Daemon
+from nodemesh.errors import one_line
+from nodemesh.protocol.codec import Value
+from nodemesh.protocol.deployments import Job, Order
+
+FORMAT_VERSION = 1
+DAEMON_PREFIX = "deployment-"
+# The exit status must outlive the agent, which may be restarted by the command itself.
+_RECORDED = 'result=$1; shift; "$@" </dev/null; echo $? > "$result.new"; mv "$result.new" "$result"'
+_SETTLE = 1
+_CHECK_EVERY = 2
+_OUTPUT = 700
+
+
+class Ledger(Value):
+    version: int
+    order: Order
+    job: Job
+    previous: str | None = None  # The good revision before this one.
+
+
+class RebootedError(Exception):
+    """The command was started in an earlier boot, and so its end was not seen."""
+
+
+async def _shutting_down() -> bool:
+    return init.shutdown_is_scheduled() or await init.is_shutting_down()
+
+
+class Run:
+    """Each stage is saved before its command starts, so that none is ever run twice."""
+
+    def __init__(self, ledger: Ledger, save: Callable[[Ledger], None]) -> None:
+        self._ledger, self._order, self._save = ledger, ledger.order, save
+        self._name = DAEMON_PREFIX + ledger.order.name
+        self._ended = asyncio.Event()
+        self.daemon = Daemon(self._name, self._ended.set)
+        # In /run, so it is gone after a reboot.
+        self._result = (
+            daemons.private_folder(daemons.RUN_FOLDER / "deployments") / ledger.order.name
+        )
+
+    async def begin(self) -> None:
+        self._result.write_text("")
+        self._save(self._ledger)
+        await self._start(self._order.apply)
+
+    async def finish(self) -> None:
+        if self._ledger.job.stage == "applying":
+            failure = None
+            with contextlib.suppress(RebootedError):
+                failure = await self._outcome(self._order.timeout)
+            await asyncio.sleep(_SETTLE)
+            deadline = time.monotonic() + self._order.timeout
+            while await _shutting_down() and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(_SETTLE)
+            await (self._fail(f"apply {failure}") if failure else self._advance(stage="checking"))
+        if self._ledger.job.stage == "checking":
+            if failure := await self._check():
+                await self._fail(f"the health check {failure}")
+            else:
+                await self._advance(stage="done")
+        if self._ledger.job.stage == "rollingBack":
+            try:
+                failure = await self._outcome(self._order.timeout)
+                words = f"the rollback {failure[:200]}" if failure else "it was rolled back"
+            except RebootedError:
+                words = "the host rebooted during the rollback"
+            message = f"{self._ledger.job.message}; {words}"
+            await self._advance(stage="failed", message=message)
+
+    async def _advance(self, **changes: str) -> None:
+        """On a full disk the job waits: going on unrecorded could run a command twice."""
+        self._ledger = replace(self._ledger, job=replace(self._ledger.job, **changes))
+        while True:
+            with contextlib.suppress(OSError):
+                return self._save(self._ledger)
+            await asyncio.sleep(_CHECK_EVERY)
+
+    async def _fail(self, message: str) -> None:
+        if self._order.rollback:
+            self._result.write_text("")
+            await self._advance(stage="rollingBack", message=message)
+            await self._start(self._order.rollback)
+        else:
+            await self._advance(stage="failed", message=f"{message}; there is no rollback")
+
+    async def _check(self) -> str | None:
+        deadline, failure = time.monotonic() + self._order.timeout, None
+        while self._order.health_check and (left := deadline - time.monotonic()) > 0:
+            await self._start(self._order.health_check)
+            if (failure := await self._outcome(max(left, _CHECK_EVERY))) is None:
+                break
+            await asyncio.sleep(_CHECK_EVERY)
+        return failure
+
+    async def _start(self, command: tuple[str, ...]) -> None:
+        environment = {
+            "HOME": "/root",
+            "NODEMESH_DEPLOYMENT": self._order.name,
+            "NODEMESH_REVISION": self._order.revision,
+            "NODEMESH_PREVIOUS_REVISION": self._ledger.previous or "",
+        }
+        await self.daemon.remove()  # Its log too, which is to hold this command's output alone.
+        self._result.write_text("")
+        self._ended.clear()
+        recorded = ["/bin/sh", "-c", _RECORDED, "sh", str(self._result), *command]
+        await self.daemon.start(recorded, "1", environment=environment)
+
+    async def _outcome(self, timeout: float) -> str | None:
+        """Wait for the command, and return how it failed."""
+        try:
+            if self.daemon.running:
+                await asyncio.wait_for(self._ended.wait(), timeout)
+            status = self._result.read_text().strip()
+        except TimeoutError:
+            await self.daemon.stop()
+            how = f"took longer than {self._order.timeout:g} s"
+        except FileNotFoundError:
+            raise RebootedError from None
+        else:
+            applying = self._ledger.job.stage == "applying"  # It may have asked for the reboot.
+            if status == "0" or (not status and applying and await _shutting_down()):
+                return None
+            how = f"ended with status {status}" if status else "was killed"
+        return f"{how}: {one_line(await self.daemon.last_output(_OUTPUT)) or 'no output'}"

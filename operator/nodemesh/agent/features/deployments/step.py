@@ -1,0 +1,112 @@
+"""The host deployments that this host has taken on. They come as orders, not in a revision."""
+
+import asyncio
+import logging
+import shutil
+
+from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.features.deployments.job import DAEMON_PREFIX, FORMAT_VERSION, Ledger, Run
+from nodemesh.agent.linux import daemons
+from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.files import write_atomically
+from nodemesh.protocol import codec, steps
+from nodemesh.protocol.deployments import Job, Order
+from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.report import MAX_JOBS
+from nodemesh.protocol.steps import Permission
+
+log = logging.getLogger(__name__)
+
+
+class Deployments(Subsystem):
+    name = steps.DEPLOYMENTS
+    precious = True
+
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._folder = around.folder / "deployments"
+        self._ledgers: dict[str, Ledger] = {}  # The most recent last.
+        self._task: asyncio.Task[None] | None = None
+        self._draining = False
+        for path in sorted(self._folder.glob("*.json"), key=lambda file: file.stat().st_mtime):
+            loss = "that deployment may run again"
+            if ledger := stored.salvage(path, Ledger, FORMAT_VERSION, loss):
+                self._ledgers[path.stem] = ledger
+        self._post()
+
+    async def observe(self, wanted: Assignment) -> Observation:
+        return Observation([])
+
+    async def apply(self, wanted: Assignment) -> None:
+        """There is nothing to converge."""
+
+    async def attend(self, wanted: Assignment) -> None:
+        self.resume()
+
+    def resume(self) -> None:
+        """A job that broke the mesh and then rebooted the host must still be rolled back."""
+        unfinished = next((entry for entry in self._ledgers.values() if entry.job.running), None)
+        if unfinished and self._allowed and (self._task is None or self._task.done()):
+            self._task = self._around.tasks.create_task(self._finish(Run(unfinished, self._save)))
+
+    async def drain(self) -> None:
+        """A job goes on after the boot. A health check now would judge a host that is stopping."""
+        self._draining = True
+        await end(self._task)
+
+    async def remove(self) -> str:
+        """A command that is running is left to end: cutting it short could break the host."""
+        await end(self._task)
+        for name in (name for name in daemons.names() if name.startswith(DAEMON_PREFIX)):
+            daemons.forget(name)
+        for folder in (self._folder, daemons.RUN_FOLDER / "deployments"):
+            shutil.rmtree(folder, ignore_errors=True)
+        self._ledgers.clear()
+        self._post()
+        return "no deployment is remembered"
+
+    async def take(self, order: Order) -> None:
+        if not self._allowed:
+            raise HostError("the agent does not run with `--allow host-deployments`")
+        if self._draining:
+            raise HostError("the host is shutting down")
+        last = self._ledgers.get(order.name)
+        if last and last.job.revision == order.revision:
+            self._save(last)  # It had dropped out of the report.
+            return
+        if any(entry.job.running for entry in self._ledgers.values()):
+            raise HostError("another deployment is running")
+        previous = (
+            (last.job.revision if last.job.stage == "done" else last.previous) if last else None
+        )
+        run = Run(
+            Ledger(FORMAT_VERSION, order, Job(order.revision, "applying"), previous), self._save
+        )
+        self._task = asyncio.current_task()
+        await run.begin()
+        self._task = self._around.tasks.create_task(self._finish(run))
+
+    @property
+    def _allowed(self) -> bool:
+        return Permission.HOST_DEPLOYMENTS in self._around.allowed
+
+    async def _finish(self, run: Run) -> None:
+        try:
+            await run.finish()
+        except (HostError, OSError) as error:
+            log.error("a deployment was interrupted, and will go on: %s", error)
+
+    def _save(self, ledger: Ledger) -> None:
+        name = ledger.order.name
+        write_atomically(
+            daemons.private_folder(self._folder) / f"{name}.json", codec.encode(ledger)
+        )
+        self._ledgers.pop(name, None)
+        self._ledgers[name] = ledger
+        log.info("deployment %s: %s", name, ledger.job.stage)
+        self._post()
+
+    def _post(self) -> None:
+        recent = list(self._ledgers.items())[-MAX_JOBS:]
+        self._around.bulletin.post(jobs={name: ledger.job for name, ledger in recent})

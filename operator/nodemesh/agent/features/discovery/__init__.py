@@ -1,0 +1,1 @@
+"""Gossip about which peers and instances are alive."""

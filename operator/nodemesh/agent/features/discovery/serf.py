@@ -1,0 +1,148 @@
+"""The gossip engine, Serf: its command line, its RPC and what its tags carry."""
+
+import asyncio
+import contextlib
+import hmac
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+from typing import Any, Self
+
+import msgspec
+
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.protocol.mesh import GOSSIP_PORT
+from nodemesh.protocol.report import GOSSIP_PROTOCOL, InstanceState
+
+RPC_ADDRESS, RPC_PORT = IPv4Address("127.0.0.1"), 17373
+ARGUMENTS = ("agent", "-config-file=/proc/self/fd/0")
+_TIMEOUT = 5
+_JOIN_TIMEOUT = 12
+# Tags hold 512 bytes, so an instance goes by the start of its ID.
+_MARK = 6
+_MSGPACK_ARRAY = 0x90
+
+
+def member_name(node: str, address: IPv4Address) -> str:
+    """Serf refuses a known name at a new address, as when a node leaves and joins again."""
+    return f"{node}@{address}"
+
+
+def rpc_key(gossip_key: str) -> str:
+    return hmac.new(gossip_key.encode(), b"rpc", "sha256").hexdigest()
+
+
+def configuration(node: str, address: IPv4Address, gossip_key: str) -> bytes:
+    return msgspec.json.encode(
+        {
+            "node_name": member_name(node, address),
+            "bind": f"{address}:{GOSSIP_PORT}",
+            "encrypt_key": gossip_key,
+            "rpc_addr": f"{RPC_ADDRESS}:{RPC_PORT}",
+            "rpc_auth": rpc_key(gossip_key),
+            "tags": {"protocol": str(GOSSIP_PROTOCOL)},
+            "disable_coordinates": True,
+            "disable_name_resolution": True,
+            "reconnect_interval": "5s",
+            "log_level": "WARN",
+        }
+    )
+
+
+def _mark(instance: str, *, retiring: bool) -> str:
+    return f"-{instance[: _MARK - 1]}" if retiring else instance[:_MARK]
+
+
+def health_tag(states: Mapping[str, InstanceState]) -> str:
+    return "".join(sorted(_mark(k, retiring=s.retiring) for k, s in states.items() if s.ready))
+
+
+class Member(msgspec.Struct, frozen=True, rename="pascal"):
+    name: str
+    status: str
+    tags: dict[str, str] | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self.status == "alive" and self.protocol == GOSSIP_PROTOCOL
+
+    @property
+    def protocol(self) -> int:
+        text = (self.tags or {}).get("protocol", "")
+        return int(text) if text.isdecimal() else 0
+
+    @property
+    def health(self) -> str:
+        return (self.tags or {}).get("healthy", "")
+
+    def vouches_for(self, instance: str, *, retiring: bool = False) -> bool:
+        marks = (self.health[i : i + _MARK] for i in range(0, len(self.health), _MARK))
+        return self.alive and _mark(instance, retiring=retiring) in marks
+
+
+class _Header(msgspec.Struct, rename="pascal"):
+    error: str | None = None
+
+
+class _Members(msgspec.Struct, rename="pascal"):
+    members: list[Member]
+
+
+@dataclass(frozen=True)
+class Client:
+    _reader: asyncio.StreamReader
+    _writer: asyncio.StreamWriter
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def connect(cls, key: str) -> AsyncIterator[Self]:
+        try:
+            reader, writer = await asyncio.open_connection(str(RPC_ADDRESS), RPC_PORT)
+            with contextlib.closing(writer):
+                client = cls(reader, writer)
+                await client._call("handshake", {"Version": 1})
+                await client._call("auth", {"AuthKey": key})
+                yield client
+        except (OSError, msgspec.DecodeError) as error:
+            raise HostError(f"Serf does not answer: {str(error) or 'timed out'}") from None
+
+    async def members(self) -> dict[str, Member]:
+        listed = msgspec.msgpack.decode(await self._call("members", answers=True), type=_Members)
+        return {member.name: member for member in listed.members}
+
+    async def announce(self, health: str) -> None:
+        await self._call("tags", {"Tags": {"healthy": health}})
+
+    async def join(self, address: IPv4Address) -> None:
+        peers = {"Existing": [f"{address}:{GOSSIP_PORT}"]}
+        await self._call("join", peers, answers=True, timeout=_JOIN_TIMEOUT)
+
+    async def expel(self, name: str) -> None:
+        await self._call("force-leave", {"Node": name, "Prune": True}, timeout=_JOIN_TIMEOUT)
+
+    async def changes(self) -> AsyncIterator[None]:
+        """Yield once, and then whenever a member may have changed. It takes the connection."""
+        await self._call("stream", {"Type": "*"})
+        yield
+        while await self._reader.read(1 << 20):
+            yield
+        raise HostError("Serf stopped")
+
+    async def _call(
+        self, command: str, body: Any = None, *, answers: bool = False, timeout: float = _TIMEOUT
+    ) -> bytes:
+        parts = [{"Command": command, "Seq": 0}, *([] if body is None else [body])]
+        self._writer.write(b"".join(map(msgspec.msgpack.encode, parts)))
+        # Messages have no length, so a header and its body are read as one array, once whole.
+        data = bytearray([_MSGPACK_ARRAY + 1 + answers])
+        async with asyncio.timeout(timeout):
+            while more := await self._reader.read(1 << 20):
+                data += more
+                with contextlib.suppress(msgspec.DecodeError):
+                    header, *rest = msgspec.msgpack.decode(data, type=list[msgspec.Raw])
+                    break
+            else:
+                raise HostError("Serf closed the connection")
+        if error := msgspec.msgpack.decode(header, type=_Header).error:
+            raise HostError(f"Serf refused {command}: {error}")
+        return b"".join(map(bytes, rest))

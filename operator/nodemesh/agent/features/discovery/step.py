@@ -1,0 +1,176 @@
+"""Gossip over the mesh: who is alive, and which of this node's instances are healthy."""
+
+import asyncio
+import contextlib
+import random
+
+from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.features.discovery import serf
+from nodemesh.agent.linux import daemons, ports, versions
+from nodemesh.agent.linux.daemons import Daemon
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.listeners import Port
+from nodemesh.protocol import steps
+from nodemesh.protocol.mesh import GOSSIP_PORT, Assignment
+from nodemesh.protocol.report import GOSSIP_PROTOCOL, MAX_MISSING, InstanceState, Report, Sight
+
+_USER = "gossip"
+_QUICKEST, _SLOWEST = 0.1, 20
+_JOINS_AT_ONCE = 3
+
+
+def _configuration(wanted: Assignment) -> bytes:
+    return serf.configuration(wanted.node, wanted.me.address, wanted.mesh.gossip_key)
+
+
+def _connect(wanted: Assignment) -> contextlib.AbstractAsyncContextManager[serf.Client]:
+    return serf.Client.connect(serf.rpc_key(wanted.mesh.gossip_key))
+
+
+async def _members(wanted: Assignment) -> dict[str, serf.Member]:
+    async with _connect(wanted) as client:
+        return await client.members()
+
+
+class Discovery(Subsystem):
+    name = steps.DISCOVERY
+
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._daemon = Daemon("serf", around.bell.set)
+        self._wanted: Assignment | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._stirred = asyncio.Event()
+        self._looking = asyncio.Lock()
+        around.links.on_change = self._stirred.set
+        self._errands: set[str] = set()
+
+    async def observe(self, wanted: Assignment) -> Observation:
+        if not self._daemon.runs(daemons.stamp_of(_configuration(wanted))):
+            return Observation(["Serf is not running with this mesh's settings"])
+        try:
+            me = (await _members(wanted)).get(serf.member_name(wanted.node, wanted.me.address))
+        except HostError as error:
+            return Observation([str(error)])
+        return Observation([] if me and me.alive else ["Serf has left the gossip"])
+
+    async def apply(self, wanted: Assignment) -> None:
+        settings = _configuration(wanted)
+        command = [*daemons.unprivileged(_USER), await versions.locate("serf"), *serf.ARGUMENTS]
+        await self._daemon.stop()
+        await self._around.ports.require_free(
+            *ports.tcp_and_udp(GOSSIP_PORT, wanted.me.address),
+            Port("tcp", serf.RPC_PORT, serf.RPC_ADDRESS),
+        )
+        await self._daemon.start(command, daemons.stamp_of(settings), settings)
+        await self._daemon.until(lambda: _members(wanted))
+        self._stirred.set()
+
+    async def attend(self, wanted: Assignment) -> None:
+        before, self._wanted = self._wanted, wanted
+        if before is None or before.mesh.members != wanted.mesh.members:
+            await self._look()
+            self._stirred.set()
+        self._task = self._task or self._around.tasks.create_task(self._run())
+
+    async def remove(self) -> str:
+        await end(self._task)
+        self._task = self._wanted = None
+        self._around.bulletin.post(sight=None)
+        await self._daemon.remove()
+        return "Serf has stopped"
+
+    async def _run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_gossip())
+            tasks.create_task(self._announce_health())
+            pause = _QUICKEST
+            while True:
+                try:
+                    await asyncio.wait_for(self._stirred.wait(), pause)
+                    await asyncio.sleep(_QUICKEST / 2)
+                    pause = _QUICKEST
+                except TimeoutError:
+                    pause = min(_SLOWEST, pause * 1.5)
+                self._stirred.clear()
+                strangers, strays = await self._look()
+                for name in random.sample(strangers, min(len(strangers), _JOINS_AT_ONCE)):
+                    tasks.create_task(self._errand(name, join=True))
+                for name in strays:
+                    tasks.create_task(self._errand(name, join=False))
+                sight = self._around.bulletin.report.sight
+                if sight and sight.state == "converged":
+                    pause = _SLOWEST
+
+    async def _follow_gossip(self) -> None:
+        while self._wanted:
+            with contextlib.suppress(HostError):
+                async with _connect(self._wanted) as client:
+                    async for _ in client.changes():
+                        self._stirred.set()
+            self._stirred.set()
+            await asyncio.sleep(1)
+
+    async def _announce_health(self) -> None:
+        bulletin, known = self._around.bulletin, self._around.bulletin.report.instances
+
+        def differs(report: Report) -> bool:
+            return report.instances != known
+
+        while True:
+            await bulletin.until(differs)
+            known = bulletin.report.instances
+            self._stirred.set()
+
+    async def _errand(self, name: str, *, join: bool) -> None:
+        wanted = self._wanted
+        if wanted is None or name in self._errands or (join and name not in wanted.peers):
+            return
+        self._errands.add(name)
+        with contextlib.suppress(HostError):
+            async with _connect(wanted) as client:
+                await (client.join(wanted.peers[name].address) if join else client.expel(name))
+        self._errands.discard(name)
+
+    async def _look(self) -> tuple[list[str], list[str]]:
+        """Post what is seen. Return the peers to join, and the dead members to expel."""
+        async with self._looking:
+            wanted, bulletin = self._wanted, self._around.bulletin
+            if wanted is None:
+                return [], []
+            try:
+                members = await self._exchange(wanted)
+            except HostError:
+                bulletin.post(sight=Sight(GOSSIP_PROTOCOL, "inactive", 0))
+                return [], []
+        known = {serf.member_name(name, peer.address): name for name, peer in wanted.peers.items()}
+        alive = {known[name] for name, member in members.items() if member.alive and name in known}
+        # Gossip goes round a broken pair, so each link must also work by itself.
+        linked = wanted.peers.keys() & self._around.links.working
+        missing = sorted(wanted.peers.keys() - (alive & linked))
+        seen = len(wanted.peers) - len(missing)
+        sight = Sight(
+            GOSSIP_PROTOCOL,
+            "joining" if missing else "converged",
+            seen,
+            tuple(missing[:MAX_MISSING]),
+        )
+        bulletin.post(sight=sight)
+        # A live stranger is a newcomer of whom this node has not heard yet.
+        strays = [name for name, m in members.items() if name not in known and m.status == "failed"]
+        return sorted(linked - alive), strays
+
+    async def _exchange(self, wanted: Assignment) -> dict[str, serf.Member]:
+        if not self._daemon.running:  # Whatever answers on its port is another program.
+            raise HostError("Serf is not running")
+        states = self._around.bulletin.report.instances
+        async with _connect(wanted) as client:
+            members = await client.members()
+            me = members.get(serf.member_name(wanted.node, wanted.me.address))
+            # After the agent's restart, what was said of an instance stands until it is checked.
+            unchecked = {
+                key: InstanceState(bool(me and me.vouches_for(key))) for key in wanted.instances
+            }
+            if me and me.health != (health := serf.health_tag(unchecked | states)):
+                await client.announce(health)
+        return members

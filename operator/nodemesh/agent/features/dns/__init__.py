@@ -1,0 +1,1 @@
+"""Running the name server, and pointing the host's resolver at it."""

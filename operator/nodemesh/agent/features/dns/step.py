@@ -1,0 +1,113 @@
+"""The name server on the node's mesh address, and the host's way to it."""
+
+import asyncio
+import hashlib
+import shutil
+import socket
+import sys
+
+from nodemesh import __version__
+from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings
+from nodemesh.agent.features.dns import resolved
+from nodemesh.agent.linux import daemons, ports
+from nodemesh.agent.linux.daemons import Daemon
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.nameserver.zone import Zone, stamp_name
+from nodemesh.files import write_atomically
+from nodemesh.protocol import codec, steps
+from nodemesh.protocol.mesh import DNS_PORT, NAME_SERVER_PORT, Assignment
+from nodemesh.protocol.services import user_id
+
+_USER = "dns"
+_FOLDER = daemons.RUN_FOLDER / "dns"
+_TIMEOUT = 3
+# The one query that the agent sends is spelt out, since dnspython would cost it 3 MB.
+_HEADER = bytes.fromhex("0000 0000 0001 0000 0000 0000")
+_TXT_IN = bytes.fromhex("00 0010 0001")
+
+
+def _stamp(wanted: Assignment) -> str:
+    return daemons.stamp_of(__version__, wanted.me.address, NAME_SERVER_PORT)
+
+
+async def verify(wanted: Assignment) -> None:
+    """Ask the server which zone it serves."""
+    labels = stamp_name(wanted.mesh.domain).encode().split(b".")
+    query = _HEADER + b"".join(bytes([len(label)]) + label for label in labels) + _TXT_IN
+    with socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as client:
+        try:
+            client.connect((str(wanted.me.address), DNS_PORT))
+            client.send(query)
+            async with asyncio.timeout(_TIMEOUT):
+                answer = await asyncio.get_running_loop().sock_recv(client, 512)
+        except OSError as error:
+            cause = error.strerror or "timed out"
+            raise HostError(f"the name server does not answer: {cause}") from None
+    if hashlib.sha256(codec.encode(Zone.of(wanted))).hexdigest().encode() not in answer:
+        raise HostError("the name server has other records")
+
+
+async def _listening(wanted: Assignment, port: int = DNS_PORT) -> None:
+    """By TCP, since a datagram that comes too early is not refused but only goes unanswered."""
+    async with asyncio.timeout(_TIMEOUT):
+        _, writer = await asyncio.open_connection(str(wanted.me.address), port)
+    writer.close()
+
+
+class Names(Subsystem):
+    name = steps.DNS
+
+    def __init__(self, around: Surroundings) -> None:
+        self._daemon = Daemon("nameserver", around.bell.set)
+        self._predecessor: Daemon | None = None
+        self._ports = around.ports
+
+    async def prepare(self, wanted: Assignment) -> None:
+        """A server of release 0.1 has port 53 itself, and answers until the firewall is replaced.
+
+        Ours must be listening by then, or queries would be lost.
+        """
+        own_ports = ports.tcp_and_udp(NAME_SERVER_PORT, wanted.me.address)
+        outdated = self._daemon.running and not self._daemon.runs(_stamp(wanted))
+        if outdated and not any(port.taken() for port in own_ports):
+            self._predecessor, self._daemon = self._daemon, self._daemon.successor()
+            await self.apply(wanted)
+            await self._daemon.until(lambda: _listening(wanted, NAME_SERVER_PORT))
+
+    async def observe(self, wanted: Assignment) -> Observation:
+        if not self._daemon.runs(_stamp(wanted)):
+            return Observation(["the name server is not running, or is of another release"])
+        try:
+            await verify(wanted)
+        except HostError as error:
+            return Observation([str(error)])
+        return Observation(await resolved.differences(wanted))
+
+    async def apply(self, wanted: Assignment) -> None:
+        path = daemons.private_folder(_FOLDER, _USER) / "zone.json"
+        write_atomically(path, codec.encode(Zone.of(wanted)), owner=user_id(_USER))
+        try:
+            if not self._daemon.runs(_stamp(wanted)):
+                raise HostError("it must be started")
+            await verify(wanted)
+        except HostError:
+            command = [sys.executable, "-m", "nodemesh.agent.nameserver", str(path)]
+            await self._daemon.stop()
+            await self._ports.require_free(*ports.tcp_and_udp(NAME_SERVER_PORT, wanted.me.address))
+            await self._daemon.start(command, _stamp(wanted))
+            await self._daemon.until(lambda: _listening(wanted))
+        await resolved.configure(wanted)
+
+    async def attend(self, wanted: Assignment) -> None:
+        await self._stop_predecessor()
+
+    async def _stop_predecessor(self) -> None:
+        if self._predecessor:
+            await self._predecessor.stop()
+            self._predecessor = None
+
+    async def remove(self) -> str:
+        await self._stop_predecessor()
+        await self._daemon.remove()
+        shutil.rmtree(_FOLDER, ignore_errors=True)
+        return "the name server has stopped"

@@ -1,0 +1,1 @@
+"""The mesh's nftables table, forwarding, and the host's other firewalls."""

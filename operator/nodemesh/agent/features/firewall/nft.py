@@ -1,0 +1,109 @@
+"""nftables' JSON, in exactly the form in which `nft -j list` shows it."""
+
+from ipaddress import IPv4Address, IPv4Network
+from typing import Any
+
+import msgspec
+
+from nodemesh.agent.linux import programs, versions
+from nodemesh.protocol.mesh import PortRange
+
+Json = dict[str, Any]
+
+TABLE = {"family": "inet", "name": "nodemesh"}
+_IN_TABLE = {"family": "inet", "table": "nodemesh"}
+
+ACCEPT: Json = {"accept": None}
+DROP: Json = {"drop": None}
+MASQUERADE: Json = {"masquerade": None}
+
+# Since this version, nft stores a set's plain type in a form on which older versions crash, in
+# almost any command. The host's own nft may be older than the bundle's, so sets are then declared
+# with `typeof`, which older versions can read from the kernel but not from JSON.
+_NEEDS_TYPEOF = (1, 1, 3)
+_TYPEOF = {
+    "ipv4_addr": {"typeof": {"payload": {"protocol": "ip", "field": "saddr"}}},
+    "inet_service": {"typeof": {"payload": {"protocol": "tcp", "field": "dport"}}},
+}
+
+
+def plain_type(listed: Json | str) -> Json | str:
+    """A set's type, whichever way it was declared."""
+    return next((plain for plain, typeof in _TYPEOF.items() if typeof == listed), listed)
+
+
+def _with_typeof(command: Json) -> Json:
+    if fields := command.get("add", {}).get("set"):
+        return {"add": {"set": {**fields, "type": _TYPEOF[fields["type"]]}}}
+    return command
+
+
+async def transact(commands: list[Json]) -> None:
+    if await versions.of("nft") >= _NEEDS_TYPEOF:
+        commands = [_with_typeof(command) for command in commands]
+    await programs.run("nft", "-j", "-f", "-", stdin=msgspec.json.encode({"nftables": commands}))
+
+
+def match(left: Json, right: Any, operator: str = "==") -> Json:
+    if isinstance(right, IPv4Network):
+        prefix = {"addr": str(right.network_address), "len": right.prefixlen}
+        right = right.network_address if right.num_addresses == 1 else {"prefix": prefix}
+    if isinstance(right, IPv4Address):
+        right = str(right)
+    return {"match": {"op": operator, "left": left, "right": right}}
+
+
+def header(protocol: str, field: str, value: Any, operator: str = "==") -> Json:
+    return match({"payload": {"protocol": protocol, "field": field}}, value, operator)
+
+
+def put(protocol: str, field: str, value: int) -> Json:
+    return {"mangle": {"key": {"payload": {"protocol": protocol, "field": field}}, "value": value}}
+
+
+def source(value: Any) -> Json:
+    return header("ip", "saddr", value)
+
+
+def destination(value: Any) -> Json:
+    return header("ip", "daddr", value)
+
+
+def meta(key: str, value: Any, operator: str = "==") -> Json:
+    return match({"meta": {"key": key}}, value, operator)
+
+
+def port(ports: PortRange) -> Json:
+    span = ports.first if ports.first == ports.last else {"range": [ports.first, ports.last]}
+    return header(ports.protocol, "dport", span)
+
+
+def state(name: str) -> Json:
+    return match({"ct": {"key": "state"}}, name, "in")
+
+
+REPLY = match({"ct": {"key": "direction"}}, "reply")
+ORIGINAL = match({"ct": {"key": "direction"}}, "original")
+
+
+def goto(target: str) -> Json:
+    return {"goto": {"target": target}}
+
+
+def chain(name: str, hook: str | None = None, priority: int = 0, kind: str = "filter") -> Json:
+    base = {"type": kind, "hook": hook, "prio": priority, "policy": "accept"} if hook else {}
+    return {"chain": {**_IN_TABLE, "name": name, **base}}
+
+
+def rule(in_chain: str, comment: str, *statements: Json) -> Json:
+    return {"rule": {**_IN_TABLE, "chain": in_chain, "comment": comment, "expr": list(statements)}}
+
+
+def address_set(name: str, addresses: frozenset[IPv4Address]) -> Json:
+    return {
+        "set": {**_IN_TABLE, "name": name, "type": "ipv4_addr", "elem": sorted(map(str, addresses))}
+    }
+
+
+def expiring_ports(name: str) -> Json:
+    return {"set": {**_IN_TABLE, "name": name, "type": "inet_service", "flags": ["timeout"]}}

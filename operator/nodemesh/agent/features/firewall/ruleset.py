@@ -1,0 +1,244 @@
+"""A node's firewall.
+
+One chain sees everything that arrives, after connection tracking and before any DNAT. So a rule
+names the port that the client dialled, also when a container runtime forwards it. Only replies
+pass on the strength of connection tracking, so removing a rule also ends its open connections.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from ipaddress import IPv4Address, IPv4Network
+from itertools import product
+from typing import Any
+
+from nodemesh.agent.features.firewall import nft
+from nodemesh.agent.features.firewall.forwarding import OwnTraffic
+from nodemesh.agent.features.firewall.nft import (
+    ACCEPT,
+    DROP,
+    REPLY,
+    Json,
+    destination,
+    meta,
+    rule,
+    source,
+)
+from nodemesh.agent.features.services.sandbox import CABLES
+from nodemesh.protocol import access
+from nodemesh.protocol.mesh import DNS_PORT, HTTP_PORT, HTTPS_PORT, NAME_SERVER_PORT, Assignment
+from nodemesh.protocol.services import MTLS_PORT, PROXY_USER, user_id
+
+_BEFORE_RAW = -350
+_BETWEEN_CONNTRACK_AND_DNAT = -150
+_BEFORE_OTHER_DNAT = -101
+_SNAT = 100
+_AFTER_SNAT = 200
+_AFTER_OTHER_FIREWALLS = 1000
+PAUSED = "paused"
+_ANYWHERE = IPv4Network("0.0.0.0/0")
+_LINK_LOCAL = IPv4Network("169.254.0.0/16")
+
+
+def _opening(chain: str, opening: access.Opening) -> Iterator[Json]:
+    sources: list[Any] = list(opening.networks)
+    if opening.addresses:
+        name = f"{opening.kind}-{opening.name}"
+        # Older kernels hold a set's name in 32 bytes.
+        name = name if len(name) < 32 else "x" + hashlib.sha256(name.encode()).hexdigest()[:30]
+        yield nft.address_set(name, opening.addresses)
+        sources.append(f"@{name}")
+    for origin, target in product(sources, opening.targets):
+        for ports in [[nft.port(span)] for span in target.ports] or [[]]:
+            ends = [*([] if origin == _ANYWHERE else [source(origin)]), destination(target.address)]
+            yield rule(chain, opening.label, *ends, *ports, ACCEPT)
+
+
+def _judged_here(wanted: Assignment) -> list[IPv4Address | IPv4Network]:
+    """The destinations whose rules no other host enforces."""
+    me, guests = wanted.me, sorted(guest.address for guest in wanted.guests.values())
+    return [me.address, me.workload_cidr, *me.routes, *guests]
+
+
+def _peers_lans(wanted: Assignment) -> list[IPv4Network]:
+    return sorted(lan for peer in wanted.peers.values() for lan in peer.routes)
+
+
+def _onward(chain: str, wanted: Assignment) -> Iterator[Json]:
+    """What this node only passes on. The host at the end sees the true source, and judges."""
+    me, guests = wanted.me, sorted(guest.address for guest in wanted.guests.values())
+    origins = [[]] if me.relay else [[source(guest)] for guest in guests]
+    for own in _judged_here(wanted) if origins else ():
+        yield rule(chain, "not allowed", destination(own), DROP)
+    for origin, block in product(origins, (*wanted.mesh.network.ranges, *_peers_lans(wanted))):
+        yield rule(chain, "onward", *origin, destination(block), ACCEPT)
+
+
+def _forwarded(wanted: Assignment) -> Iterator[Json]:
+    interface = wanted.mesh.network.interface
+    yield nft.chain(chain := "segments", "forward", _BETWEEN_CONNTRACK_AND_DNAT)
+    opening = nft.match({"payload": {"protocol": "tcp", "field": "flags"}}, "syn", "in")
+    clamp = {
+        "mangle": {
+            "key": {"tcp option": {"name": "maxseg", "field": "size"}},
+            "value": {"rt": {"key": "mtu"}},
+        }
+    }
+    for key in ("iifname", "oifname"):
+        yield rule(chain, "fit the tunnel", meta(key, interface), opening, clamp)
+    # A LAN's rules are enforced by the node that offers it, so no other is a short cut.
+    out = (meta("iifname", interface), meta("oifname", interface, "!="))
+    for lan in _peers_lans(wanted) if wanted.me.relay or wanted.guests else ():
+        yield rule(chain, "another node's LAN", *out, destination(lan), nft.ORIGINAL, DROP)
+    if wanted.me.routes:
+        yield nft.chain(chain := "to-lan", "postrouting", _SNAT, "nat")
+    for lan in wanted.me.routes:
+        yield rule(chain, "routes", meta("iifname", interface), destination(lan), nft.MASQUERADE)
+
+
+def _from_mesh(wanted: Assignment) -> Iterator[Json]:
+    yield nft.chain(chain := "from-mesh")
+    yield rule(chain, "replies", REPLY, ACCEPT)
+    yield rule(chain, "related", nft.state("related"), ACCEPT)
+    between_nodes = (source(wanted.mesh.network.cidr), destination(wanted.me.address))
+    yield rule(chain, "ping", *between_nodes, nft.header("icmp", "type", "echo-request"), ACCEPT)
+    for opening in access.openings(wanted):
+        yield from _opening(chain, opening)
+    yield from _onward(chain, wanted)
+    yield rule(chain, "not allowed", DROP)
+
+
+def _from_instances(wanted: Assignment) -> Iterator[Json]:
+    """Beyond this host an instance may go anywhere: its peers' hosts judge for themselves."""
+    me = wanted.me
+    yield nft.chain(chain := "from-instance")
+    yield rule(chain, "only IPv4", meta("nfproto", "ipv6"), DROP)
+    way_back = {"fib": {"result": "oif", "flags": ["saddr", "iif"]}}
+    yield rule(chain, "forged source", nft.match(way_back, False), DROP)
+    for own in _judged_here(wanted):
+        yield rule(chain, "this node", destination(own), nft.goto("from-mesh"))
+    yield rule(chain, "replies", REPLY, ACCEPT)
+    yield rule(chain, "link-local", destination(_LINK_LOCAL), DROP)
+    for ports in access.tcp(HTTP_PORT, HTTPS_PORT) if me.ingress else ():
+        yield rule(chain, "ingress", nft.port(ports), ACCEPT)
+    kind = {"fib": {"result": "type", "flags": ["daddr"]}}
+    yield rule(chain, "the host's other addresses", nft.match(kind, "unicast", "!="), DROP)
+
+    yield nft.chain(chain := "outbound", "postrouting", _SNAT, "nat")
+    inside = [meta("oifname", name, "!=") for name in (wanted.mesh.network.interface, CABLES)]
+    yield rule(chain, "instances", meta("iifname", CABLES), *inside, nft.MASQUERADE)
+
+
+def _entering(wanted: Assignment) -> Iterator[Json]:
+    """A peer accepts only this node's own addresses, so outside clients borrow one."""
+    network = wanted.mesh.network
+    yield nft.chain(chain := "entering", "postrouting", _SNAT - 1, "nat")
+    for name in wanted.mesh.firewall.container_interfaces:
+        yield rule(chain, "containers", meta("iifname", name), ACCEPT)
+    outside = [nft.header("ip", "saddr", block, "!=") for block in network.ranges]
+    borrowed = {"snat": {"family": "ip", "addr": str(wanted.me.workload_gateway)}}
+    for block in network.ranges:
+        inward = (meta("oifname", network.interface), destination(block))
+        yield rule(chain, "outside clients", *inward, *outside, borrowed)
+
+
+def _through(wanted: Assignment, own: OwnTraffic) -> Iterator[Json]:
+    """For a host that forwards only for the mesh's sake."""
+    yield nft.chain(chain := "through", "forward")
+    for key, name in product(("iifname", "oifname"), (wanted.mesh.network.interface, CABLES)):
+        yield rule(chain, "mesh", meta(key, name), ACCEPT)
+    for name in own.routed_from:
+        yield rule(chain, "the host's own", meta("iifname", name), ACCEPT)
+    for name in own.bridges:
+        yield rule(chain, "bridged", meta("iifname", name), meta("oifname", name), ACCEPT)
+    yield rule(chain, "this host is no router", meta("nfproto", "ipv4"), DROP)
+
+
+def _names(wanted: Assignment) -> Iterator[Json]:
+    """Queries reach the name server's port, while conntrack and other firewalls see only port 53.
+
+    NAT could change the port too, but not for a flow that conntrack knew before the rule came.
+    """
+    address, protocols = wanted.me.address, ("udp", "tcp")
+    asked = {p: (destination(address), nft.header(p, "dport", DNS_PORT)) for p in protocols}
+    yield nft.chain("queries", "input", _AFTER_OTHER_FIREWALLS)
+    yield nft.chain("answers", "output", _BEFORE_RAW)
+    for protocol in protocols:
+        yield rule("queries", "DNS", *asked[protocol], nft.put(protocol, "dport", NAME_SERVER_PORT))
+        answered = (source(address), nft.header(protocol, "sport", NAME_SERVER_PORT))
+        yield rule("answers", "DNS", *answered, nft.put(protocol, "sport", DNS_PORT))
+    # Only the first DNAT counts, so this one keeps a container's published port 53 from them.
+    unchanged = {"dnat": {"family": "ip", "addr": str(address)}}
+    for chain, hook in (("to-names", "prerouting"), ("own-to-names", "output")):
+        yield nft.chain(chain, hook, _BEFORE_OTHER_DNAT, "nat")
+        yield from (rule(chain, "DNS", *asked[protocol], unchanged) for protocol in protocols)
+
+
+def _mtls(wanted: Assignment) -> Iterator[Json]:
+    me = wanted.me
+    to_proxy = (destination(me.workload_cidr), nft.header("tcp", "dport", MTLS_PORT))
+    for chain, hook in (("to-proxy", "prerouting"), ("own-to-proxy", "output")):
+        yield nft.chain(chain, hook, _BEFORE_OTHER_DNAT, "nat")
+        yield rule(chain, "mTLS", *to_proxy, {"dnat": {"family": "ip", "addr": str(me.address)}})
+    yield nft.chain(chain := "own", "output")
+    yield rule(chain, "the proxy", meta("skuid", user_id(PROXY_USER)), ACCEPT)
+    yield rule(chain, "health checks", source(me.workload_gateway), meta("skuid", 0), ACCEPT)
+    for name, address, port in access.closures(wanted):
+        if address != me.address:
+            closed = (destination(address), nft.header("tcp", "dport", port), nft.state("new"))
+            yield rule(chain, f"Strict {name}", *closed, DROP)
+
+
+def _pause() -> Iterator[Json]:
+    yield nft.expiring_ports(PAUSED)
+    yield nft.chain(chain := "pause", "input")
+    paused = nft.header("tcp", "dport", f"@{PAUSED}")
+    yield rule(chain, "Caddy is being reconfigured", paused, nft.state("new"), DROP)
+
+
+def _arriving(wanted: Assignment) -> Iterator[Json]:
+    """Mesh addresses exist only inside the tunnel, so none comes in by the uplink."""
+    network = wanted.mesh.network
+    yield nft.chain(chain := "arriving", "prerouting", _BETWEEN_CONNTRACK_AND_DNAT)
+    yield rule(chain, "loopback", meta("iifname", "lo"), ACCEPT)
+    for name, address, port in access.closures(wanted):
+        closed = (destination(address), nft.header("tcp", "dport", port))
+        yield rule(chain, f"Strict {name}", *closed, DROP)
+    yield rule(chain, "mesh", meta("iifname", network.interface), nft.goto("from-mesh"))
+    if wanted.contained:
+        yield rule(chain, "instances", meta("iifname", CABLES), nft.goto("from-instance"))
+    for block in network.ranges:
+        yield rule(chain, "not from the mesh", source(block), DROP)
+    yield rule(chain, "replies", REPLY, ACCEPT)
+    yield rule(chain, "related", nft.state("related"), ACCEPT)
+    for name in wanted.mesh.firewall.container_interfaces:
+        yield rule(chain, "containers", meta("iifname", name), ACCEPT)
+    for entrance in access.entrances(wanted):
+        yield from _opening(chain, entrance)
+    for block in network.ranges:
+        yield rule(chain, "not from the mesh", destination(block), DROP)
+
+
+def _leaving(wanted: Assignment) -> Iterator[Json]:
+    network = wanted.mesh.network
+    yield nft.chain(chain := "leaving", "postrouting", _AFTER_SNAT)
+    for name in (network.interface, "lo", CABLES):
+        yield rule(chain, "inside", meta("oifname", name), ACCEPT)
+    for block in network.ranges:
+        yield rule(chain, "not into the mesh", destination(block), DROP)
+
+
+def render(wanted: Assignment, own: OwnTraffic | None) -> list[Json]:
+    objects = [
+        *_arriving(wanted),
+        *_leaving(wanted),
+        *_from_mesh(wanted),
+        *_names(wanted),
+        *(_from_instances(wanted) if wanted.contained else ()),
+        *(_entering(wanted) if wanted.speaks else ()),
+        *(_forwarded(wanted) if wanted.forwards else ()),
+        *(_through(wanted, own) if wanted.forwards and own else ()),
+        *(_pause() if wanted.protected or wanted.me.ingress else ()),
+        *(_mtls(wanted) if wanted.protected else ()),
+    ]
+    # A rule may name a chain or set only after that was declared.
+    return [{"table": nft.TABLE}, *sorted(objects, key=lambda entry: "rule" in entry)]

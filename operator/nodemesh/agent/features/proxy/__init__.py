@@ -1,0 +1,1 @@
+"""Caddy, as ingress and as the mutual TLS proxy."""

@@ -1,0 +1,124 @@
+"""The etcd programs on this host, and which of them may open a member's data."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodemesh.agent.linux import programs
+from nodemesh.agent.linux.programs import USE_BUNDLE, HostError
+from nodemesh.protocol.documents import ETCDCTL_FILE
+from nodemesh.protocol.quorum import release_series, version_numbers
+
+# 3.4 refuses to start on arm64 without it, and later releases ignore it.
+ENVIRONMENT = {"ETCD_UNSUPPORTED_ARCH": "arm64"}
+_OLDEST_SERIES = (3, 4)  # The first that has learners.
+# Earlier releases of 3.5 leave records of members at which 3.6 may refuse to start.
+_READY_FOR_3_6 = "3.5.26"
+_CLIENT_SETTINGS = Path("/etc/nodemesh", ETCDCTL_FILE)
+
+
+@dataclass(frozen=True)
+class Program:
+    path: str
+    version: str
+
+
+def version_in(text: str) -> str | None:
+    found = re.search(r"\b\d{1,4}\.\d{1,4}\.\d{1,4}\b", text)
+    return found[0] if found else None
+
+
+def refusal(program: Program, data: str | None) -> str | None:
+    """Why the program must not run on the data of a quorum that has this version of etcd."""
+    what, series = f"{program.path} is etcd {program.version}", release_series(program.version)
+    if data is None:
+        too_old = series < _OLDEST_SERIES
+        return f"{what}, and 3.4 or newer is needed; {USE_BUNDLE}" if too_old else None
+    major, minor = release_series(data)
+    if series < (major, minor):
+        return (
+            f"{what}, which cannot open the quorum's data of etcd {major}.{minor}; "
+            f"put etcd {major}.{minor} on this host, or {USE_BUNDLE}"
+        )
+    if series > (major, minor + 1):
+        return (
+            f"{what}, which cannot open the quorum's data of etcd {major}.{minor}; "
+            f"move to etcd {major}.{minor + 1} first"
+        )
+    return None
+
+
+def upgrade_obstacle(program: Program, running: str) -> str | None:
+    """Why a member that runs well should not move to this newer program."""
+    too_early = version_numbers(running) < version_numbers(_READY_FOR_3_6)
+    if too_early and (release_series(running), release_series(program.version)) == ((3, 5), (3, 6)):
+        return (
+            f"etcd {running} cannot move straight to 3.6; move to {_READY_FOR_3_6} or later first"
+        )
+    return refusal(program, running)
+
+
+def client_command(arguments: Sequence[str]) -> list[str]:
+    """etcdctl with this host's endpoints and client certificate."""
+    if os.geteuid() != 0:
+        raise HostError("only root can read the client's key, so run this as root")
+    if not _CLIENT_SETTINGS.exists():
+        raise HostError("this host is no client of a quorum; select it in spec.quorum.clients")
+    if not programs.installed("etcdctl"):
+        raise HostError("only members fetch etcdctl; here, install the package etcd-client")
+    script = f'. {_CLIENT_SETTINGS} && exec "$0" "$@"'
+    return ["/bin/sh", "-c", script, programs.locate("etcdctl"), *arguments]
+
+
+class Programs:
+    def __init__(self) -> None:
+        self._versions: dict[tuple[Path, int, int], str] = {}
+
+    async def preferred(self) -> Program:
+        return await self._identify(programs.locate("etcd"))
+
+    async def hosts_own_version(self) -> str | None:
+        path = shutil.which("etcd", path=programs.host_path())
+        return (await self._identify(path)).version if path else None
+
+    async def choose(self, data: str | None, *, may_move: bool) -> Program:
+        """The program for data of this version. It keeps to the data's series while it can.
+
+        With `may_move` it takes the preferred program even so, if that can open the data.
+        """
+        found = await self._all()
+        if may_move and refusal(found[0], data) is None:
+            return found[0]
+        same = (p for p in found if data and release_series(p.version) == release_series(data))
+        chosen = next(same, found[0])
+        if reason := refusal(chosen, data):
+            raise HostError(reason)
+        return chosen
+
+    async def _all(self) -> list[Program]:
+        """The preferred one first. One that does not run counts only if there is no other."""
+        folders = map(Path, programs.search_path().split(":"))
+        others = filter(None, (shutil.which(folder / "etcd") for folder in folders))
+        found, errors = [], []
+        for path in dict.fromkeys(map(str, (programs.locate("etcd"), *others))):
+            try:
+                found.append(await self._identify(path))
+            except HostError as error:
+                errors.append(error)
+        if not found:
+            raise errors[0]
+        return found
+
+    async def _identify(self, path: str) -> Program:
+        file = Path(path).resolve()
+        facts = file.stat()
+        key = (file, facts.st_ino, facts.st_mtime_ns)
+        if key not in self._versions:
+            printed = await programs.run(path, "--version", environment=ENVIRONMENT)
+            if (version := version_in(printed.decode(errors="replace"))) is None:
+                raise HostError(f"{path} does not print its version; {USE_BUNDLE}")
+            self._versions[key] = version
+        return Program(path, self._versions[key])

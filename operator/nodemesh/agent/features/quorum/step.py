@@ -1,0 +1,129 @@
+"""This node's seat in the quorum. Whether etcd has a leader is reported, and fails no step."""
+
+import asyncio
+import contextlib
+
+from msgspec.structs import replace
+
+from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.features.quorum.data import Disk
+from nodemesh.agent.features.quorum.supervisor import Member
+from nodemesh.agent.linux import programs
+from nodemesh.agent.linux.daemons import Daemon
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.protocol import steps
+from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.quorum import SNAPSHOT_CHUNK, Change, Chunk, MemberState, RaftView
+
+_FIRST_LOOK = 2
+_SNAPSHOT_TIMEOUT = 24
+
+
+class Quorum(Subsystem):
+    name = steps.QUORUM
+    precious = True
+
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._disk = Disk(around.folder)
+        self._daemon = Daemon("etcd", lambda: None)
+        self._member: Member | None = None
+        self._task: asyncio.Task[None] | None = None
+        if data := self._disk.data:
+            around.bulletin.post(quorum=MemberState(data))
+
+    def _superseded(self, wanted: Assignment) -> bool:
+        """Whether the data here is of a member, or a whole quorum, that has been replaced."""
+        label, settings, private = self._disk.label, wanted.mesh.quorum, wanted.mesh.private
+        if label is None or settings is None:
+            return False
+        if label.lineage != settings.lineage:
+            return (
+                label.lineage.mesh_id != settings.lineage.mesh_id
+                or label.lineage.epoch < settings.lineage.epoch
+            )
+        successor = private.seat and private.seat.id not in (None, label.id)
+        return label.id is not None and bool(successor or label.id == private.dismissed)
+
+    async def observe(self, wanted: Assignment) -> Observation:
+        if self._superseded(wanted):
+            return Observation(["the data of a former member is still in place"])
+        if wanted.mesh.private.seat is None:
+            return Observation(["etcd is still running"] if self._daemon.running else [])
+        missing = [name for name in ("etcd", "etcdctl") if not programs.installed(name)]
+        return Observation([f"the program {name} is missing" for name in missing])
+
+    async def apply(self, wanted: Assignment) -> None:
+        if self._superseded(wanted):
+            await self._stop()
+            self._disk.set_aside()
+        if wanted.mesh.private.seat is None:
+            await self._stop()
+        else:
+            await self._around.engines.provide("etcd")
+            programs.locate("etcd")
+            programs.locate("etcdctl")
+
+    async def attend(self, wanted: Assignment) -> None:
+        if wanted.mesh.private.seat is None:
+            await self._stop()
+            data = self._disk.data
+            self._around.bulletin.post(quorum=MemberState(data) if data else None)
+        elif self._member:
+            self._member.follow(wanted)
+        else:
+            self._member = Member(self._around, self._disk, self._daemon, wanted)
+            self._task = self._around.tasks.create_task(self._member.run())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._member.looked.wait(), _FIRST_LOOK)
+
+    async def remove(self) -> str:
+        await self._stop()
+        self._disk.drop_transfers()
+        place = self._disk.set_aside()
+        self._around.bulletin.post(quorum=None)
+        return f"etcd's data is set aside in {place}" if place else "no etcd runs"
+
+    async def change(self, change: Change, expected: RaftView) -> None:
+        member = self._seated()
+        seat = member.wanted.mesh.private.seat
+        # While it may still found a quorum, a wiped disk would make it found a second one.
+        if seat is None or seat.founds:
+            raise HostError("the host has yet to hear that the quorum has formed")
+        if not expected.leading or await member.look() != expected:
+            raise HostError("the quorum has changed since the step was planned")
+        await member.change(change)
+
+    async def upgrade(self) -> None:
+        await self._seated().upgrade()
+
+    async def read_snapshot(self, asked: Chunk) -> Chunk:
+        path = self._disk.transfer(asked.transfer)
+        if asked.offset == 0:
+            await self._seated().etcd.control(
+                "snapshot", "save", str(path), timeout=_SNAPSHOT_TIMEOUT
+            )
+        with path.open("rb") as file:
+            file.seek(asked.offset)
+            data = file.read(SNAPSHOT_CHUNK)
+        if last := len(data) < SNAPSHOT_CHUNK:
+            path.unlink()
+        return replace(asked, data=data, last=last)
+
+    def write_snapshot(self, given: Chunk) -> None:
+        path = self._disk.transfer(given.transfer)
+        with path.open("ab") as file:
+            if file.tell() < given.offset:
+                raise HostError("a part of the snapshot is missing; restore it again")
+            file.truncate(given.offset)
+            file.write(given.data)
+
+    def _seated(self) -> Member:
+        if self._member is None:
+            raise HostError("this node is no member of the quorum")
+        return self._member
+
+    async def _stop(self) -> None:
+        await end(self._task)
+        self._task = self._member = None
+        await self._daemon.remove()

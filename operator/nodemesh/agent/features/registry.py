@@ -1,0 +1,36 @@
+"""The subsystems of a host, in the order in which they are applied."""
+
+from nodemesh.agent.core.subsystem import Subsystem, Surroundings
+from nodemesh.agent.features.bgp import Speaker
+from nodemesh.agent.features.certificates import Certificates
+from nodemesh.agent.features.deployments.step import Deployments
+from nodemesh.agent.features.discovery.step import Discovery
+from nodemesh.agent.features.dns.step import Names
+from nodemesh.agent.features.files import Files
+from nodemesh.agent.features.firewall.foreign import ForeignFirewalls
+from nodemesh.agent.features.firewall.forwarding import Forwarding
+from nodemesh.agent.features.firewall.step import Firewall
+from nodemesh.agent.features.proxy.step import Ingress, MtlsProxy
+from nodemesh.agent.features.quorum.step import Quorum
+from nodemesh.agent.features.services.step import Instances
+from nodemesh.agent.features.wireguard.keys import DeviceKey
+from nodemesh.agent.features.wireguard.step import WireGuard
+
+
+def subsystems(around: Surroundings, key: DeviceKey) -> list[Subsystem]:
+    return [
+        Firewall(),  # It stands before the tunnel carries anything.
+        WireGuard(around, key),
+        ForeignFirewalls(around),
+        Forwarding(),
+        Discovery(around),
+        Names(around),
+        Files(),
+        Deployments(around),
+        Certificates(around),
+        Quorum(around),
+        Speaker(around),
+        Instances(around),
+        MtlsProxy(around),
+        Ingress(around),
+    ]

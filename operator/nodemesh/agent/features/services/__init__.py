@@ -1,0 +1,1 @@
+"""Running and checking this node's service instances."""

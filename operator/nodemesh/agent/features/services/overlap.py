@@ -1,0 +1,178 @@
+"""Keeps two copies of a program from running on the same data.
+
+The operator orders a replacement by what hosts have reported. A report may be out of date, so
+the host looks again before each start, and for as long as two instances of a service run.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from nodemesh import procfs
+from nodemesh.agent.features.services import open_files
+from nodemesh.agent.linux.daemons import Daemon
+from nodemesh.errors import one_line
+from nodemesh.protocol.report import InstanceState
+from nodemesh.protocol.services import Duty, service_user, user_id
+
+T = TypeVar("T")
+
+# An instance gets this long to open its files. One that answers on its port is further along.
+_OPENING_SECONDS, _OPENING_SECONDS_WITH_PORT = 30, 10
+# A tool that renames a service creates the new one first, and deletes the old one this soon after.
+_RENAME_SECONDS = 30
+_LOOK_EVERY, _LOOK_EVERY_IN_OVERLAP = 3, 0.1
+# A file system that hangs must not take the threads in which the gateway's name is resolved.
+_THREADS = ThreadPoolExecutor(4, "open-files")
+
+
+class Instance(Protocol):
+    key: str
+    daemon: Daemon
+    guard: "Guard"
+
+    @property
+    def duty(self) -> Duty: ...
+
+    @property
+    def state(self) -> InstanceState: ...
+
+
+async def _in_thread(function: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, function)
+
+
+def _age(instance: Instance) -> float:
+    return procfs.age(instance.daemon.pid) if instance.daemon.pid else 0
+
+
+def _command(duty: Duty) -> tuple[str, ...] | None:
+    return duty.program.command if duty.program else None
+
+
+def _named(duty: Duty) -> list[Path]:
+    program = duty.program
+    return open_files.named_paths(
+        [*program.command, *program.environment.values()] if program else []
+    )
+
+
+def _would_use(mine: Duty, theirs: Duty, paths: list[str]) -> str | None:
+    """One of another service's paths that this one is likely to open too, and could write to."""
+    user, my_places, their_places = (
+        user_id(service_user(mine.service)),
+        _named(mine),
+        _named(theirs),
+    )
+    for path in map(Path, paths):
+        # With the same command, a path that neither spec names comes from the program itself.
+        implied = _command(mine) == _command(theirs) and not any(
+            map(path.is_relative_to, their_places)
+        )
+        if (implied or any(map(path.is_relative_to, my_places))) and open_files.may_write(
+            user, path
+        ):
+            return str(path)
+    return None
+
+
+class Guard:
+    """Says when one instance may run. `everyone` lists the instances of its host."""
+
+    def __init__(
+        self, me: Instance, everyone: Callable[[], Iterable[Instance]], changed: Callable[[], None]
+    ) -> None:
+        self.data = ""  # The first path in which it was seen to keep data. It is never forgotten.
+        self.sibling_started = asyncio.Event()
+        self._me, self._everyone, self._changed = me, everyone, changed
+        self._user = user_id(service_user(me.duty.service))
+        self._rename_deadline: float | None = None
+
+    async def look(self) -> list[str]:
+        """The paths in which it keeps data now."""
+        if (leader := self._me.daemon.pid) is None:
+            return []
+        duty = self._me.duty
+        paths = await _in_thread(lambda: open_files.data_paths(leader, self._user, _named(duty)))
+        if paths and not self.data:
+            self.data = one_line(paths[0], 200)
+            self._changed()
+        return paths
+
+    async def obstacle(self) -> str | None:
+        """Why it may not start now. The caller must start it with no await in between."""
+        if self._me.duty.strategy == "RollingUpdate":
+            return None
+        if obstacle := await self._other_service():
+            return obstacle
+        for sibling in self._siblings():
+            await sibling.guard.look()
+        if not self._siblings() and (
+            process := await _in_thread(lambda: open_files.confined_process(self._user))
+        ):
+            return f"it waits for process {process}, of an earlier instance, to end"
+        return next(filter(None, map(self._waits_for, self._siblings())), None)
+
+    async def until_displaced(self) -> None:
+        """Keep looking, and return if it must stop because a sibling turned out to have data."""
+        for sibling in self._siblings():
+            sibling.guard.sibling_started.set()
+        while True:
+            self.sibling_started.clear()
+            if not self.data:
+                await self.look()
+            siblings = self._siblings() if self._me.duty.strategy != "RollingUpdate" else []
+            if self._me.daemon.running and any(map(self._gives_way_to, siblings)):
+                return
+            with contextlib.suppress(TimeoutError):
+                pause = _LOOK_EVERY_IN_OVERLAP if siblings else _LOOK_EVERY
+                await asyncio.wait_for(self.sibling_started.wait(), pause)
+
+    def _running(self) -> list[Instance]:
+        return [one for one in self._everyone() if one is not self._me and one.daemon.running]
+
+    def _siblings(self) -> list[Instance]:
+        return [one for one in self._running() if one.duty.service == self._me.duty.service]
+
+    def _waits_for(self, sibling: Instance) -> str | None:
+        waiting = f"it waits for the instance {sibling.key}"
+        if self._me.duty.strategy == "Recreate" or self._me.state.retiring:
+            return f"{waiting} to stop"
+        if sibling.guard.data:
+            return f"{waiting} to stop, which writes to {sibling.guard.data}"
+        needed = _OPENING_SECONDS_WITH_PORT if sibling.duty.check.port else _OPENING_SECONDS
+        if not sibling.state.ready or _age(sibling) < needed:
+            return f"{waiting}, which may not have opened its files yet"
+        return None
+
+    def _gives_way_to(self, sibling: Instance) -> bool:
+        """Only the older one's data counts: a new version may be the first to have any."""
+        older, younger = sorted((self._me, sibling), key=lambda one: (-_age(one), one.key))
+        if older.state.retiring:
+            return older is self._me and bool(older.guard.data and younger.guard.data)
+        return younger is self._me and bool(older.guard.data)
+
+    async def _other_service(self) -> str | None:
+        """Another service whose data this one could write may be the same, under its old name."""
+        mine = self._me.duty
+        for other in self._running():
+            alike = _command(other.duty) == _command(mine)
+            if other.duty.service == mine.service or not (alike or other.guard.data):
+                continue
+            path = await _in_thread(partial(_would_use, mine, other.duty, await other.guard.look()))
+            if path and (alike or self._may_be_renamed()):
+                return (
+                    f"it waits for the service {other.duty.service} to stop, which writes to "
+                    f"{path}; if both are to use that, give this one `strategy: RollingUpdate`"
+                )
+        return None
+
+    def _may_be_renamed(self) -> bool:
+        """Different programs may share a file by design, so the wait for one of those ends."""
+        self._rename_deadline = self._rename_deadline or time.monotonic() + _RENAME_SECONDS
+        return time.monotonic() < self._rename_deadline

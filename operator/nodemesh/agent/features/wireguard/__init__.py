@@ -1,0 +1,1 @@
+"""The tunnel, and the path to each peer."""

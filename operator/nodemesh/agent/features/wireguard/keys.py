@@ -1,0 +1,64 @@
+"""The host's WireGuard keys. They are written to disk when first used, and never sent."""
+
+import base64
+from pathlib import Path
+from typing import Annotated
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from msgspec import Meta
+
+from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.files import write_atomically
+from nodemesh.protocol import codec
+from nodemesh.protocol.codec import Value
+
+FORMAT_VERSION = 1
+
+
+class _Stored(Value):
+    version: int
+    # The private key in use, its successor, and its predecessor for a rollback.
+    keys: tuple[Annotated[bytes, Meta(min_length=32, max_length=32)], ...]
+
+
+def _pair(key: X25519PrivateKey) -> tuple[str, bytes]:
+    return base64.b64encode(key.public_key().public_bytes_raw()).decode(), key.private_bytes_raw()
+
+
+class DeviceKey:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        found = stored.salvage(path, _Stored, FORMAT_VERSION, "the host gets a new key")
+        self._stored = found.keys if found else ()
+        self._keys = dict(_pair(X25519PrivateKey.from_private_bytes(key)) for key in self._stored)
+        self._fill()
+
+    @property
+    def publics(self) -> tuple[str, ...]:
+        return tuple(self._keys)
+
+    @property
+    def public(self) -> str:
+        return self.publics[0]
+
+    def use(self, public: str) -> bytes:
+        """Make this the key in use, and return its private half as `wg` reads it."""
+        keys, (current, successor, *_) = self._keys, self.publics
+        if public != current:
+            # Going forward needs a new successor. Going back, the abandoned key serves as one.
+            after = [_pair(X25519PrivateKey.generate())] if public == successor else []
+            keys = dict([(public, keys[public]), *after, (current, keys[current])])
+        if (content := tuple(keys.values())) != self._stored:
+            write_atomically(self._path, codec.encode(_Stored(FORMAT_VERSION, content)))
+        self._keys, self._stored = keys, content
+        return base64.b64encode(keys[public])
+
+    def discard(self) -> None:
+        if self._stored:
+            self._path.unlink(missing_ok=True)
+            self._keys, self._stored = {}, ()
+            self._fill()
+
+    def _fill(self) -> None:
+        while len(self._keys) < 2:
+            self._keys.update([_pair(X25519PrivateKey.generate())])

@@ -1,0 +1,131 @@
+"""Pings every peer through the tunnel, and has paths changed when they stop working."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from ipaddress import IPv4Address
+from pathlib import Path
+
+from nodemesh.agent.core.subsystem import Links
+from nodemesh.agent.features.wireguard import wg
+from nodemesh.agent.features.wireguard.paths import Paths
+from nodemesh.agent.linux import echo
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.protocol.mesh import Assignment
+
+_HANDSHAKE_ATTEMPT = 148  # Bytes. Hearing only these shows that the peer does not hear us.
+_LOOK_EVERY = 1
+_NAMES_EVERY = 10
+_AFTER_FAILURE = 15
+
+
+class Pathfinder:
+    def __init__(
+        self, links: Links, lock: asyncio.Lock, change: Callable[[set[str]], Awaitable[None]]
+    ) -> None:
+        self.paths = Paths()
+        self._lock = lock  # A decision and its effect are one step for whoever observes.
+        self._links, self._change = links, change
+        self._wanted: Assignment | None = None
+        self._names: dict[IPv4Address, str] = {}
+        self._seen: dict[str, wg.LivePeer] = {}
+        self._stirred = asyncio.Event()
+        self._looked = self._resolved = 0.0
+
+    def follow(self, wanted: Assignment) -> None:
+        before, self._wanted = self._wanted, wanted
+        self._stirred.set()
+        if before is wanted:
+            return
+        self._names = {peer.address: name for name, peer in wanted.peers.items()}
+        for name, path in list(self.paths.by_peer.items()):
+            if name not in wanted.peers:
+                del self.paths.by_peer[name]
+            elif before and (before.mesh.network, before.me, before.peers.get(name)) != (
+                (wanted.mesh.network, wanted.me, wanted.peers[name])
+            ):
+                path.forget_sizes()
+
+    def adopt(self, wanted: Assignment, device: wg.Device) -> None:
+        """Go on from the relays that an earlier run of the agent chose."""
+        keys = {peer.public_key: name for name, peer in wanted.peers.items() if peer.relay}
+        carried = {
+            block: keys[key]
+            for key in keys.keys() & device.peers.keys()
+            for block in device.peers[key].allowed
+        }
+        for name, peer in wanted.peers.items():
+            if name not in self.paths.by_peer and carried.get(f"{peer.address}/32", name) != name:
+                self.paths.of(wanted, name, time.monotonic()).relay = carried[f"{peer.address}/32"]
+
+    async def run(self) -> None:
+        with echo.pinging(self._on_reply) as send:
+            while self._wanted:
+                self._stirred.clear()
+                try:
+                    async with self._lock:
+                        await self._round(self._wanted, send)
+                except (HostError, OSError):  # Stand back while repair sees to the interface.
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._stirred.wait(), _AFTER_FAILURE)
+                paths, now = self.paths.by_peer.values(), time.monotonic()
+                restless = any(path.silent_since or path.relay for path in paths)
+                due = min((path.next_round for path in paths), default=now + _NAMES_EVERY) - now
+                with contextlib.suppress(TimeoutError):
+                    pause = min(due, _LOOK_EVERY if restless else _NAMES_EVERY)
+                    await asyncio.wait_for(self._stirred.wait(), max(pause, 0.05))
+
+    def _on_reply(self, address: IPv4Address, size: int) -> None:
+        if path := self.paths.by_peer.get(name := self._names.get(address, "")):
+            path.heard(size)
+            if name not in self._links.working:
+                self._links.update(self._links.working | {name})
+
+    async def _round(self, wanted: Assignment, send: echo.Send) -> None:
+        now = time.monotonic()
+        paths = {name: self.paths.of(wanted, name, now) for name in wanted.peers}
+        before = {name: path.decision for name, path in paths.items()}
+        doubtful = {
+            n for n, p in paths.items() if p.relay or now - (p.silent_since or now) >= _LOOK_EVERY
+        }
+        heard = await self._heard_directly(wanted, doubtful, now) if doubtful else set()
+        self.paths.decide(wanted, heard, now)
+        self._links.update({name for name, path in paths.items() if path.working})
+        mtu = int(Path("/sys/class/net", wanted.mesh.network.interface, "mtu").read_text())
+        for name, path in paths.items():
+            path.hurry(now)
+            for size in path.begin_round(now, mtu, len(paths)) if path.next_round <= now else ():
+                send(wanted.peers[name].address, size)
+        changed = {
+            name for name, path in paths.items() if path.decision != before[name] or path.reset
+        }
+        if now - self._resolved >= _NAMES_EVERY:
+            self._resolved = now
+            changed |= {
+                n
+                for n, peer in wanted.peers.items()
+                if peer.endpoint and wg.is_name(peer.endpoint.host)
+            }
+        if changed:
+            await self._change(changed)
+
+    async def _heard_directly(self, wanted: Assignment, names: set[str], now: float) -> set[str]:
+        """A new handshake proves both directions. A host may also be set to ignore pings."""
+        if now - self._looked < _LOOK_EVERY * 0.9:
+            return set()
+        device = await wg.Device.read(wanted.mesh.network.interface)
+        live = {n: p for n, m in wanted.peers.items() if (p := device.peers.get(m.public_key))}
+        before = self._seen if now - self._looked < 5 * _LOOK_EVERY else {}
+        self._seen, self._looked = live, now
+        for name, peer in live.items():
+            self.paths.by_peer[name].shook_hands = peer.handshake > 0
+
+        def heard(name: str) -> bool:
+            path, old, new = self.paths.by_peer[name], before[name], live[name]
+            talks = (new.received - old.received) % _HANDSHAKE_ATTEMPT and new.handshake
+            return new.handshake > old.handshake or bool(
+                talks and not (path.answers_pings or path.relay)
+            )
+
+        return set(filter(heard, names & live.keys() & before.keys()))

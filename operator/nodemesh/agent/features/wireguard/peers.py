@@ -1,0 +1,74 @@
+"""The WireGuard peers and routes that a node's paths call for."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network
+
+from nodemesh.agent.features.dns import resolved
+from nodemesh.agent.features.wireguard.paths import NAT_KEEPALIVE, PROBE_KEEPALIVE, Path, candidates
+from nodemesh.agent.linux.links import Route, Topology
+from nodemesh.protocol.mesh import Assignment, Member
+from nodemesh.protocol.reach import is_public
+
+
+@dataclass
+class Peer:
+    name: str
+    allowed: set[str] = field(default_factory=set)
+    keepalive: str = "off"
+
+
+def _own(member: Member) -> list[IPv4Network]:
+    return [IPv4Network(member.address), *([] if member.via else [member.workload_cidr])]
+
+
+def _keepalive(me: Member, peer: Member, path: Path) -> str:
+    if path.relay:
+        return str(PROBE_KEEPALIVE)  # Its handshakes look for a direct way.
+    behind_nat = not any(map(is_public, me.addresses))
+    elsewhere = any(map(is_public, peer.addresses)) or peer.seen_from != me.seen_from
+    return str(NAT_KEEPALIVE) if behind_nat and elsewhere else "off"
+
+
+def wanted_peers(wanted: Assignment, paths: Mapping[str, Path]) -> dict[str, Peer]:
+    """By public key. WireGuard routes by key, so a range is given to whoever carries it."""
+    members = wanted.mesh.members
+    peers = {
+        n: Peer(n, keepalive=_keepalive(wanted.me, p, paths[n])) for n, p in wanted.peers.items()
+    }
+    peers |= {name: Peer(name) for name in wanted.guests}
+    for name, member in members.items():
+        entry = member.via if member.via and name not in wanted.guests else name
+        carrier = (paths[entry].relay or entry) if entry in paths else entry
+        if carrier in peers:
+            peers[carrier].allowed.update(map(str, (*_own(member), *member.routes)))
+    return {members[name].public_key: peer for name, peer in peers.items()}
+
+
+def wanted_routes(wanted: Assignment, paths: Mapping[str, Path], topology: Topology) -> set[Route]:
+    network, source = wanted.mesh.network, str(wanted.me.address)
+    routes = {Route(block, network.interface, source) for block in network.ranges}
+    # A host that is on a LAN itself, or has its own way there, keeps that.
+    known = [
+        r.destination
+        for r in topology.routes
+        if r.device != network.interface and r.destination.prefixlen > 1
+    ]
+    if any(peer.routes for peer in wanted.peers.values()):
+        # It also has its own way to a LAN in which it reaches a peer's endpoint, or the resolver
+        # without which it would not find the gateway again.
+        firsts = (
+            found.host for p in wanted.peers.values() for found in candidates(wanted.me, p)[:1]
+        )
+        for host in (*firsts, *resolved.upstreams()):
+            with contextlib.suppress(ValueError):
+                known.append(IPv4Network(host))
+    for name, peer in wanted.peers.items():
+        mtu = paths[name].mtu
+        lans = [lan for lan in peer.routes if not any(map(lan.overlaps, known))]
+        routes |= {
+            Route(block, network.interface, source, mtu)
+            for block in (*lans, *(_own(peer) if mtu else ()))
+        }
+    return routes

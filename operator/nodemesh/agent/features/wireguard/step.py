@@ -1,0 +1,237 @@
+"""The tunnel: its interface, peers and routes."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass, field
+
+from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.features.wireguard import paths, peers, wg
+from nodemesh.agent.features.wireguard.device import Devices, claim, ours
+from nodemesh.agent.features.wireguard.endpoints import Endpoints
+from nodemesh.agent.features.wireguard.keys import DeviceKey
+from nodemesh.agent.features.wireguard.pathfinder import Pathfinder
+from nodemesh.agent.linux import links, programs
+from nodemesh.agent.linux.links import ALIAS, Link, Route, Topology, read_topology
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.protocol import steps
+from nodemesh.protocol.mesh import Assignment, Endpoint
+
+_OVERHEAD = 80
+_DEFAULT_MTU = 1420
+
+
+@dataclass
+class _Changes:
+    """What differs, in words and as the commands that mend it."""
+
+    differences: list[str] = field(default_factory=list)
+    device: list[str] = field(default_factory=list)
+    key: bool = False
+    peers: dict[str, list[str]] = field(default_factory=dict)
+    endpoints: dict[str, tuple[str, str]] = field(default_factory=dict)
+    ip: list[str] = field(default_factory=list)
+
+
+def _compare_link(wanted: Assignment, link: Link, topology: Topology, changes: _Changes) -> None:
+    network, address, name = wanted.mesh.network, str(wanted.me.address), link.name
+
+    def differs(difference: str, command: str) -> None:
+        changes.differences.append(difference)
+        changes.ip.append(command)
+
+    uplink = topology.uplink_mtu()
+    mtu = network.mtu or (min(uplink - _OVERHEAD, _DEFAULT_MTU) if uplink else link.mtu)
+    if link.mtu != mtu:
+        differs(f"the MTU of {name} is {link.mtu}, not {mtu}", f"link set dev {name} mtu {mtu}")
+    if link.alias != ALIAS:
+        differs(f"{name} lost its alias", f"link set dev {name} alias {ALIAS}")
+    if f"{address}/32" not in link.addresses:
+        differs(f"{name} lacks its address", f"address add {address}/32 dev {name}")
+    for extra in sorted(link.addresses - {f"{address}/32"}):
+        differs(f"the address {extra} was added", f"address delete {extra} dev {name}")
+    if not link.up:
+        differs(f"{name} is down", f"link set dev {name} up")
+
+
+def _compare_routes(
+    wanted: Assignment, needed: set[Route], topology: Topology, changes: _Changes
+) -> None:
+    name, ranges = wanted.mesh.network.interface, wanted.mesh.network.ranges
+    live = {route for route in topology.routes if route.device == name}
+    places = {route.destination for route in needed}
+    for route in sorted(live - needed, key=str):
+        if route.destination not in places:
+            # A narrow path's route is left by an earlier run, which knew more than this one yet.
+            narrow = route.mtu and any(map(route.destination.subnet_of, ranges))
+            changes.differences += [] if narrow else [f"a route to {route.destination} was added"]
+            changes.ip.insert(0, f"route flush exact {route.destination} dev {name}")
+    for route in sorted(needed - live, key=str):
+        changes.differences.append(f"the route to {route.destination} is missing")
+        mtu = f" mtu {route.mtu}" if route.mtu else ""
+        changes.ip.append(f"route replace {route.destination} dev {name} src {route.source}{mtu}")
+
+
+class WireGuard(Subsystem):
+    name = steps.WIREGUARD
+    foundation = True
+
+    def __init__(self, around: Surroundings, key: DeviceKey) -> None:
+        self._around, self._key = around, key
+        self._devices = Devices(around.bell.set, around.ports)
+        self._endpoints = Endpoints()
+        self._lock = asyncio.Lock()
+        self._pathfinder = Pathfinder(around.links, self._lock, self._change_paths)
+        self._wanted: Assignment | None = None
+        self._task: asyncio.Task[None] | None = None
+        around.bulletin.post(keys=key.publics)
+
+    async def check(self, wanted: Assignment) -> None:
+        programs.locate("wg")
+        if wanted.me.public_key not in self._key.publics:
+            raise HostError("the revision names another key than this host's")
+        topology, network = await read_topology(), wanted.mesh.network
+        await claim(topology.links.get(network.interface), self._key.publics)
+        marked = {n for n, link in topology.links.items() if (link.alias or "").startswith(ALIAS)}
+        topology.refuse_overlap(network.ranges, marked | {network.interface})
+
+    async def observe(self, wanted: Assignment) -> Observation:
+        async with self._lock:
+            topology, name = await read_topology(), wanted.mesh.network.interface
+            if name not in topology.links:
+                return Observation([f"the interface {name} is missing"])
+            try:
+                device = await wg.Device.read(name)
+            except HostError as error:
+                return Observation([f"{name} does not answer: {error}"])
+            changes = await self._compare(wanted, topology, device)
+        facts = {"port": device.port, "peers": len(device.peers)}
+        return Observation(changes.differences, facts, upkeep=bool(changes.peers))
+
+    async def apply(self, wanted: Assignment) -> None:
+        name = wanted.mesh.network.interface
+        programs.locate("wg")
+        if wanted.me.public_key not in self._key.publics:
+            raise HostError("the host has lost its WireGuard key, and awaits a new revision")
+        async with self._lock:
+            topology, device = await read_topology(), None
+            await claim(topology.links.get(name), self._key.publics)
+            if name in topology.links:
+                with contextlib.suppress(HostError):
+                    device = await wg.Device.read(name)
+            if device is None:
+                # Whatever is ours under another name is left from an earlier mesh.
+                await self._devices.delete(ours(topology))
+                await self._devices.create(name)
+                topology, device = await read_topology(), await wg.Device.read(name)
+            await self._devices.require_port(topology.links[name], device, wanted.port)
+            changes = await self._compare(wanted, topology, device)
+            private = self._key.use(wanted.me.public_key)
+            self._around.bulletin.post(keys=self._key.publics)
+            await wg.set_device(name, changes.device, private if changes.key else b"")
+            await self._carry_out(name, changes)
+            await self.attend(wanted)
+
+    async def attend(self, wanted: Assignment) -> None:
+        self._wanted = wanted
+        self._pathfinder.follow(wanted)
+        self._task = self._task or self._around.tasks.create_task(self._pathfinder.run())
+
+    async def remove(self) -> str:
+        await end(self._task)
+        self._task = self._wanted = None
+        self._pathfinder = Pathfinder(self._around.links, self._lock, self._change_paths)
+        self._around.links.update(set())
+        await self._devices.delete(ours(await read_topology()))
+        if remaining := ours(await read_topology()):
+            raise HostError(f"the interface {min(remaining)} is still there")
+        return "the interface and its routes are gone"
+
+    async def _change_paths(self, names: set[str]) -> None:
+        """Put the pathfinder's decisions into effect, and leave any drift for repair to report."""
+        if (wanted := self._wanted) is None:
+            return
+        name = wanted.mesh.network.interface
+        device, topology, changes = await wg.Device.read(name), await read_topology(), _Changes()
+        chosen = self._paths(wanted)
+        await self._compare_peers(wanted, chosen, device, changes)
+        _compare_routes(wanted, peers.wanted_routes(wanted, chosen, topology), topology, changes)
+        keys = {p.public_key for n, p in wanted.peers.items() if n in names or p.relay}
+        changes.peers = {key: change for key, change in changes.peers.items() if key in keys}
+        changes.endpoints = {k: endpoint for k, endpoint in changes.endpoints.items() if k in keys}
+        await self._carry_out(name, changes)
+
+    async def _carry_out(self, name: str, changes: _Changes) -> None:
+        await wg.set_peers(name, changes.peers)
+        for key, given in changes.endpoints.items():
+            self._endpoints.gave(key, *given)
+        for path in self._pathfinder.paths.by_peer.values():
+            path.reset = False
+        await links.change(changes.ip)
+
+    def _paths(self, wanted: Assignment) -> dict[str, paths.Path]:
+        now = time.monotonic()
+        return {name: self._pathfinder.paths.of(wanted, name, now) for name in wanted.peers}
+
+    async def _compare(self, wanted: Assignment, topology: Topology, device: wg.Device) -> _Changes:
+        changes = _Changes()
+        if device.public_key != wanted.me.public_key:
+            changes.differences.append("the interface has another key")
+            changes.key = True
+        if device.port != wanted.port:
+            changes.differences.append(f"the port is {device.port}, not {wanted.port}")
+            changes.device += ["listen-port", str(wanted.port)]
+        if device.marked:
+            changes.differences.append("a firewall mark was set")
+            changes.device += ["fwmark", "off"]
+        self._pathfinder.adopt(wanted, device)
+        chosen = self._paths(wanted)
+        await self._compare_peers(wanted, chosen, device, changes)
+        _compare_link(wanted, topology.links[wanted.mesh.network.interface], topology, changes)
+        _compare_routes(wanted, peers.wanted_routes(wanted, chosen, topology), topology, changes)
+        return changes
+
+    async def _compare_peers(
+        self,
+        wanted: Assignment,
+        chosen: dict[str, paths.Path],
+        device: wg.Device,
+        changes: _Changes,
+    ) -> None:
+        needed, port = peers.wanted_peers(wanted, chosen), wanted.mesh.network.port
+        endpoints = await self._endpoints.resolve(
+            {
+                peer.public_key: Endpoint(found.host, found.port or peer.port or port)
+                for name, peer in wanted.peers.items()
+                if (found := chosen[name].endpoint)
+            }
+        )
+        learned = {}  # A peer whose key was rotated is still where it was last heard from.
+        for key in sorted(device.peers.keys() - needed.keys()):
+            changes.differences.append(f"the peer {key} does not belong")
+            changes.peers[key] = ["remove"]
+            learned[device.peers[key].allowed] = device.peers[key].endpoint
+        for key, peer in needed.items():
+            live, endpoint, settings = device.peers.get(key), endpoints.get(key), []
+            if live is None or live.allowed != peer.allowed:
+                settings += ["allowed-ips", ",".join(sorted(peer.allowed))]
+            if live and live.preshared:
+                settings += ["preshared-key", "/dev/null"]
+            if (live.keepalive if live else "off") != peer.keepalive:
+                settings += ["persistent-keepalive", peer.keepalive]
+            chosen_anew = self._endpoints.has_moved(key, endpoint) or (
+                peer.name in chosen and chosen[peer.name].reset
+            )
+            seen = (live.endpoint, live.received) if live else (None, 0)
+            wrong = self._endpoints.is_wrong(key, endpoint, *seen)
+            searching = peer.name in chosen and not chosen[peer.name].working
+            if settings or (wrong and not (chosen_anew or searching)):
+                changes.differences.append(
+                    f"the peer {peer.name} {'was changed' if live else 'is missing'}"
+                )
+            if endpoint and (wrong or chosen_anew):
+                place = learned.get(frozenset(peer.allowed)) or endpoint
+                settings += ["endpoint", place]
+                changes.endpoints[key] = (endpoint, place)
+            if settings:
+                changes.peers[key] = settings

@@ -1,0 +1,1 @@
+"""Putting the agent and its engines on a host, and taking them off."""

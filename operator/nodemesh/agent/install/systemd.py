@@ -1,0 +1,178 @@
+"""Installing the agent as a systemd service, and removing it again."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from nodemesh.agent import process
+from nodemesh.agent.connection import identity, machine, proxy
+from nodemesh.agent.connection.gateway import GatewayClient
+from nodemesh.agent.connection.identity import Credentials, read_token
+from nodemesh.agent.install import installation
+from nodemesh.agent.linux import daemons, init, notify, programs
+from nodemesh.agent.process import STATE_FOLDER, Settings
+from nodemesh.errors import NodemeshError
+from nodemesh.files import write_atomically
+from nodemesh.pki.tokens import Token
+from nodemesh.protocol import messages
+from nodemesh.protocol.steps import Permission
+
+UNIT = init.AGENT_UNIT
+UNIT_FILE = Path("/etc/systemd/system", UNIT)
+TOKEN_FILE = Path("/etc/nodemesh/token")
+_STOP_SECONDS = 45
+_CONNECT_SECONDS = 90
+
+_TEMPLATE = """\
+# Written by `nodemesh agent install`. Put your own settings in `systemctl edit nodemesh-agent`.
+[Unit]
+Description=nodemesh agent
+# nftables.service flushes every table when it starts.
+After=network.target nftables.service
+StartLimitIntervalSec=0
+
+[Service]
+Type=exec
+ExecStart={command}
+SyslogIdentifier=nodemesh
+NotifyAccess=main
+Restart=always
+RestartSec=5
+TimeoutStopSec={stop_seconds}
+# The tunnel and the other daemons outlive the agent, also those that are not in a scope yet.
+KillMode=process
+OOMPolicy=continue
+TasksMax=infinity
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def _quoted(word: str) -> str:
+    escapes = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "%": "%%"}
+    return f'"{word.translate(str.maketrans(escapes))}"'
+
+
+def unit(settings: Settings, python: str) -> str:
+    words = ["-I", "-m", "nodemesh", "agent", "run"]
+    words += [_quoted(f"--gateway={settings.gateway}"), f"--token-file={TOKEN_FILE}"]
+    words += [f"--allow={permission}" for permission in sorted(settings.allowed)]
+    # systemd expands variables in the arguments, but not in the program's path.
+    command = f"{_quoted(python)} {' '.join(words).replace('$', '$$')}"
+    return _TEMPLATE.format(command=command, stop_seconds=_STOP_SECONDS)
+
+
+def installed_unit() -> str | None:
+    return UNIT_FILE.read_text() if UNIT_FILE.exists() else None
+
+
+def allowed() -> frozenset[Permission]:
+    """What the installed service allows."""
+    commands = re.findall(r"^ExecStart=.*", installed_unit() or "", re.MULTILINE)
+    words = re.split(r"[\s=]+", " ".join(commands))
+    return frozenset(permission for permission in Permission if permission in words)
+
+
+def _require_root() -> None:
+    if os.geteuid() != 0:
+        raise NodemeshError("this changes the host's services and network, so run it as root")
+
+
+async def _systemctl(*arguments: str) -> None:
+    await programs.run("systemctl", *arguments, timeout=2 * _STOP_SECONDS)
+
+
+async def _admit(settings: Settings, token: Token | None, *, check: bool) -> None:
+    gateway = GatewayClient(settings.gateway)
+    credentials = Credentials(settings.folder, gateway)
+    known = credentials.identity
+    if token and (known is None or known.token_id != token.id):
+        if check:
+            await credentials.enroll(token)
+    elif known is None:
+        raise NodemeshError("this host has not enrolled; pass a join token with --token-file")
+    elif check:
+        await gateway.call(known.tls, messages.PROBE_PATH)
+
+
+async def install(
+    settings: Settings, *, check: bool, once_admitted: Callable[[], None] = lambda: None
+) -> None:
+    """If the gateway turns the host away, a service that is already there goes on as it was."""
+    _require_root()
+    if not init.is_systemd():
+        raise NodemeshError(
+            "systemd is not running here; have your own supervisor keep `nodemesh agent run` going"
+        )
+    token = read_token(settings.token_file) if settings.token_file else None
+    if UNIT_FILE.exists():
+        await daemons.move_to_scopes()  # An earlier release kept them in the service's cgroup.
+        await _systemctl("stop", UNIT)
+    try:
+        with process.exclusive(settings.folder):
+            await _admit(settings, token, check=check)
+        once_admitted()
+        if token:
+            TOKEN_FILE.parent.mkdir(mode=0o700, exist_ok=True)
+            write_atomically(TOKEN_FILE, f"{token.reveal()}\n".encode())
+        proxy.keep(proxy.settings())
+        write_atomically(UNIT_FILE, unit(settings, installation.python()).encode(), 0o644)
+        await _systemctl("enable", UNIT)
+    finally:
+        if UNIT_FILE.exists():
+            await _systemctl("start", UNIT)
+
+
+async def wait_until_connected() -> str:
+    """Return what the service says of its connection."""
+    deadline = asyncio.get_running_loop().time() + _CONNECT_SECONDS
+    while True:
+        shown = await programs.run("systemctl", "show", "--property=SubState,StatusText", UNIT)
+        facts = dict(line.partition("=")[::2] for line in shown.decode().splitlines())
+        status = facts["StatusText"]
+        if facts["SubState"] != "running":
+            raise NodemeshError(f"the agent stopped at its start; see `journalctl -u {UNIT}`")
+        if status.startswith(notify.CONNECTED):
+            return status
+        if asyncio.get_running_loop().time() > deadline:
+            raise NodemeshError(f"the agent does not connect: {status or 'it names no cause'}")
+        await asyncio.sleep(0.2)
+
+
+async def restore(old_unit: str | None) -> None:
+    """Go back to the service that was here, or to none."""
+    if old_unit is None:
+        await _remove_unit()
+        return
+    if installed_unit() != old_unit:
+        write_atomically(UNIT_FILE, old_unit.encode(), 0o644)
+    await _systemctl("daemon-reload")
+    await _systemctl("restart", UNIT)
+
+
+async def _remove_unit() -> None:
+    if UNIT_FILE.exists():
+        await _systemctl("disable", "--now", UNIT)
+        UNIT_FILE.unlink()
+        await _systemctl("daemon-reload")
+
+
+async def uninstall() -> tuple[str, ...]:
+    """Return what was verified. Whatever fails, running it again finishes the job."""
+    _require_root()
+    await _remove_unit()
+    verified = await process.leave()
+    own = (identity.FILE, identity.DRAFT_KEY_FILE, machine.FILE)
+    for file in (TOKEN_FILE, proxy.FILE, *(STATE_FOLDER / name for name in own)):
+        file.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(daemons.RUN_FOLDER)
+    for folder in (TOKEN_FILE.parent, STATE_FOLDER):
+        with contextlib.suppress(OSError):  # What others put there is theirs.
+            folder.rmdir()
+    return (*verified, "the service, the token and the identity are deleted")

@@ -1,0 +1,1 @@
+"""The kernel, programs, daemons and the init system, as the features use them."""

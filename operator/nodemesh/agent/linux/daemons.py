@@ -1,0 +1,258 @@
+"""The supervisor: processes that outlive the agent, and that its next run adopts."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from nodemesh import procfs
+from nodemesh.agent.linux import log_writer, programs, scopes
+from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.linux.scopes import Scope
+from nodemesh.errors import one_line
+from nodemesh.files import write_atomically
+from nodemesh.protocol import codec
+from nodemesh.protocol.codec import Value
+from nodemesh.protocol.services import user_id
+
+T = TypeVar("T")
+
+RUN_FOLDER = Path("/run/nodemesh")
+FORMAT_VERSION = 1
+_DAEMONS = RUN_FOLDER / "daemons"
+_START_SECONDS = 20
+# A logger that was adopted, or whose input a child of the daemon keeps open, is not seen to end.
+_LOGGER_SECONDS = 1
+
+
+class _Record(Value):
+    version: int
+    pid: int
+    birth: str
+    stamp: str
+
+
+def stamp_of(*parts: object) -> str:
+    return hashlib.sha256(codec.encode(parts)).hexdigest()[:16]
+
+
+def unprivileged(user: str, *capabilities: str) -> list[str]:
+    """The start of a command line that runs as this user, and can never gain more."""
+    number = user_id(user)
+    kept = ",".join(["-all", *(f"+{capability}" for capability in capabilities)])
+    return [
+        *(programs.locate("setpriv"), f"--reuid={number}", f"--regid={number}", "--clear-groups"),
+        *(f"--inh-caps={kept}", f"--ambient-caps={kept}", f"--bounding-set={kept}"),
+        *("--no-new-privs", "--"),
+    ]
+
+
+def private_folder(path: Path, user: str | None = None) -> Path:
+    """Make a folder that only this user, or else root, can enter."""
+    if not path.parent.exists():
+        private_folder(path.parent).chmod(0o711)
+    path.mkdir(mode=0o700, exist_ok=True)
+    if user:
+        os.chown(path, user_id(user), user_id(user))
+    return path
+
+
+def names() -> list[str]:
+    return sorted(folder.name for folder in _DAEMONS.glob("*"))
+
+
+def forget(name: str) -> None:
+    shutil.rmtree(_DAEMONS / name, ignore_errors=True)
+
+
+def _running(folder: Path) -> _Record | None:
+    with contextlib.suppress(OSError, codec.MalformedError):
+        record = stored.read(folder / "process.json", _Record, FORMAT_VERSION)
+        if record and procfs.birth(record.pid) == record.birth:
+            return record
+    return None
+
+
+def _scopes() -> list[Scope]:
+    return [Scope(name, record.pid) for name in names() if (record := _running(_DAEMONS / name))]
+
+
+async def move_to_scopes() -> None:
+    """Under systemd, give every running daemon a cgroup of its own."""
+    await scopes.fill(_scopes, _DAEMONS)
+
+
+def start_logger(folder: Path) -> subprocess.Popen[bytes]:
+    """Keep what is written to its input in two files of bounded size, also while no agent runs."""
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", log_writer.__file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd=folder,
+        env={},
+        start_new_session=True,
+    )
+
+
+def _on_exit(pid: int, then: Callable[[], object]) -> None:
+    loop, descriptor = asyncio.get_running_loop(), os.pidfd_open(pid)
+
+    def ended() -> None:
+        loop.remove_reader(descriptor)
+        os.close(descriptor)
+        then()
+
+    loop.add_reader(descriptor, ended)
+
+
+class Daemon:
+    def __init__(self, name: str, on_exit: Callable[[], None]) -> None:
+        self.name = name
+        self.exit_status: int | None = None  # Known only to the run that started it.
+        self._folder = _DAEMONS / name
+        self._notify = on_exit
+        self._ended = asyncio.Event()
+        self._logged = asyncio.Event()
+        self._record: _Record | None = None
+        if record := _running(self._folder):
+            with contextlib.suppress(OSError):
+                _on_exit(record.pid, self._exited)
+                self._record = record
+
+    @property
+    def running(self) -> bool:
+        return self._record is not None
+
+    @property
+    def pid(self) -> int | None:
+        return self._record.pid if self._record else None
+
+    def runs(self, stamp: str) -> bool:
+        """Whether it is running, and was started with this stamp."""
+        return self._record is not None and self._record.stamp == stamp
+
+    def successor(self) -> "Daemon":
+        """One of this name that can start beside this process, which the caller must then stop."""
+        (self._folder / "process.json").unlink(missing_ok=True)
+        return Daemon(self.name, self._notify)
+
+    async def start(
+        self,
+        command: Sequence[str],
+        stamp: str,
+        stdin: bytes = b"",
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """Replace the process, if there is one. Secrets go in `stdin`."""
+        await self.stop()
+        self._ended.clear()
+        self._spawn(command, stamp, stdin, environment or {})
+        await move_to_scopes()
+
+    def _spawn(
+        self, command: Sequence[str], stamp: str, stdin: bytes, environment: Mapping[str, str]
+    ) -> None:
+        private_folder(self._folder)
+        variables = {"PATH": programs.host_path(), "LANG": "C.UTF-8"}
+        logger = start_logger(self._folder)
+        logged = self._logged = asyncio.Event()
+
+        def logger_ended() -> None:
+            logger.poll()
+            logged.set()
+
+        _on_exit(logger.pid, logger_ended)
+        assert logger.stdin is not None
+        with logger.stdin as output, os.fdopen(os.memfd_create("input"), "w+b") as source:
+            source.write(stdin)
+            source.seek(0)
+            process = subprocess.Popen(
+                command,
+                stdin=source,
+                stdout=output,
+                stderr=output,
+                cwd="/",
+                env=variables | dict(environment),
+                start_new_session=True,
+            )
+        self._record = _Record(FORMAT_VERSION, process.pid, procfs.birth(process.pid) or "", stamp)
+        _on_exit(process.pid, lambda: self._exited(process.poll()))
+        write_atomically(self._folder / "process.json", codec.encode(self._record))
+
+    async def until(self, answers: Callable[[], Awaitable[T]]) -> T:
+        """Wait until a question to the new process no longer fails."""
+        deadline, pause = asyncio.get_running_loop().time() + _START_SECONDS, 0.02
+        while True:
+            try:
+                return await answers()
+            except (HostError, OSError) as error:
+                if not self.running:
+                    raise HostError(f"{self.name} stopped: {await self.last_words()}") from None
+                if asyncio.get_running_loop().time() > deadline:
+                    raise HostError(f"{self.name} does not answer: {error}") from None
+            await asyncio.sleep(pause := min(0.5, pause * 1.3))
+
+    async def stop(self, grace: float = 5) -> None:
+        """End the process and its whole group, whose members may outlast it."""
+        if self._record is None:
+            return
+        group, deadline = self._record.pid, time.monotonic() + grace
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGTERM)
+            while time.monotonic() < deadline:
+                await asyncio.sleep(0.02)
+                os.killpg(group, 0)
+            os.killpg(group, signal.SIGKILL)
+        try:
+            await asyncio.wait_for(self._ended.wait(), _START_SECONDS)
+        except TimeoutError:
+            raise HostError(f"{self.name} (process {group}) does not end") from None
+
+    async def remove(self, grace: float = 5) -> None:
+        await self.stop(grace)
+        forget(self.name)
+
+    async def last_output(self, limit: int) -> str:
+        """The end of what it printed before it stopped, which its logger may still be writing."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._logged.wait(), _LOGGER_SECONDS)
+        return read_log(self.name, limit)[0]
+
+    async def last_words(self) -> str:
+        lines = (await self.last_output(2000)).strip().splitlines()
+        status = "" if self.exit_status is None else f" (exit status {self.exit_status})"
+        return (one_line(lines[-1], 300) if lines else "it printed nothing") + status
+
+    def _exited(self, status: int | None = None) -> None:
+        self._record, self.exit_status = None, status
+        self._ended.set()
+        self._notify()
+
+
+def read_log(name: str, limit: int, after: str | None = None) -> tuple[str, str | None]:
+    """Return up to `limit` bytes from the end, and a cursor from which to go on."""
+    data, cursor = b"", after
+    inode, _, offset = (after or "").partition("-")
+    for file_name in ("log.1", "log"):
+        with (
+            contextlib.suppress(FileNotFoundError),
+            (_DAEMONS / name / file_name).open("rb") as file,
+        ):
+            facts = os.fstat(file.fileno())
+            start = 0
+            if str(facts.st_ino) == inode and offset.isdecimal():
+                data, start = b"", int(offset)
+            file.seek(max(min(start, facts.st_size), facts.st_size - limit))
+            data += file.read(limit)
+            cursor = f"{facts.st_ino}-{file.tell()}"
+    return data[max(0, len(data) - limit) :].decode(errors="replace"), cursor

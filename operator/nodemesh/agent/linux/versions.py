@@ -1,0 +1,50 @@
+"""Refusing a program that is too old, before it fails in a way that is harder to read."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodemesh.agent.linux import programs
+from nodemesh.agent.linux.programs import HostError
+
+
+@dataclass(frozen=True)
+class _Requirement:
+    title: str
+    argument: str  # Makes the program print its version.
+    oldest: tuple[int, ...]
+
+
+_REQUIREMENTS = {
+    "bird": _Requirement("BIRD", "--version", (2, 0)),  # It has channels.
+    "caddy": _Requirement("Caddy", "version", (2, 8)),  # It has inline trust pools.
+    "nft": _Requirement("nftables", "--version", (0, 9, 3)),  # It has --terse.
+    "serf": _Requirement("Serf", "version", (0, 7)),  # It has disable_coordinates.
+}
+_known: dict[tuple[str, int, int], tuple[int, ...]] = {}
+
+
+def _dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+async def of(program: str) -> tuple[int, ...]:
+    """It is empty for a build that prints no version, as one from source may."""
+    path = programs.locate(program)
+    facts = Path(path).stat()
+    if (identity := (path, facts.st_ino, facts.st_mtime_ns)) not in _known:
+        printed = await programs.run(program, _REQUIREMENTS[program].argument, with_errors=True)
+        found = re.search(rb"\d{1,4}(\.\d{1,4}){1,2}", printed)
+        _known[identity] = tuple(map(int, found[0].split(b"."))) if found else ()
+    return _known[identity]
+
+
+async def locate(program: str) -> str:
+    """Like `programs.locate`, but it refuses a version that is known to be too old."""
+    path, required = programs.locate(program), _REQUIREMENTS[program]
+    if (version := await of(program)) and version < required.oldest:
+        raise HostError(
+            f"{path} is {required.title} {_dotted(version)}, and {_dotted(required.oldest)} or "
+            f"newer is needed; put a newer one first on the agent's PATH, or {programs.USE_BUNDLE}"
+        )
+    return path
