@@ -74,7 +74,7 @@ chaos: setup-dev ## Run 200 seeded faults on 8 hosts; SEED=N repeats a run
 
 test-quorum: setup-dev ## Run 60 seeded faults on a quorum, under a writing client
 	$(ROOT) env NODEMESH_TEST_SEED=$(SEED) NODEMESH_TEST_FAULTS=60 \
-		$(BIN)/python -B -m pytest -p no:cacheprovider -s --timeout=3600 tests/e2e/test_quorum_faults.py
+		$(BIN)/python -B -m pytest -p no:cacheprovider -s --timeout=3600 tests/e2e/quorum/test_faults.py
 
 .venv/installed-bench: .venv/installed-dev
 	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[lab,dev,bench]'

@@ -5,7 +5,6 @@ import json
 import shutil
 import signal
 import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -15,9 +14,10 @@ from nodemesh.pki import certificates
 from nodemesh.pki.authority import Authority
 from tests.support.hosts import Machine, PingStream
 from tests.support.janitor import janitor
+from tests.support.project import DEPLOY
 from tests.support.waiting import eventually
 
-MINIMAL = Path(__file__).parents[2] / "deploy/examples/minimal.yaml"
+MINIMAL = DEPLOY / "examples/minimal.yaml"
 OWN = ("--namespace", "nodemesh-system")
 
 

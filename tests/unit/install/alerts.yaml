@@ -1,5 +1,5 @@
 # For `promtool test rules`: no alert fires while all is well, and each does when it should.
-rule_files: [../../deploy/monitoring/alerts.yaml]
+rule_files: [../../../deploy/monitoring/alerts.yaml]
 tests:
   - interval: 1m
     input_series:
