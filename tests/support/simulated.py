@@ -16,7 +16,7 @@ from nodemesh.agent.connection.identity import Credentials
 from nodemesh.errors import NodemeshError
 from nodemesh.protocol import codec, messages, parts
 from nodemesh.protocol.messages import Applied, Apply, Inspect, Leave, Ping, Step
-from nodemesh.protocol.report import InstanceState, Report, Sight
+from nodemesh.protocol.report import InstanceState, Liveness, Report
 
 _LOOP = asyncio.new_event_loop()
 threading.Thread(target=_LOOP.run_forever, daemon=True).start()
@@ -56,8 +56,10 @@ class SimulatedAgent:
         self.holds, self.document = None, {}
         self.drift = ()
         self.missing = ()  # The peers that it does not see.
-        self.unhealthy = lambda duty: False
-        self.data = lambda duty: ""  # The path that it writes to. None is an older agent's answer.
+        self.unhealthy = lambda workload: False
+        self.data = lambda workload: (
+            ""
+        )  # The path that it writes to. None is an older agent's answer.
         self.failing = {}  # Step, or "leave": its error.
         self.tamper = lambda answer: answer  # May return a message, bytes, or None for silence.
         self.answering = threading.Event()
@@ -80,24 +82,24 @@ class SimulatedAgent:
         return sorted(self.document.get("members", {}).keys() - {self.name})
 
     @property
-    def duties(self):
+    def workloads(self):
         return self.document.get("private", {}).get("duties", {})
 
     def report(self):
         if not self.document:
             return Report()
         state = "joining" if self.missing else "converged"
-        sight = Sight(
+        liveness = Liveness(
             1, state, len(self.document["members"]) - 1 - len(self.missing), tuple(self.missing)
         )
         instances = {}
-        for key, duty in self.duties.items():
-            listed = self.document["services"][duty["service"]]["instances"][key]
-            sick = self.unhealthy(duty)
+        for key, workload in self.workloads.items():
+            listed = self.document["services"][workload["service"]]["instances"][key]
+            sick = self.unhealthy(workload)
             message = "it is sick" if sick else ""
             retiring = listed.get("retiring", False)
-            instances[key] = InstanceState(not sick, retiring, 0, message, self.data(duty))
-        return Report(sight, instances)
+            instances[key] = InstanceState(not sick, retiring, 0, message, self.data(workload))
+        return Report(liveness, instances)
 
     def enroll(self, token):
         run(self.credentials.enroll(token))

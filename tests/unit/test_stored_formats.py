@@ -9,12 +9,11 @@ from unittest import mock
 import pytest
 
 from nodemesh.agent.connection import identity, machine
-from nodemesh.agent.core import last_good as store
+from nodemesh.agent.core import last_good
 from nodemesh.agent.features.deployments import job as deployment_job
 from nodemesh.agent.features.quorum import data as quorum_data
 from nodemesh.agent.features.wireguard import keys
-from nodemesh.agent.linux import daemons
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.nameserver import zone
 from nodemesh.api.base import Key
 from nodemesh.api.crds import KINDS
@@ -27,7 +26,7 @@ from tests.support.releases import FOLDER, RELEASES
 
 # Each versioned file on a host: its module, and its type there.
 HOST_FILES = {
-    "var/lib/nodemesh/state.json": (store, store.State),
+    "var/lib/nodemesh/state.json": (last_good, last_good.State),
     "var/lib/nodemesh/identity.json": (identity, identity.Identity),
     "var/lib/nodemesh/machine.json": (machine, machine._Known),
     "var/lib/nodemesh/wireguard.json": (keys, keys._Stored),
@@ -108,7 +107,7 @@ def test_a_lost_value_is_noticed():
 def test_a_hosts_file(samples, pattern):
     module, kind = HOST_FILES[pattern]
     for file in samples.files(pattern):
-        value = stored.read(file, kind, module.FORMAT_VERSION)
+        value = versioned_files.read(file, kind, module.FORMAT_VERSION)
         assert lost(json.loads(file.read_text()), codec.to_document(value)) == []
 
 
@@ -119,7 +118,7 @@ def test_no_versioned_file_of_a_host_goes_untested(samples):
 
 def test_the_revision_from_which_a_host_boots(samples):
     for file in samples.files("var/lib/nodemesh/state.json"):
-        held = store.load(file).holds
+        held = last_good.load(file).holds
         mesh = codec.from_document(held.document, type(held.assignment.mesh))
         assert lost(held.document, codec.to_document(mesh)) == []
 

@@ -28,8 +28,8 @@ from nodemesh.agent.connection.link import Link
 from nodemesh.agent.connection.machine import Machine
 from nodemesh.agent.core.host import Host
 from nodemesh.agent.core.repair import Repairer
-from nodemesh.agent.core.subsystem import Surroundings
-from nodemesh.agent.features import registry as assembly
+from nodemesh.agent.core.subsystem import AgentContext
+from nodemesh.agent.features import registry
 from nodemesh.agent.features.wireguard.keys import DeviceKey
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux import daemons, init, notify, programs
@@ -79,9 +79,9 @@ def exclusive(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _assemble(around: Surroundings, reaches_gateway: Callable[[float], Awaitable[bool]]) -> Host:
-    key = DeviceKey(around.folder / "wireguard.json")
-    return Host(around.folder, assembly.subsystems(around, key), key, reaches_gateway)
+def _assemble(context: AgentContext, reaches_gateway: Callable[[float], Awaitable[bool]]) -> Host:
+    key = DeviceKey(context.folder / "wireguard.json")
+    return Host(context.folder, registry.subsystems(context, key), key, reaches_gateway)
 
 
 async def leave(folder: Path = STATE_FOLDER) -> tuple[str, ...]:
@@ -93,7 +93,7 @@ async def leave(folder: Path = STATE_FOLDER) -> tuple[str, ...]:
     with exclusive(folder):
         async with asyncio.TaskGroup() as tasks:
             return await _assemble(
-                Surroundings(folder, frozenset(), tasks, offline), offline
+                AgentContext(folder, frozenset(), tasks, offline), offline
             ).leave()
 
 
@@ -106,11 +106,11 @@ class Agent:
         self._offline_since: float | None = None
         self._token_complaints = Complaints(log)
         engines = Engines(self._credentials.download)
-        self._around = Surroundings(
+        self._context = AgentContext(
             settings.folder, settings.allowed, tasks, self._credentials.certify, engines
         )
-        engines.on_arrival = self._around.bell.set
-        self.host = _assemble(self._around, self._reaches_gateway)
+        engines.on_arrival = self._context.repair_requested.set
+        self.host = _assemble(self._context, self._reaches_gateway)
         self._welcomed = asyncio.Event()
         self._machine = Machine(settings.folder)
         self._has_rival = False
@@ -122,15 +122,15 @@ class Agent:
                 programs.locate(program)
             except NodemeshError as error:
                 log.error("%s", error)  # Go on, so that the Node's status says so too.
-        repairer = Repairer(self.host, self._around.bell)
+        repairer = Repairer(self.host, self._context.repair_requested)
         async with self.host.lock:
             await daemons.move_to_scopes()
             # Daemons are recorded under /run, which a reboot empties.
             repairer.note(await self.host.boot(rebooted=not daemons.names()))
-        self._around.tasks.create_task(repairer.run())
-        self._around.tasks.create_task(repairer.watch_nftables())
-        self._around.tasks.create_task(self._stay_certified())
-        await self._stay_connected(Link(self._gateway, self.host, repairer, self._around))
+        self._context.tasks.create_task(repairer.run())
+        self._context.tasks.create_task(repairer.watch_nftables())
+        self._context.tasks.create_task(self._stay_certified())
+        await self._stay_connected(Link(self._gateway, self.host, repairer, self._context))
 
     async def _reaches_gateway(self, seconds: float) -> bool:
         identity = self._credentials.identity
@@ -171,7 +171,7 @@ class Agent:
         self._has_rival = False
         if self.host.dormant:
             self.host.dormant = False
-            self._around.bell.set()
+            self._context.repair_requested.set()
         log.info("nodemesh %s is connected to %s", __version__, self._gateway.url)
         notify.report(f"{notify.CONNECTED} to {self._gateway.url}")
         self._complaints.clear()

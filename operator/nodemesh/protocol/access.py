@@ -95,7 +95,7 @@ def covers(ports: tuple[PortRange, ...], protocol: str, port: int) -> bool:
 
 def _for_proxies(wanted: Assignment) -> Iterator[Opening]:
     mesh = wanted.mesh
-    for name in sorted({duty.service for duty in mesh.private.duties.values()}):
+    for name in sorted({workload.service for workload in mesh.private.workloads.values()}):
         service = mesh.services[name]
         if not (service.site or service.policy):
             continue

@@ -8,12 +8,13 @@ from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network
 from typing import Literal
 
+from msgspec import field
 from msgspec.structs import replace
 
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.names import Names
 from nodemesh.protocol.quorum import MemberId, Quorum, Seat
-from nodemesh.protocol.services import Acme, Duty, Instance, KeyPair, Service
+from nodemesh.protocol.services import Acme, Instance, KeyPair, Service, Workload
 from nodemesh.protocol.values import (
     Host,
     InstanceId,
@@ -131,7 +132,7 @@ class Private(Value):
     """What only one host is told."""
 
     certificates: dict[LongName, Subject] = {}
-    duties: dict[InstanceId, Duty] = {}
+    workloads: dict[InstanceId, Workload] = field(default={}, name="duties")
     site_keys: dict[Name, KeyPair] = {}
     trial: Trial | None = None
     files: dict[Name, str] = {}
@@ -191,8 +192,10 @@ class Assignment:
     @cached_property
     def instances(self) -> dict[str, Instance]:
         """Those on this node, external ones too."""
-        services, duties = self.mesh.services, self.mesh.private.duties
-        return {key: services[duty.service].instances[key] for key, duty in duties.items()}
+        services, workloads = self.mesh.services, self.mesh.private.workloads
+        return {
+            key: services[workload.service].instances[key] for key, workload in workloads.items()
+        }
 
     @cached_property
     def contained(self) -> dict[str, Instance]:
@@ -202,7 +205,7 @@ class Assignment:
     @cached_property
     def protected(self) -> dict[str, Service]:
         """The services on this node that have an mTLS policy."""
-        here = sorted({duty.service for duty in self.mesh.private.duties.values()})
+        here = sorted({workload.service for workload in self.mesh.private.workloads.values()})
         return {name: s for name in here if (s := self.mesh.services[name]).policy}
 
     @property

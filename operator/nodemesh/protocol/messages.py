@@ -218,7 +218,7 @@ class Done(Answer):
 
 
 class Failed(Answer):
-    """Answers any errand that could not be run."""
+    """Answers any request that could not be run."""
 
     error: Text
 
@@ -246,7 +246,7 @@ FromAgent = (
     | Failed
     | Pong
 )
-Errand = (
+AgentRequest = (
     ReadLog
     | ChangeMembers
     | UpgradeEtcd
@@ -257,7 +257,7 @@ Errand = (
     | Examine
     | Ping
 )
-FromGateway = Welcome | Refusal | Pause | Apply | Inspect | Leave | Errand
+FromGateway = Welcome | Refusal | Pause | Apply | Inspect | Leave | AgentRequest
 
 
 def read_from_agent(data: bytes) -> FromAgent:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.deployments import Job
@@ -18,7 +18,7 @@ ESTABLISHED = "Established"
 GossipState = Literal["inactive", "joining", "converged"]
 
 
-class Sight(Value):
+class Liveness(Value):
     """Which peers are alive by gossip and answer this node through the tunnel."""
 
     protocol: int
@@ -37,7 +37,7 @@ class InstanceState(Value):
 
 
 class Report(Value):
-    sight: Sight | None = None
+    liveness: Liveness | None = field(default=None, name="sight")
     instances: Annotated[dict[InstanceId, InstanceState], Meta(max_length=256)] = {}
     quorum: MemberState | None = None
     sessions: Annotated[dict[Word, Text], Meta(max_length=64)] = {}  # BGP's, by neighbor.

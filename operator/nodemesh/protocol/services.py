@@ -87,7 +87,7 @@ class Program(Value):
     environment: dict[Variable, str] = {}
 
 
-class Duty(Value):
+class Workload(Value):
     """An instance, as its own host knows it."""
 
     service: Name

@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 

@@ -63,8 +63,8 @@ def at_rest(team, agents):
 
 def happened(name, old, new):
     def running(document):
-        duties = document.get("private", {}).get("duties", {}).values()
-        return {duty["service"]: duty["program"] for duty in duties}
+        workloads = document.get("private", {}).get("duties", {}).values()
+        return {workload["service"]: workload["program"] for workload in workloads}
 
     def opened(document):
         rule = document.get("firewall", {}).get("rules", {}).get("open")

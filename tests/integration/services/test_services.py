@@ -29,7 +29,7 @@ def test_scaling_spreads_instances_and_says_when_nodes_run_out(team):
     ]
 
     team.delete("nodeservices", "web")
-    eventually(lambda: not any(agent.duties for agent in team.agents))
+    eventually(lambda: not any(agent.workloads for agent in team.agents))
 
 
 def test_a_service_that_vanishes_with_no_deletion_keeps_running_and_is_listed(team, control):
@@ -41,13 +41,13 @@ def test_a_service_that_vanishes_with_no_deletion_keeps_running_and_is_listed(te
     team.delete("nodeservices", "web")
     control.restart_operator()
     team.wait_cluster("Active", absentServices=["web"])
-    assert len(a.duties) == 1
+    assert len(a.workloads) == 1
 
     team.add_service("web", **RUN)
     team.wait_service("web")
     team.delete("nodeservices", "web")
     team.wait_cluster("Active", absentServices=None)
-    eventually(lambda: not a.duties)
+    eventually(lambda: not a.workloads)
 
 
 def test_a_secret_reaches_only_the_hosts_that_need_it_and_only_with_its_label(team):
@@ -88,9 +88,9 @@ def test_an_unreachable_node_hands_its_instance_over_and_stops_it_on_its_return(
     team.wait_service("web")
     team.take_offline(a)
     eventually(lambda: homes(team.wait_service("web")) == "b")
-    assert a.duties
+    assert a.workloads
     a.connect()
-    eventually(lambda: not a.duties)
+    eventually(lambda: not a.workloads)
 
 
 def test_a_node_in_maintenance_is_drained_and_does_not_count_even_when_off(team):

@@ -27,7 +27,7 @@ def plan(team, tmp_path, spec):
 )
 def test_status_and_plan_say_which_way_is_taken_and_why(team, tmp_path, data, way, why, warns):
     a, _ = team.simulated_mesh("ab")
-    a.data = lambda duty: data
+    a.data = lambda workload: data
     team.create("NodeService", "db", RUN)
     assert why in team.wait_service("db")["strategy"]["message"]
     assert way in team.cli("status").stdout
@@ -41,8 +41,8 @@ def test_an_older_agent_is_never_given_two_instances_of_a_service_that_says_recr
     team, tmp_path
 ):
     (a,) = team.simulated_mesh("a")
-    a.data, held = lambda duty: None, []
-    a.tamper = lambda answer: held.append(set(a.duties)) or answer
+    a.data, held = lambda workload: None, []
+    a.tamper = lambda answer: held.append(set(a.workloads)) or answer
     team.create("NodeService", "db", RUN)
     (old,) = team.wait_service("db")["instances"]
     team.edit_service("db", strategy="Recreate")

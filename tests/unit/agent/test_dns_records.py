@@ -34,7 +34,7 @@ def records(states, status="alive"):
         {"web": instances},
     )
     name = serf.member_name("a", ADDRESS)
-    member = serf.Member(name, status, {"protocol": "1", "healthy": serf.health_tag(states)})
+    member = serf.GossipMember(name, status, {"protocol": "1", "healthy": serf.health_tag(states)})
     return Records(zone, "stamp", {name: member}), instances
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nodemesh.agent.features.quorum import etcd_programs
 from nodemesh.agent.features.quorum.etcd_programs import Program, Programs
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.planning.quorum.steps import Member, Step
+from nodemesh.planning.quorum.steps import RaftMember, Step
 from nodemesh.planning.quorum.upgrade import next_upgrade
 from nodemesh.protocol.quorum import Engine
 
@@ -71,7 +71,9 @@ ENGINES = [None, Engine(OLD, OLD), Engine(OLD, NEW), Engine(NEW, NEW), Engine(OL
 
 @given(st.lists(st.tuples(st.sampled_from(ENGINES), st.booleans()), min_size=1, max_size=5))
 def test_no_member_moves_unless_all_are_healthy_and_can_follow(hosts):
-    voters = [Member(str(n), str(n), False, healthy, True) for n, (_, healthy) in enumerate(hosts)]
+    voters = [
+        RaftMember(str(n), str(n), False, healthy, True) for n, (_, healthy) in enumerate(hosts)
+    ]
     engines = {str(n): engine for n, (engine, _) in enumerate(hosts) if engine}
     ready = all(healthy and engine in ENGINES[2:4] for engine, healthy in hosts)
     due = Engine(OLD, NEW) in engines.values()
@@ -79,7 +81,7 @@ def test_no_member_moves_unless_all_are_healthy_and_can_follow(hosts):
 
 
 def test_the_leader_hands_over_and_goes_last():
-    voters = [Member(name, name, False, True, True) for name in "abc"]
+    voters = [RaftMember(name, name, False, True, True) for name in "abc"]
     engines, leader, steps = dict.fromkeys("abc", Engine(OLD, NEW)), "a", []
     while (step := next_upgrade(voters, leader, engines)) and len(steps) < 9:
         steps.append(f"{step.verb} {step.name}")

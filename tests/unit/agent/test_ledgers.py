@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from nodemesh.agent.core.subsystem import Surroundings
+from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.features.deployments.job import FORMAT_VERSION, Ledger
 from nodemesh.agent.features.deployments.step import Deployments
 from nodemesh.protocol import codec
@@ -19,11 +19,11 @@ def test_one_that_dropped_out_of_the_report_comes_back_and_does_not_run_again(tm
         path = folder / f"{order.name}.json"
         path.write_bytes(codec.encode(Ledger(FORMAT_VERSION, order, Job("1", "done"), None)))
         os.utime(path, (age, age))
-    around = Surroundings(tmp_path, frozenset([Permission.HOST_DEPLOYMENTS]), None, None)
-    deployments = Deployments(around)
+    context = AgentContext(tmp_path, frozenset([Permission.HOST_DEPLOYMENTS]), None, None)
+    deployments = Deployments(context)
 
     def heard():
-        return codec.decode(codec.encode(around.bulletin.report), Report).jobs
+        return codec.decode(codec.encode(context.reporter.report), Report).jobs
 
     assert set(heard()) == {order.name for order in orders[1:]}
     asyncio.run(deployments.take(orders[0]))

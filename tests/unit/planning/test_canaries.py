@@ -10,7 +10,7 @@ from nodemesh.api.node import NodeStatus
 from nodemesh.planning.core.records import Membership, Traits
 from nodemesh.planning.network import canaries
 from nodemesh.planning.services.scheduling import HostView
-from nodemesh.protocol.report import Report, Sight
+from nodemesh.protocol.report import Liveness, Report
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 OLD = NodeClusterSpec.model_validate({"rollout": {"canaries": 1}})
@@ -23,8 +23,8 @@ MEMBER = Membership(
     workload_cidr=IPv4Network("10.1.0.0/24"),
     traits=Traits("worker"),
 )
-SEES = HostView(MEMBER, Report(Sight(1, "converged", 1)), None)
-MISSES_B = HostView(MEMBER, Report(Sight(1, "joining", 0, ("b",))), None)
+SEES = HostView(MEMBER, Report(Liveness(1, "converged", 1)), None)
+MISSES_B = HostView(MEMBER, Report(Liveness(1, "joining", 0, ("b",))), None)
 
 
 @pytest.mark.parametrize(

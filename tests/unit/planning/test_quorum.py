@@ -14,16 +14,16 @@ from nodemesh.api.quorum import Quorum
 from nodemesh.planning.core.records import Membership, QuorumRecord, Traits
 from nodemesh.planning.quorum import judge as quorum
 from nodemesh.planning.quorum import record as quorum_record
-from nodemesh.planning.quorum.steps import Member, majority, next_step
+from nodemesh.planning.quorum.steps import RaftMember, majority, next_step
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol import quorum as wire
-from nodemesh.protocol.report import Report, Sight
+from nodemesh.protocol.report import Liveness, Report
 
 
 def members(text):
     """A name each, then `?` learner, `+` caught up, `!` dead, `-` unwanted, `~` overdue."""
     return [
-        Member(w[0], w[0], "?" in w, "!" not in w, "-" not in w, "+" in w, "~" in w)
+        RaftMember(w[0], w[0], "?" in w, "!" not in w, "-" not in w, "+" in w, "~" in w)
         for w in text.split()
     ]
 
@@ -124,7 +124,9 @@ class Fleet(RuleBasedStateMachine):
             )
             state = wire.MemberState(box.data, self.view(box))
             heard = box.up and box.connected
-            return HostView(place, Report(Sight(1, "converged"), quorum=state) if heard else None)
+            return HostView(
+                place, Report(Liveness(1, "converged"), quorum=state) if heard else None
+            )
 
         return {name: host(name, box) for name, box in self.boxes.items()}
 

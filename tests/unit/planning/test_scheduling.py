@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodemesh.planning.network import discovery
-from nodemesh.protocol.report import Sight
+from nodemesh.protocol.report import Liveness
 from tests.support.town import Town
 
 
@@ -144,5 +144,5 @@ def test_when_discovery_has_converged(protocol, state, seen, expected, converged
     ("mine", "theirs", "doubts"), [(1, 0, []), (0, 0, ["b"]), (1, 1, ["b"]), (0, None, [])]
 )
 def test_whom_a_missing_link_counts_against(mine, theirs, doubts):
-    peer = None if theirs is None else Sight(1, "joining", theirs)
-    assert discovery.doubts(Sight(1, "joining", mine, ("b",)), lambda _: peer) == doubts
+    peer = None if theirs is None else Liveness(1, "joining", theirs)
+    assert discovery.doubts(Liveness(1, "joining", mine, ("b",)), lambda _: peer) == doubts

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from nodemesh.agent.connection import machine
 from nodemesh.agent.connection.gateway import GatewayClient, RefusedError
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import versioned_files
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
 from nodemesh.pki import certificates, tls
@@ -82,7 +82,7 @@ class Credentials:
         self._draft_key = folder / DRAFT_KEY_FILE
         self._gateway = gateway
         loss = "the host needs a new token"
-        self.identity = stored.salvage(self._path, Identity, FORMAT_VERSION, loss)
+        self.identity = versioned_files.salvage(self._path, Identity, FORMAT_VERSION, loss)
 
     async def enroll(self, token: Token) -> None:
         # Nothing secret is sent until the authority matches the token's fingerprint.

@@ -17,20 +17,20 @@ from nodemesh.agent.connection.gateway import (
     UnreachableError,
 )
 from nodemesh.agent.connection.identity import Identity
-from nodemesh.agent.connection.requests import Errands
+from nodemesh.agent.connection.requests import RequestHandler
 from nodemesh.agent.connection.uplinks import uplink_addresses
 from nodemesh.agent.core.host import Host, RolledBackError
 from nodemesh.agent.core.repair import Repairer
-from nodemesh.agent.core.subsystem import Surroundings
+from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.protocol import codec, messages, parts
 from nodemesh.protocol.messages import (
+    AgentRequest,
     Answer,
     Apply,
     Command,
     Drift,
-    Errand,
     FromGateway,
     Hello,
     Inspect,
@@ -75,14 +75,14 @@ async def _receive(socket: Socket) -> FromGateway:
 
 class Link:
     def __init__(
-        self, gateway: GatewayClient, host: Host, repairer: Repairer, around: Surroundings
+        self, gateway: GatewayClient, host: Host, repairer: Repairer, context: AgentContext
     ) -> None:
         self._gateway = gateway
         self._host = host
         self._repairer = repairer
-        self._around = around
-        self._tasks = around.tasks
-        self._errands = Errands(host.subsystems, around.folder)
+        self._context = context
+        self._tasks = context.tasks
+        self._requests = RequestHandler(host.subsystems, context.folder)
         self._told = Report()
         self._run_id = secrets.token_hex(8)
 
@@ -111,7 +111,7 @@ class Link:
         local = socket.get_extra_info("sockname")
         if local is None:
             raise UnreachableError("the connection to the gateway ended")
-        self._around.bulletin.post(
+        self._context.reporter.post(
             keys=host.key.publics,
             addresses=uplink_addresses(local[0]),
             proxied=self._gateway.route.proxied,
@@ -122,7 +122,7 @@ class Link:
             version=__version__,
             run_id=self._run_id,
             capabilities={subsystem.name: subsystem.version for subsystem in host.subsystems}
-            | {permission.value: 1 for permission in self._around.allowed},
+            | {permission.value: 1 for permission in self._context.allowed},
             public_key=host.key.public,
             address=local[0].partition("%")[0],
             holds=state.holds.position if state.holds else None,
@@ -133,7 +133,7 @@ class Link:
         )
 
     def _tell(self) -> Report:
-        self._told = self._around.bulletin.report
+        self._told = self._context.reporter.report
         return self._told
 
     async def _tell_news(self, socket: Socket) -> None:
@@ -143,7 +143,7 @@ class Link:
 
     async def _tell_reports(self, socket: Socket) -> None:
         while True:
-            await self._around.bulletin.until(lambda report: report != self._told)
+            await self._context.reporter.until(lambda report: report != self._told)
             await _send(socket, News(self._tell()))
             await asyncio.sleep(_REPORTS_EVERY)
 
@@ -156,10 +156,10 @@ class Link:
                 # A command outlives its connection, which it may itself have cut.
                 self._tasks.create_task(self._obey(identity, socket, message))
             case Command():
-                self._tasks.create_task(self._run_errand(socket, message))
+                self._tasks.create_task(self._run_request(socket, message))
 
-    async def _run_errand(self, socket: Socket, errand: Errand) -> None:
-        await _send(socket, await self._errands.run(errand))
+    async def _run_request(self, socket: Socket, request: AgentRequest) -> None:
+        await _send(socket, await self._requests.run(request))
 
     async def _obey(
         self, identity: Identity, socket: Socket, command: Apply | Inspect | Leave

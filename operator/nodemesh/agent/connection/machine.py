@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import versioned_files
 from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
@@ -40,7 +40,7 @@ def _marks() -> set[str]:
 class Machine:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
-        known = stored.salvage(self._path, _Known, FORMAT_VERSION, "it is written anew")
+        known = versioned_files.salvage(self._path, _Known, FORMAT_VERSION, "it is written anew")
         self._known = known or _Known(FORMAT_VERSION)
 
     @property

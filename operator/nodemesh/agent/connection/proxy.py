@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 from yarl import URL
 
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import versioned_files
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
@@ -68,7 +68,7 @@ class ProxySettings(Value):
 def settings(environment: Mapping[str, str] = os.environ, file: Path = FILE) -> ProxySettings:
     """What the environment names, or else what was kept. An empty variable means no proxy."""
     loss = "run `nodemesh agent install` again with HTTPS_PROXY set"
-    kept = stored.salvage(file, ProxySettings, FORMAT_VERSION, loss)
+    kept = versioned_files.salvage(file, ProxySettings, FORMAT_VERSION, loss)
     kept = kept or ProxySettings(FORMAT_VERSION)
     return ProxySettings(
         FORMAT_VERSION,

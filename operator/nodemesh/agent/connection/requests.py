@@ -13,58 +13,60 @@ from nodemesh.agent.linux.daemons import read_log
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol import messages
 from nodemesh.protocol.diagnosis import Finding
-from nodemesh.protocol.messages import Answer, Errand
+from nodemesh.protocol.messages import AgentRequest, Answer
 
 
-class Errands:
+class RequestHandler:
     def __init__(self, subsystems: Sequence[Subsystem], folder: Path) -> None:
         self._quorum = next(s for s in subsystems if isinstance(s, Quorum))
         self._deployments = next(s for s in subsystems if isinstance(s, Deployments))
         self._folder = folder
 
-    async def run(self, errand: Errand) -> Answer:
+    async def run(self, request: AgentRequest) -> Answer:
         try:
-            return await self._run(errand) or messages.Done(errand.id)
+            return await self._run(request) or messages.Done(request.id)
         except (NodemeshError, OSError) as error:
-            return messages.Failed(errand.id, one_line(str(error)))
+            return messages.Failed(request.id, one_line(str(error)))
 
-    async def _run(self, errand: Errand) -> Answer | None:
-        match errand:
+    async def _run(self, request: AgentRequest) -> Answer | None:
+        match request:
             case messages.Ping():
-                return messages.Pong(errand.id, time.time())
+                return messages.Pong(request.id, time.time())
             case messages.Survey():
-                links = await checkup.survey(checkup.held(self._folder), errand.only)
-                return messages.Surveyed(errand.id, links)
+                links = await checkup.survey(checkup.held(self._folder), request.only)
+                return messages.Surveyed(request.id, links)
             case messages.Examine():
-                return messages.Examined(errand.id, await self._examine(errand))
+                return messages.Examined(request.id, await self._examine(request))
             case messages.ReadLog():
-                limit = min(errand.limit, messages.MAX_LOG_BYTES)
+                limit = min(request.limit, messages.MAX_LOG_BYTES)
                 return messages.LogText(
-                    errand.id, *read_log(DAEMON_PREFIX + errand.instance, limit, errand.after)
+                    request.id, *read_log(DAEMON_PREFIX + request.instance, limit, request.after)
                 )
             case messages.ReadSnapshot():
                 return messages.SnapshotChunk(
-                    errand.id, await self._quorum.read_snapshot(errand.chunk)
+                    request.id, await self._quorum.read_snapshot(request.chunk)
                 )
             case messages.WriteSnapshot():
-                self._quorum.write_snapshot(errand.chunk)
+                self._quorum.write_snapshot(request.chunk)
             case messages.ChangeMembers():
-                await self._quorum.change(errand.change, errand.expected)
+                await self._quorum.change(request.change, request.expected)
             case messages.UpgradeEtcd():
                 await self._quorum.upgrade()
             case messages.Deploy():
-                await self._deployments.take(errand.order)
+                await self._deployments.take(request.order)
         return None
 
-    async def _examine(self, errand: messages.Examine) -> tuple[Finding, ...]:
-        wanted, dial = checkup.held(self._folder), errand.dial
-        examination = checkup.Checkup(wanted, [errand.peer] if errand.peer else (), errand.offline)
+    async def _examine(self, request: messages.Examine) -> tuple[Finding, ...]:
+        wanted, dial = checkup.held(self._folder), request.dial
+        examination = checkup.Checkup(
+            wanted, [request.peer] if request.peer else (), request.offline
+        )
         await examination.firewalls(dial)
-        if errand.peer is None or errand.peer in wanted.peers:
+        if request.peer is None or request.peer in wanted.peers:
             await examination.paths()
         if dial is None:
             await examination.names()
-        elif errand.peer == wanted.node or not (
+        elif request.peer == wanted.node or not (
             dial.address == wanted.me.address or dial.address in wanted.me.workload_cidr
         ):
             await examination.dial(dial)

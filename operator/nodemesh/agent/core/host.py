@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nodemesh import mergepatch
-from nodemesh.agent.core import last_good as store
+from nodemesh.agent.core import last_good
 from nodemesh.agent.core.last_good import Revision, State
 from nodemesh.agent.core.subsystem import Observation, Subsystem
 from nodemesh.agent.features.wireguard.keys import DeviceKey
@@ -63,19 +63,19 @@ class Host:
         self.subsystems = subsystems
         self.key = key
         self._reaches_gateway = reaches_gateway
-        self._path = folder / store.FILE
-        self._amnesic = False  # What runs here is older than all that the state remembers.
+        self._path = folder / last_good.FILE
+        self._state_was_lost = False  # What runs here is older than all that the state remembers.
         # The steps that have yet to be set up after a boot. What they lack is no drift.
         self._booting: set[str] = set()
         try:
-            self.state = store.load(self._path)
+            self.state = last_good.load(self._path)
         except MalformedError as error:
             log.error(
                 "%s is damaged (%s); the running mesh is left as it is until the operator "
                 "sends its state again",
                 *(self._path, error),
             )
-            self.state, self._amnesic = store.EMPTY, True
+            self.state, self._state_was_lost = last_good.EMPTY, True
 
     async def boot(self, *, rebooted: bool = False) -> Drift:
         """Pick up from the stored state, after a start of the agent or of the whole host."""
@@ -145,7 +145,7 @@ class Host:
 
     async def leave(self) -> tuple[str, ...]:
         # Forget first, so that neither repair nor a reboot brings back what is being removed.
-        self._commit(store.EMPTY)
+        self._commit(last_good.EMPTY)
         verified = [await subsystem.remove() for subsystem in reversed(self.subsystems)]
         self.key.discard()
         return _findings([*verified, "the key and the stored state are deleted"])
@@ -192,7 +192,7 @@ class Host:
         complete = len(verified) == len(self.subsystems)
         if not complete:
             failed = self.subsystems[len(verified)]
-            if self.state.assignment(failed.name) or not self._amnesic:
+            if self.state.assignment(failed.name) or not self._state_was_lost:
                 await self._restore([failed])
         if not await self._reaches_gateway(PROOF_SECONDS):
             await self._roll_back(position, "the revision cut the host off from the gateway")
@@ -229,11 +229,11 @@ class Host:
             try:
                 if wanted := self.state.assignment(subsystem.name):
                     await _converge(subsystem, wanted)
-                elif not subsystem.precious:
+                elif not subsystem.holds_user_data:
                     await subsystem.remove()
             except (HostError, OSError) as error:
                 log.error("cannot restore the %s: %s", subsystem.name, error)
 
     def _commit(self, state: State) -> None:
-        store.save(self._path, state)
+        last_good.save(self._path, state)
         self.state = state

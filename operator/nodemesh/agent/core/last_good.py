@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.files import write_atomically
 from nodemesh.mergepatch import Document
@@ -31,8 +31,8 @@ class Revision(Value, dict=True):
         mesh = codec.from_document(self.document, Mesh).as_tried()
         if self.node not in mesh.members:
             raise codec.MalformedError(f"{self.node} is no member")
-        for key, duty in mesh.private.duties.items():
-            if key not in mesh.services.get(duty.service, Service()).instances:
+        for key, workload in mesh.private.workloads.items():
+            if key not in mesh.services.get(workload.service, Service()).instances:
                 raise codec.MalformedError(f"the instance {key} is not listed")
         return Assignment(self.node, mesh)
 
@@ -82,7 +82,7 @@ EMPTY = State(FORMAT_VERSION)
 
 def load(path: Path) -> State:
     """Raise MalformedError for a damaged file."""
-    state = stored.read(path, State, FORMAT_VERSION) or EMPTY
+    state = versioned_files.read(path, State, FORMAT_VERSION) or EMPTY
     for held in state.good:
         held.assignment  # noqa: B018
     return state

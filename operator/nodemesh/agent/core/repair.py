@@ -20,23 +20,23 @@ _REST_AFTER_FAILURE = 3
 
 
 class Repairer:
-    def __init__(self, host: Host, bell: asyncio.Event) -> None:
+    def __init__(self, host: Host, repair_requested: asyncio.Event) -> None:
         self.paused = False
         self.remaining: tuple[str, ...] = ()
         self._host = host
         self._repaired: tuple[str, ...] = ()
         self._news = asyncio.Event()
-        self._bell = bell
+        self._repair_requested = repair_requested
         self._complaints = Complaints(log)
 
     async def run(self) -> None:
-        with kernel.ringing(kernel.NETWORK, self._bell):
+        with kernel.ringing(kernel.NETWORK, self._repair_requested):
             while True:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._bell.wait(), _POLL_SECONDS)
+                    await asyncio.wait_for(self._repair_requested.wait(), _POLL_SECONDS)
                     await asyncio.sleep(_SETTLE_SECONDS)
                 async with self._host.lock:
-                    self._bell.clear()
+                    self._repair_requested.clear()
                     if self.paused:
                         self.note(Drift(remaining=await self._host.inspect()))
                     else:
@@ -52,7 +52,7 @@ class Repairer:
                     announced.clear()
                     before, seen = seen, firewall.foreign_generation()
                 if seen != before:
-                    self._bell.set()
+                    self._repair_requested.set()
 
     def note(self, drift: Drift) -> None:
         if drift.repaired:

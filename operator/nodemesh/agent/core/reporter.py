@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nodemesh.protocol.report import Report
 
 
-class Bulletin:
+class Reporter:
     def __init__(self) -> None:
         self.report = Report()
         self._changed = asyncio.Event()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from nodemesh.agent.core.reporter import Bulletin
+from nodemesh.agent.core.reporter import Reporter
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux.ports import PortGuard
 from nodemesh.protocol.mesh import Assignment
@@ -29,7 +29,7 @@ class Links:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class AgentContext:
     """What the agent lends to its subsystems."""
 
     folder: Path
@@ -37,13 +37,15 @@ class Surroundings:
     tasks: asyncio.TaskGroup
     certify: Callable[[CertifyRequest], Awaitable[Issued]]
     engines: Engines = field(default_factory=Engines)
-    bulletin: Bulletin = field(default_factory=Bulletin)
+    reporter: Reporter = field(default_factory=Reporter)
     links: Links = field(default_factory=Links)
-    bell: asyncio.Event = field(default_factory=asyncio.Event)  # Asks for a repair round.
+    repair_requested: asyncio.Event = field(
+        default_factory=asyncio.Event
+    )  # Asks for a repair round.
 
     @cached_property
     def ports(self) -> PortGuard:
-        return PortGuard(self.tasks, self.bulletin, self.bell.set)
+        return PortGuard(self.tasks, self.reporter, self.repair_requested.set)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Subsystem(ABC):
     # Later subsystems are not repaired while this one is broken.
     foundation = False
     # It holds what cannot be made again, so only a leave removes it, and never a rollback.
-    precious = False
+    holds_user_data = False
 
     async def prepare(self, wanted: Assignment) -> None:  # noqa: B027
         """At the agent's start, do what cannot wait until the earlier steps have been repaired."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ipaddress import IPv4Address, ip_network
 from pathlib import Path
 
-from nodemesh.agent.core import last_good as store
+from nodemesh.agent.core import last_good
 from nodemesh.agent.features.dns import resolved
 from nodemesh.agent.features.dns import step as names
 from nodemesh.agent.features.firewall import foreign, foreign_tables
@@ -31,7 +31,7 @@ _CLOCK_UNSYNCHRONISED = 5
 
 
 def held(folder: Path) -> Assignment:
-    newest = store.load(folder / store.FILE).newest
+    newest = last_good.load(folder / last_good.FILE).newest
     if newest is None:
         raise HostError("this host holds no mesh yet; see its Node's status, and the agent's log")
     return newest.assignment

@@ -6,7 +6,7 @@ import re
 import shutil
 from ipaddress import IPv4Address
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.linux import daemons, versions
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
@@ -84,9 +84,9 @@ async def _protocols() -> dict[str, tuple[str, str]]:
 class Speaker(Subsystem):
     name = steps.BGP
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
-        self._daemon = Daemon("bird", around.bell.set)
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._daemon = Daemon("bird", context.repair_requested.set)
         self._bgp: Bgp | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -116,7 +116,7 @@ class Speaker(Subsystem):
         try:
             await _protocols()
         except HostError:
-            await self._around.engines.provide("bird")
+            await self._context.engines.provide("bird")
             bird = await versions.locate("bird")
             user = daemons.unprivileged(_USER, "net_bind_service", "net_admin", "net_raw")
             command = [*user, bird, "-f", "-c", str(_CONFIG), "-s", str(_SOCKET)]
@@ -135,14 +135,14 @@ class Speaker(Subsystem):
         self._bgp = wanted.speaks
         if self._bgp:
             await self._report()
-            self._task = self._task or self._around.tasks.create_task(self._watch())
+            self._task = self._task or self._context.tasks.create_task(self._watch())
 
     async def remove(self) -> str:
         await end(self._task)
         self._task = self._bgp = None
         await self._daemon.remove()
         shutil.rmtree(_HOME, ignore_errors=True)
-        self._around.bulletin.post(sessions={})
+        self._context.reporter.post(sessions={})
         return "no BIRD runs"
 
     async def _watch(self) -> None:
@@ -160,11 +160,11 @@ class Speaker(Subsystem):
         }
         if _NOT_LISTENING in states.values():
             try:
-                await self._around.ports.require_free(_PORT, remedy=_REMEDY)
+                await self._context.ports.require_free(_PORT, remedy=_REMEDY)
             except HostError as error:
                 states = dict.fromkeys(states, str(error))
         # A session that is down cycles through three states, which is no news.
         sessions = {
             peer: re.sub("^(Idle|Connect|Active)", "Connecting", s) for peer, s in states.items()
         }
-        self._around.bulletin.post(sessions=sessions)
+        self._context.reporter.post(sessions=sessions)

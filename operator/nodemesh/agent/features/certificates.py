@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import NodemeshError
@@ -50,9 +50,9 @@ def _held(folder: Path, subject: Subject) -> x509.Certificate | None:
 class Certificates(Subsystem):
     name = steps.CERTIFICATES
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
-        self._root = folder_of(around.folder, "")
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._root = folder_of(context.folder, "")
         self._rest_until = 0.0
         self._complaints = Complaints(log)
 
@@ -106,7 +106,9 @@ class Certificates(Subsystem):
             key = certificates.read_key((folder / KEY).read_text())
         except (NodemeshError, OSError, UnicodeError):
             key = certificates.new_key()
-        issued = await self._around.certify(CertifyRequest(name, certificates.signing_request(key)))
+        issued = await self._context.certify(
+            CertifyRequest(name, certificates.signing_request(key))
+        )
         daemons.private_folder(folder).chmod(0o711)
         files = {
             KEY: certificates.key_pem(key),

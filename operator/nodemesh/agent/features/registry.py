@@ -1,6 +1,6 @@
 """The subsystems of a host, in the order in which they are applied."""
 
-from nodemesh.agent.core.subsystem import Subsystem, Surroundings
+from nodemesh.agent.core.subsystem import AgentContext, Subsystem
 from nodemesh.agent.features.bgp import Speaker
 from nodemesh.agent.features.certificates import Certificates
 from nodemesh.agent.features.deployments.step import Deployments
@@ -17,20 +17,20 @@ from nodemesh.agent.features.wireguard.keys import DeviceKey
 from nodemesh.agent.features.wireguard.step import WireGuard
 
 
-def subsystems(around: Surroundings, key: DeviceKey) -> list[Subsystem]:
+def subsystems(context: AgentContext, key: DeviceKey) -> list[Subsystem]:
     return [
         Firewall(),  # It stands before the tunnel carries anything.
-        WireGuard(around, key),
-        ForeignFirewalls(around),
+        WireGuard(context, key),
+        ForeignFirewalls(context),
         Forwarding(),
-        Discovery(around),
-        Names(around),
+        Discovery(context),
+        Names(context),
         Files(),
-        Deployments(around),
-        Certificates(around),
-        Quorum(around),
-        Speaker(around),
-        Instances(around),
-        MtlsProxy(around),
-        Ingress(around),
+        Deployments(context),
+        Certificates(context),
+        Quorum(context),
+        Speaker(context),
+        Instances(context),
+        MtlsProxy(context),
+        Ingress(context),
     ]

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nodemesh import procfs
-from nodemesh.agent.linux import log_writer, programs, scopes
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import log_writer, programs, scopes, versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.linux.scopes import Scope
 from nodemesh.errors import one_line
@@ -76,7 +75,7 @@ def forget(name: str) -> None:
 
 def _running(folder: Path) -> _Record | None:
     with contextlib.suppress(OSError, codec.MalformedError):
-        record = stored.read(folder / "process.json", _Record, FORMAT_VERSION)
+        record = versioned_files.read(folder / "process.json", _Record, FORMAT_VERSION)
         if record and procfs.birth(record.pid) == record.birth:
             return record
     return None

@@ -44,10 +44,10 @@ def _drain(listener: socket.socket) -> bool:
 
 
 @contextlib.contextmanager
-def ringing(topic: tuple[int, int], bell: asyncio.Event) -> Iterator[None]:
+def ringing(topic: tuple[int, int], repair_requested: asyncio.Event) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     with _open(*topic) as listener:
-        loop.add_reader(listener, lambda: bell.set() if _drain(listener) else None)
+        loop.add_reader(listener, lambda: repair_requested.set() if _drain(listener) else None)
         try:
             yield
         finally:

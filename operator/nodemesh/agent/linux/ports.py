@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from ipaddress import IPv4Address
 
-from nodemesh.agent.core.reporter import Bulletin
+from nodemesh.agent.core.reporter import Reporter
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.listeners import Port
 from nodemesh.protocol.mesh import DNS_PORT, Assignment
@@ -27,9 +27,9 @@ class PortGuard:
     """It watches each port that it found held, so that the step is tried again once it is free."""
 
     def __init__(
-        self, tasks: asyncio.TaskGroup, bulletin: Bulletin, on_free: Callable[[], None]
+        self, tasks: asyncio.TaskGroup, reporter: Reporter, on_free: Callable[[], None]
     ) -> None:
-        self._tasks, self._bulletin, self._on_free = tasks, bulletin, on_free
+        self._tasks, self._reporter, self._on_free = tasks, reporter, on_free
         self._held: set[Port] = set()
         self._task: asyncio.Task[None] | None = None
 
@@ -51,7 +51,7 @@ class PortGuard:
     def _note(self, held: set[Port]) -> None:
         self._held = held
         numbers = sorted({port.number for port in held})
-        self._bulletin.post(held_ports=tuple(numbers[:MAX_HELD_PORTS]))
+        self._reporter.post(held_ports=tuple(numbers[:MAX_HELD_PORTS]))
 
 
 def diverted(wanted: Assignment, address: IPv4Address, port: int | None) -> str | None:

@@ -47,7 +47,7 @@ def _refusal(query: dns.message.Message, code: dns.rcode.Rcode) -> dns.message.M
 class Server(asyncio.DatagramProtocol):
     def __init__(self, path: Path, tasks: asyncio.TaskGroup) -> None:
         self._path, self._tasks = path, tasks
-        self._members: dict[str, serf.Member] = {}
+        self._members: dict[str, serf.GossipMember] = {}
         self._forwarding = self._clients = 0
         self._asking, self._asked = asyncio.Lock(), 0.0
         self._file: object = None

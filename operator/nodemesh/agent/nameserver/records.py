@@ -22,7 +22,7 @@ _REVERSE = ".in-addr.arpa"
 
 
 class Records:
-    def __init__(self, zone: Zone, stamp: str, members: Mapping[str, serf.Member]) -> None:
+    def __init__(self, zone: Zone, stamp: str, members: Mapping[str, serf.GossipMember]) -> None:
         self._zone, self._names, self._members = zone, Names(zone.domain), members
         self._soa = f"{zone.domain}. {zone.domain}. 1 60 60 60 {TTL}"
         self._table: dict[str, dict[str, list[str]]] = {}

@@ -217,7 +217,7 @@ class Planner:
         earlier = self._previous.quorum if self._previous else None
         watch = earlier.watch if earlier else quorum.Watch()
         records = self._world.records.deployments.group(self._key).values()
-        busy = {node for deployment in records for node in deployment.flights}
+        busy = {node for deployment in records for node in deployment.in_progress}
         return seats, quorum.judge(spec, seats, hosts, mesh_id, busy, watch, datetime.now(UTC))
 
     async def _decide(

@@ -14,7 +14,7 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.membership import recorded_members
 from nodemesh.planning.core.records import DeploymentRecord
-from nodemesh.planning.deployments import dispatch as deployments
+from nodemesh.planning.deployments import dispatch
 from nodemesh.planning.deployments.dispatch import Dispatcher, Hosts, Situation
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.deployments import Order
@@ -54,7 +54,7 @@ class DeploymentController:
         for name in objects.keys() | stored.keys():
             record = stored.get(name, DeploymentRecord(key.name))
             revision = specs[name].revision if name in specs else None
-            records[name] = deployments.absorb(name, record, revision, hosts, now)
+            records[name] = dispatch.absorb(name, record, revision, hosts, now)
 
         verdict = plan.quorum if plan else None
         seats = world.records.clusters[key].quorum.seats if verdict else {}
@@ -66,19 +66,19 @@ class DeploymentController:
             if plan and not plan.suspended and not problems[name]:
                 dispatcher.start_hosts(name, now)
         for name, record in dispatcher.records.items():
-            keep = (name in objects and plan) or record.flights
+            keep = (name in objects and plan) or record.in_progress
             stays = record if keep else DeploymentRecord()
             await world.records.deployments.put(key.sibling(name), stays)
         for name, spec in specs.items():
-            self._send(key, deployments.order_for(name, spec), dispatcher.records[name], hosts)
+            self._send(key, dispatch.order_for(name, spec), dispatcher.records[name], hosts)
         for name, found in objects.items():
             record, held_back = dispatcher.records[name], dispatcher.held_back.get(name)
             unknown = plan.unknown_nodes(found.spec) if plan and not found.invalid else None
-            status = deployments.describe_deployment(
+            status = dispatch.describe_deployment(
                 found, record, hosts, problems[name], held_back, now, unknown_nodes=unknown
             )
             await world.deployments.write_status(found, status)
-        return _WHILE_IN_FLIGHT if any(r.flights for r in dispatcher.records.values()) else None
+        return _WHILE_IN_FLIGHT if any(r.in_progress for r in dispatcher.records.values()) else None
 
     def _send(self, cluster: Key, order: Order, record: DeploymentRecord, hosts: Hosts) -> None:
         """An agent takes an order on once, so repeating one is harmless."""
@@ -87,12 +87,12 @@ class DeploymentController:
             with contextlib.suppress(NodemeshError):
                 await self._world.ask(cluster.sibling(node), partial(Deploy, order=order), Done)
 
-        for node, flight in record.flights.items():
+        for node, host_run in record.in_progress.items():
             report = hosts[node].report
             job = report.jobs.get(order.name) if report else None
             if (
                 report
-                and flight.revision == order.revision
+                and host_run.revision == order.revision
                 and not (job and job.revision == order.revision)
             ):
                 self._tasks.create_task(send(node))

@@ -13,7 +13,7 @@ from nodemesh.api.base import Key
 from nodemesh.api.cluster import Retry
 from nodemesh.api.node import AgentInfo, Node, NodeStatus
 from nodemesh.controllers.node.channel import Channel
-from nodemesh.controllers.node.limiter import Turnstile
+from nodemesh.controllers.node.limiter import ApplyLimiter
 from nodemesh.controllers.node.lookout import Lookout
 from nodemesh.controllers.runtime import departures
 from nodemesh.controllers.runtime.queue import WorkQueue
@@ -61,7 +61,7 @@ class NodeController:
         self._world = world
         self._tasks = tasks
         self._timeout = timeout
-        self._turnstile = Turnstile()
+        self._limiter = ApplyLimiter()
         self._tracked: dict[Key, _Tracked] = {}
 
     def request(self, key: Key) -> None:
@@ -281,7 +281,7 @@ class NodeController:
             return await channel.apply(plan.desired)
 
         members = 0 if channel.takes_delta else len(plan.desired.mesh.members)
-        failure, position = await self._turnstile.run(apply, members), plan.desired.position
+        failure, position = await self._limiter.run(apply, members), plan.desired.position
         if failure and tracked.progress.mesh_id == position.mesh_id:
             self._fail(key, tracked, plan, failure)
 

@@ -13,7 +13,7 @@ _TURN_SECONDS = 0.25
 _SECONDS_PER_MEMBER = 0.001
 
 
-class Turnstile:
+class ApplyLimiter:
     def __init__(self) -> None:
         self._lanes = asyncio.Semaphore(_LANES)
 

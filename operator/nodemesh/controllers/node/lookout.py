@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nodemesh.api.base import Key
 from nodemesh.controllers.runtime.world import World
 from nodemesh.planning.network import discovery
-from nodemesh.protocol.report import Sight
+from nodemesh.protocol.report import Liveness
 
 # Longer than the heartbeat takes to expose a dead host, whose peers must not get the blame.
 PATIENCE = 20
@@ -28,12 +28,14 @@ class Lookout:
     def doubt(self, key: Key, cluster: str) -> Doubt | None:
         """Judge a node that has applied the desired revision."""
         session = self._world.session(key)
-        sight = session.report.sight if session else None
-        missed = discovery.doubts(sight, lambda peer: self._sight_of(key.sibling(peer), cluster))
+        liveness = session.report.liveness if session else None
+        missed = discovery.doubts(
+            liveness, lambda peer: self._liveness_of(key.sibling(peer), cluster)
+        )
         before, now = self._since.get(key, {}), time.monotonic()
         self.forget(key)
-        if sight and sight.missing:
-            self._watching[key] = frozenset(sight.missing)
+        if liveness and liveness.missing:
+            self._watching[key] = frozenset(liveness.missing)
         if not missed:
             return None
         since = self._since[key] = {name: before.get(name, now) for name in missed}
@@ -48,7 +50,7 @@ class Lookout:
             if peer.name in missing and key.namespace == peer.namespace:
                 self._wake(key)
 
-    def _sight_of(self, peer: Key, cluster: str) -> Sight | None:
+    def _liveness_of(self, peer: Key, cluster: str) -> Liveness | None:
         session, member = self._world.session(peer), self._world.records.nodes[peer].membership
         counts = member and member.cluster == cluster and not member.traits.maintenance
-        return session.report.sight if session and counts else None
+        return session.report.liveness if session and counts else None

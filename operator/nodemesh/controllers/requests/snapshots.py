@@ -48,12 +48,12 @@ async def snapshot(world: World, key: Key, arguments: str) -> Chunk:
 
 def _alive_but_unheard(voters: Sequence[str], hosts: Hosts) -> list[str]:
     """The voters that gossip vouches for and that are not connected, if they are a majority."""
-    sights = [h.report.sight for h in hosts.values() if h.report and h.report.sight]
+    reported = [h.report.liveness for h in hosts.values() if h.report and h.report.liveness]
     unheard = [
         name
         for name in voters
         if name in hosts and hosts[name].report is None
-        if any(sight.alive and name not in sight.missing for sight in sights)
+        if any(liveness.alive and name not in liveness.missing for liveness in reported)
     ]
     return unheard if len(unheard) >= majority(len(voters)) else []
 

@@ -210,11 +210,13 @@ class Manager:
     def _report_changed(self, key: Key, old: Report, new: Report) -> None:
         cluster = self._world.records.nodes[key].cluster
         self._nodes.queue.add(key)
-        if sees := (old.sight and bool(old.sight.alive)) != (new.sight and bool(new.sight.alive)):
+        if sees := (old.liveness and bool(old.liveness.alive)) != (
+            new.liveness and bool(new.liveness.alive)
+        ):
             self._nodes.lookout.peer_changed(key)
         if (
             sees
-            or (new.quorum and old.sight != new.sight)
+            or (new.quorum and old.liveness != new.liveness)
             or (old.instances, old.quorum) != (new.instances, new.quorum)
         ):
             self._touch(key, cluster, replan=self._follows_hosts(key, cluster))
@@ -222,7 +224,7 @@ class Manager:
             self._nodes.retry(key)
         if (old.keys, old.addresses) != (new.keys, new.addresses):
             self._touch(key, cluster, replan=True)
-        if cluster and (sees or old.jobs != new.jobs or bool(old.sight) != bool(new.sight)):
+        if cluster and (sees or old.jobs != new.jobs or bool(old.liveness) != bool(new.liveness)):
             self._deployments.queue.add(key.sibling(cluster))
 
     def _follows_hosts(self, node: Key, cluster: str | None) -> bool:

@@ -36,7 +36,7 @@ def requirements(desired: Desired, node: str) -> list[Requirement]:
         "port": (me and me.port) or mesh.network.port,
         "peers": entries[None] - 1 + entries[node],
     }
-    services = [mesh.services[duty.service] for duty in private.duties.values()]
+    services = [mesh.services[workload.service] for workload in private.workloads.values()]
     table = [
         (True, steps.FIREWALL, "FirewallReady", {}),
         (True, steps.WIREGUARD, "WireGuardReady", tunnel),

@@ -4,6 +4,7 @@ from datetime import datetime
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 
+from msgspec import field
 from msgspec.structs import replace
 
 from nodemesh.protocol.codec import Value
@@ -94,7 +95,7 @@ class QuorumRecord(Value):
     version: int = 0
 
 
-class Flight(Value):
+class HostRun(Value):
     revision: str
     deadline: datetime
 
@@ -104,7 +105,7 @@ class DeploymentRecord(Value):
     revision: str | None = None  # What `updated` and `failures` speak of.
     updated: tuple[str, ...] = ()
     failures: dict[str, str] = {}
-    flights: dict[str, Flight] = {}
+    in_progress: dict[str, HostRun] = field(default={}, name="flights")
 
 
 class Trial(Value):

@@ -15,7 +15,7 @@ from nodemesh.api.deployment import (
 )
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core import references
-from nodemesh.planning.core.records import DeploymentRecord, Flight
+from nodemesh.planning.core.records import DeploymentRecord, HostRun
 from nodemesh.planning.core.selectors import matches
 from nodemesh.planning.quorum.steps import majority
 from nodemesh.planning.services.scheduling import HostView
@@ -60,18 +60,18 @@ def absorb(
     fresh = record.revision != revision
     updated = set() if fresh else set(record.updated) & hosts.keys()
     failures = {} if fresh else {n: text for n, text in record.failures.items() if n in hosts}
-    flights = {node: flight for node, flight in record.flights.items() if node in hosts}
+    in_progress = {node: host_run for node, host_run in record.in_progress.items() if node in hosts}
     for node, host in hosts.items():
-        job, flight = host.report.jobs.get(name) if host.report else None, flights.get(node)
-        if flight and job and job.revision == flight.revision and not job.running:
-            del flights[node]
-        elif flight and flight.deadline <= now:
-            del flights[node]
-            if flight.revision == revision:
+        job, host_run = host.report.jobs.get(name) if host.report else None, in_progress.get(node)
+        if host_run and job and job.revision == host_run.revision and not job.running:
+            del in_progress[node]
+        elif host_run and host_run.deadline <= now:
+            del in_progress[node]
+            if host_run.revision == revision:
                 failures[node] = "the host did not finish in time; see its agent's log"
-        elif flight and host.report and flight.revision not in (revision, job and job.revision):
-            del flights[node]  # It never heard the order, which no longer stands.
-        if host.report is None or node in flights:
+        elif host_run and host.report and host_run.revision not in (revision, job and job.revision):
+            del in_progress[node]  # It never heard the order, which no longer stands.
+        if host.report is None or node in in_progress:
             continue
         updated.discard(node)
         if job and job.revision == revision and job.stage == "done":
@@ -84,7 +84,7 @@ def absorb(
         revision=revision,
         updated=tuple(sorted(updated)),
         failures=failures,
-        flights=flights,
+        in_progress=in_progress,
     )
 
 
@@ -102,14 +102,14 @@ class Dispatcher:
         self,
         specs: Mapping[str, HostDeploymentSpec],
         records: Mapping[str, DeploymentRecord],
-        around: Situation,
+        context: Situation,
     ) -> None:
         self.records = dict(records)
         self.held_back: dict[str, str] = {}  # By deployment: why its next host cannot start.
-        self._specs, self._around = specs, around
-        self._selected = {name: set(selected(spec, around.hosts)) for name, spec in specs.items()}
-        self._busy = {node for record in records.values() for node in record.flights}
-        for node, host in around.hosts.items():
+        self._specs, self._context = specs, context
+        self._selected = {name: set(selected(spec, context.hosts)) for name, spec in specs.items()}
+        self._busy = {node for record in records.values() for node in record.in_progress}
+        for node, host in context.hosts.items():
             if host.report and any(job.running for job in host.report.jobs.values()):
                 self._busy.add(node)
 
@@ -117,33 +117,33 @@ class Dispatcher:
         spec, record = self._specs[name], self.records[name]
         if spec.suspend or record.failures:
             return
-        flight = Flight(spec.revision, now + 3 * spec.timeout + _SLACK)
-        for node in sorted(self._selected[name] - set(record.updated) - record.flights.keys()):
+        host_run = HostRun(spec.revision, now + 3 * spec.timeout + _SLACK)
+        for node in sorted(self._selected[name] - set(record.updated) - record.in_progress.keys()):
             if obstacle := self._obstacle(name, node):
                 self.held_back.setdefault(name, f"{node} waits: {obstacle}")
             else:
                 self._busy.add(node)
                 record = self.records[name] = replace(
-                    record, flights=record.flights | {node: flight}
+                    record, in_progress=record.in_progress | {node: host_run}
                 )
 
     def _obstacle(self, name: str, node: str) -> str | None:
-        around = self._around
-        if (report := around.hosts[node].report) is None:
+        context = self._context
+        if (report := context.hosts[node].report) is None:
             return "it is not connected"
-        if report.sight is None:
+        if report.liveness is None:
             return "it has not joined the mesh yet"
-        if Permission.HOST_DEPLOYMENTS not in around.hosts[node].member.permissions:
+        if Permission.HOST_DEPLOYMENTS not in context.hosts[node].member.permissions:
             return "its agent does not run with `--allow host-deployments`"
         if node in self._busy:
             return "another deployment is running there"
         for other, chosen in self._selected.items():
-            counts = other == name or (node in chosen and self.records[other].flights)
+            counts = other == name or (node in chosen and self.records[other].in_progress)
             if counts and len(self._busy & chosen) >= self._specs[other].max_unavailable:
                 return f"maxUnavailable of {other} is reached"
-        left = around.healthy_voters - self._busy - {node}
-        if node in around.voters and len(left) < majority(len(around.voters)):
-            return f"only {len(left)} of the quorum's {len(around.voters)} voters would be left"
+        left = context.healthy_voters - self._busy - {node}
+        if node in context.voters and len(left) < majority(len(context.voters)):
+            return f"only {len(left)} of the quorum's {len(context.voters)} voters would be left"
         return None
 
 
@@ -158,13 +158,13 @@ def _standing(
         return DeploymentPhase.PENDING, reconciling(
             "NoHosts", "the selector selects no member that has connected"
         )
-    if done == len(chosen) and not record.flights:
+    if done == len(chosen) and not record.in_progress:
         return DeploymentPhase.COMPLETE, ready("Complete", f"{done} hosts have this revision")
     if spec.suspend:
         return DeploymentPhase.SUSPENDED, unready("Suspended", "no further host is started")
-    if record.flights:
+    if record.in_progress:
         return DeploymentPhase.PROGRESSING, reconciling(
-            "Updating", f"in flight: {some(sorted(record.flights))}"
+            "Updating", f"in flight: {some(sorted(record.in_progress))}"
         )
     return DeploymentPhase.PROGRESSING, reconciling(
         "Waiting", held_back or "the cluster is suspended"
@@ -198,6 +198,6 @@ def describe_deployment(
         selected=len(chosen),
         updated=len(set(record.updated) & set(chosen)),
         failed=len(record.failures),
-        in_flight=tuple(sorted(record.flights)[:_LISTED_FLIGHTS]) or None,
+        in_flight=tuple(sorted(record.in_progress)[:_LISTED_FLIGHTS]) or None,
         failures=tuple(HostFailure(node=node, message=text) for node, text in failures) or None,
     )

@@ -15,7 +15,7 @@ from nodemesh.planning.core.records import Trial
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec
-from nodemesh.protocol.report import Sight
+from nodemesh.protocol.report import Liveness
 
 _LOOK_EVERY = timedelta(seconds=1)
 
@@ -51,8 +51,8 @@ def _choose(
     return tuple(sorted(sorted(fit, key=weight)[:count]))
 
 
-def _missed(sight: Sight, trial: Trial, hosts: Mapping[str, HostView]) -> list[str]:
-    return [peer for peer in sight.missing if peer in hosts and peer not in trial.excused]
+def _missed(liveness: Liveness, trial: Trial, hosts: Mapping[str, HostView]) -> list[str]:
+    return [peer for peer in liveness.missing if peer in hosts and peer not in trial.excused]
 
 
 def _failure(
@@ -63,16 +63,18 @@ def _failure(
     report = hosts[name].report
     if not over:
         return None
-    if report is None or report.sight is None:
+    if report is None or report.liveness is None:
         return "it lost contact with the gateway" if hosts[name].offline_since else None
-    lost = [peer for peer in _missed(report.sight, trial, hosts) if hosts[peer].report]
+    lost = [peer for peer in _missed(report.liveness, trial, hosts) if hosts[peer].report]
     return f"it cannot see {some(lost)}" if lost else None
 
 
 def _has_passed(name: str, trial: Trial, hosts: Mapping[str, HostView]) -> bool:
     """A peer that it misses must be known to be offline, and not merely be reconnecting."""
-    sight = report.sight if (report := hosts[name].report) else None
-    return sight is not None and all(hosts[p].offline_since for p in _missed(sight, trial, hosts))
+    liveness = report.liveness if (report := hosts[name].report) else None
+    return liveness is not None and all(
+        hosts[p].offline_since for p in _missed(liveness, trial, hosts)
+    )
 
 
 def _can_go_on(trial: Trial, hosts: Mapping[str, HostView]) -> bool:
@@ -99,8 +101,10 @@ def stage(
     held = new.but(network=network, firewall=proved.firewall)
     if trial is None or trial.digest != digest or not (trial.failure or _can_go_on(trial, hosts)):
         canaries = _choose(hosts, statuses, new.rollout.canaries)
-        sights = (report.sight for name in canaries if (report := hosts[name].report))
-        excused = tuple(sorted({peer for sight in sights if sight for peer in sight.missing}))
+        reported = (report.liveness for name in canaries if (report := hosts[name].report))
+        excused = tuple(
+            sorted({peer for liveness in reported if liveness for peer in liveness.missing})
+        )
         trial = Trial(digest, canaries, revision + 1, excused)
     elif not trial.failure:
         over = trial.since is not None and trial.since + new.rollout.soak <= now

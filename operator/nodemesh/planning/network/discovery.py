@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from nodemesh.errors import some
-from nodemesh.protocol.report import GOSSIP_PROTOCOL, GossipState, Sight
+from nodemesh.protocol.report import GOSSIP_PROTOCOL, GossipState, Liveness
 
 
 def converged(protocol: int, state: GossipState, seen: int | None, expected: int) -> bool:
@@ -12,22 +12,24 @@ def converged(protocol: int, state: GossipState, seen: int | None, expected: int
     return state == "converged" if seen is None else seen >= expected
 
 
-def doubts(sight: Sight | None, sight_of: Callable[[str], Sight | None]) -> list[str]:
+def doubts(liveness: Liveness | None, liveness_of: Callable[[str], Liveness | None]) -> list[str]:
     """What keeps a node from converging: the peers that it misses, or else its own gossip.
 
     `sight_of` gives None for a peer that is unreachable or has not applied the network.
     """
-    if sight is None:
+    if liveness is None:
         return [""]
     # A peer that sees nobody is the one at fault, unless this node sees nobody either.
     absent = [
         name
-        for name in sight.missing
-        if (theirs := sight_of(name)) and not (sight.alive and theirs.alive == 0)
+        for name in liveness.missing
+        if (theirs := liveness_of(name)) and not (liveness.alive and theirs.alive == 0)
     ]
-    if converged(sight.protocol, sight.state, sight.alive, (sight.alive or 0) + len(absent)):
+    if converged(
+        liveness.protocol, liveness.state, liveness.alive, (liveness.alive or 0) + len(absent)
+    ):
         return []
-    return absent if absent and sight.state != "inactive" else [""]
+    return absent if absent and liveness.state != "inactive" else [""]
 
 
 def complaint(missed: list[str], port: int) -> str:

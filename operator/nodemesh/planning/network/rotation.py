@@ -30,7 +30,11 @@ def rotate(
         elif request in (None, member.rotation_request) and not (due and due <= now):
             deadlines += [due] if due else []
         # An interface has one key, so a live peer that cannot be told would be cut off.
-        elif report.sight and unheard <= set(report.sight.missing) and report.keys[1] not in held:
+        elif (
+            report.liveness
+            and unheard <= set(report.liveness.missing)
+            and report.keys[1] not in held
+        ):
             result[name] = replace(
                 member, public_key=report.keys[1], key_since=now, rotation_request=request
             )

@@ -255,7 +255,7 @@ def _quorum_steps(before: Plan, hosts: Mapping[str, HostView], limit: int) -> It
     )
     for _ in range(_QUORUM_STEPS):
         members = [
-            quorum_steps.Member(
+            quorum_steps.RaftMember(
                 n, n, learns, n in healthy, n in wanted, True, founder=n in founders
             )
             for n, learns in seats.items()

@@ -9,7 +9,7 @@ from nodemesh.errors import one_line, some
 from nodemesh.planning.core.records import QuorumRecord
 from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.quorum.record import Hosts, is_candidate
-from nodemesh.planning.quorum.steps import Member, Step, Wait, next_step
+from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
 from nodemesh.planning.quorum.upgrade import next_upgrade
 from nodemesh.planning.status.conditions import Finding
 from nodemesh.protocol.quorum import Change, Engine, MemberState, Peer, RaftView
@@ -88,7 +88,7 @@ class _Judge:
         self.watch = Watch({}, {name: end for name, end in watch.resting.items() if end > now})
         self.deadlines = list(self.watch.resting.values())
 
-    def member(self, peer: Peer, busy: Set[str]) -> Member:
+    def member(self, peer: Peer, busy: Set[str]) -> RaftMember:
         name = self._names.get(peer.id, peer.id)
         host, state = self._hosts.get(name), _state(self._hosts, name)
         wiped = peer.started and not peer.healthy and state is not None and state.data is None
@@ -105,7 +105,7 @@ class _Judge:
             self.deadlines += [] if overdue else [since + patience]
             if overdue and peer.learner:
                 self.watch.resting[name] = self._now + patience
-        return Member(
+        return RaftMember(
             id=peer.id,
             name=name,
             learner=peer.learner,
@@ -120,19 +120,19 @@ class _Judge:
     def spares(self, leader: str, busy: Set[str]) -> list[str]:
         founders, report = self._record.founders, self._hosts[leader].report
         # A dead host's connection to the gateway lingers for longer than gossip believes in it.
-        busy = {*busy, *(report.sight.missing if report and report.sight else ())}
+        busy = {*busy, *(report.liveness.missing if report and report.liveness else ())}
         ready = (
             name
             for name, host in self._hosts.items()
             if is_candidate(host) and not host.member.traits.maintenance
-            if host.report and host.report.sight
+            if host.report and host.report.liveness
             if not (name in self._record.seats or name in self.watch.resting or name in busy)
         )
         return sorted(ready, key=lambda name: (name not in founders, name))
 
 
 def _standing(
-    decision: Step | Wait | None, members: list[Member], hosts: Hosts, resting: Set[str]
+    decision: Step | Wait | None, members: list[RaftMember], hosts: Hosts, resting: Set[str]
 ) -> Finding:
     ailing = {member.name for member in members if member.learner or not member.healthy}
     if isinstance(decision, Step):
@@ -152,7 +152,7 @@ def _standing(
 
 
 def _upgrade(
-    voters: list[Member], leader: str, engines: dict[str, Engine]
+    voters: list[RaftMember], leader: str, engines: dict[str, Engine]
 ) -> tuple[Step | Wait | None, list[Finding]]:
     """An upgrade that cannot begin is a warning: the quorum itself is as healthy as before."""
     for name, engine in engines.items():

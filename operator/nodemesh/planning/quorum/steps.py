@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
-class Member:
+class RaftMember:
     id: str
     name: str  # Its node's, or its ID if no node has its address.
     learner: bool
@@ -32,7 +32,9 @@ def majority(voters: int) -> int:
     return voters // 2 + 1
 
 
-def _departing(voters: list[Member], leader: str, max_voters: int, *, spare: bool) -> list[Member]:
+def _departing(
+    voters: list[RaftMember], leader: str, max_voters: int, *, spare: bool
+) -> list[RaftMember]:
     """The voters that should go, the dead first."""
     keep = sorted(
         (m for m in voters if m.wanted and not (m.overdue and spare)),
@@ -42,7 +44,9 @@ def _departing(voters: list[Member], leader: str, max_voters: int, *, spare: boo
     return sorted(going, key=lambda m: (m.healthy, m.id == leader, m.name))
 
 
-def _removal(member: Member, voters: list[Member], going: list[Member], leader: str) -> Step | Wait:
+def _removal(
+    member: RaftMember, voters: list[RaftMember], going: list[RaftMember], leader: str
+) -> Step | Wait:
     heirs = [other for other in voters if other.healthy and other != member]
     if len(heirs) < majority(len(voters) - 1):
         return Wait(
@@ -56,7 +60,7 @@ def _removal(member: Member, voters: list[Member], going: list[Member], leader: 
     return Step("transfer", heir.name, heir.id)
 
 
-def _for_learner(learner: Member, room: bool) -> Step | Wait:
+def _for_learner(learner: RaftMember, room: bool) -> Step | Wait:
     if not learner.wanted or learner.overdue or not room:
         return Step("remove", learner.name, learner.id)
     if learner.healthy and learner.caught_up:
@@ -65,7 +69,7 @@ def _for_learner(learner: Member, room: bool) -> Step | Wait:
 
 
 def next_step(
-    members: Sequence[Member], leader: str, spares: Sequence[str], max_voters: int
+    members: Sequence[RaftMember], leader: str, spares: Sequence[str], max_voters: int
 ) -> Step | Wait | None:
     """`spares` are the nodes that could join now, the best first. None means all is in place."""
     voters = [member for member in members if not member.learner]

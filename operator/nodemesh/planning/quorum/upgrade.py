@@ -7,7 +7,7 @@ two series run side by side, and lets the first hosts to get a new agent go back
 from collections.abc import Mapping, Sequence
 
 from nodemesh.errors import some
-from nodemesh.planning.quorum.steps import Member, Step, Wait
+from nodemesh.planning.quorum.steps import RaftMember, Step, Wait
 from nodemesh.protocol.quorum import Engine, release_series, version_numbers
 
 WAITING = "UpgradeWaiting"
@@ -17,7 +17,7 @@ def _newest(engine: Engine) -> str:
     return max(engine.running or "0.0.0", engine.installed or "0.0.0", key=version_numbers)
 
 
-def _obstacle(member: Member, engine: Engine | None, target: str, *, new_series: bool) -> str:
+def _obstacle(member: RaftMember, engine: Engine | None, target: str, *, new_series: bool) -> str:
     if not member.healthy:
         return f"{member.name} is down or being updated"
     if engine is None or engine.running is None:
@@ -28,7 +28,7 @@ def _obstacle(member: Member, engine: Engine | None, target: str, *, new_series:
 
 
 def next_upgrade(
-    voters: Sequence[Member], leader: str, engines: Mapping[str, Engine]
+    voters: Sequence[RaftMember], leader: str, engines: Mapping[str, Engine]
 ) -> Step | Wait | None:
     """For a quorum with no change of membership due. `engines` are by node."""
     running = {name: engine.running for name, engine in engines.items() if engine.running}

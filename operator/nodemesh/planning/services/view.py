@@ -51,9 +51,9 @@ def _instance(placed: Placed, spec: NodeServiceSpec) -> wire.Instance:
     return wire.Instance(placed.node, placed.address, ports, spec.http_port, placed.retiring)
 
 
-def _duty(
+def _workload(
     name: str, spec: NodeServiceSpec, secrets: Secrets, strategy: Strategy | None
-) -> wire.Duty:
+) -> wire.Workload:
     health, program = spec.health_check, exposed.program(spec, secrets)
     check = wire.Check(
         interval=health.interval.total_seconds(),
@@ -64,7 +64,7 @@ def _duty(
     )
     runnable = None if isinstance(program, Problem) else program
     drain_time = spec.drain_time.total_seconds()
-    return wire.Duty(name, check, runnable, strategy.value if strategy else None, drain_time)
+    return wire.Workload(name, check, runnable, strategy.value if strategy else None, drain_time)
 
 
 def _policy(name: str, cluster: NodeClusterSpec) -> wire.Policy | None:
@@ -95,15 +95,15 @@ class _Planner:
             self.plan.problems[name] = problem
         if broken := references.as_problem(references.to_groups(spec, self._cluster)):
             self.plan.problems.setdefault(name, broken)
-        duties = {
-            version: _duty(name, old, self._secrets, spec.strategy)
+        workloads = {
+            version: _workload(name, old, self._secrets, spec.strategy)
             for version, old in specs.items()
         }
         user = wire.service_user(name)
         hosts, uris = (self._names.service(name),), (self._names.service_identity(name),)
         for key, placed in instances.items():
             private = self.plan.private[placed.node]
-            private.duties[key] = duties[placed.version]
+            private.workloads[key] = workloads[placed.version]
             private.certificates[user] = Subject(WORKLOAD_AUTHORITY, name, user, hosts, uris)
         site = self._site(name, spec)
         if site and policy:

@@ -4,10 +4,9 @@ import asyncio
 import logging
 import shutil
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.deployments.job import DAEMON_PREFIX, FORMAT_VERSION, Ledger, Run
-from nodemesh.agent.linux import daemons
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.files import write_atomically
 from nodemesh.protocol import codec, steps
@@ -21,17 +20,17 @@ log = logging.getLogger(__name__)
 
 class Deployments(Subsystem):
     name = steps.DEPLOYMENTS
-    precious = True
+    holds_user_data = True
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
-        self._folder = around.folder / "deployments"
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._folder = context.folder / "deployments"
         self._ledgers: dict[str, Ledger] = {}  # The most recent last.
         self._task: asyncio.Task[None] | None = None
         self._draining = False
         for path in sorted(self._folder.glob("*.json"), key=lambda file: file.stat().st_mtime):
             loss = "that deployment may run again"
-            if ledger := stored.salvage(path, Ledger, FORMAT_VERSION, loss):
+            if ledger := versioned_files.salvage(path, Ledger, FORMAT_VERSION, loss):
                 self._ledgers[path.stem] = ledger
         self._post()
 
@@ -48,7 +47,7 @@ class Deployments(Subsystem):
         """A job that broke the mesh and then rebooted the host must still be rolled back."""
         unfinished = next((entry for entry in self._ledgers.values() if entry.job.running), None)
         if unfinished and self._allowed and (self._task is None or self._task.done()):
-            self._task = self._around.tasks.create_task(self._finish(Run(unfinished, self._save)))
+            self._task = self._context.tasks.create_task(self._finish(Run(unfinished, self._save)))
 
     async def drain(self) -> None:
         """A job goes on after the boot. A health check now would judge a host that is stopping."""
@@ -85,11 +84,11 @@ class Deployments(Subsystem):
         )
         self._task = asyncio.current_task()
         await run.begin()
-        self._task = self._around.tasks.create_task(self._finish(run))
+        self._task = self._context.tasks.create_task(self._finish(run))
 
     @property
     def _allowed(self) -> bool:
-        return Permission.HOST_DEPLOYMENTS in self._around.allowed
+        return Permission.HOST_DEPLOYMENTS in self._context.allowed
 
     async def _finish(self, run: Run) -> None:
         try:
@@ -109,4 +108,4 @@ class Deployments(Subsystem):
 
     def _post(self) -> None:
         recent = list(self._ledgers.items())[-MAX_JOBS:]
-        self._around.bulletin.post(jobs={name: ledger.job for name, ledger in recent})
+        self._context.reporter.post(jobs={name: ledger.job for name, ledger in recent})

@@ -57,7 +57,7 @@ def health_tag(states: Mapping[str, InstanceState]) -> str:
     return "".join(sorted(_mark(k, retiring=s.retiring) for k, s in states.items() if s.ready))
 
 
-class Member(msgspec.Struct, frozen=True, rename="pascal"):
+class GossipMember(msgspec.Struct, frozen=True, rename="pascal"):
     name: str
     status: str
     tags: dict[str, str] | None = None
@@ -85,7 +85,7 @@ class _Header(msgspec.Struct, rename="pascal"):
 
 
 class _Members(msgspec.Struct, rename="pascal"):
-    members: list[Member]
+    members: list[GossipMember]
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Client:
         except (OSError, msgspec.DecodeError) as error:
             raise HostError(f"Serf does not answer: {str(error) or 'timed out'}") from None
 
-    async def members(self) -> dict[str, Member]:
+    async def members(self) -> dict[str, GossipMember]:
         listed = msgspec.msgpack.decode(await self._call("members", answers=True), type=_Members)
         return {member.name: member for member in listed.members}
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.discovery import serf
 from nodemesh.agent.linux import daemons, ports, versions
 from nodemesh.agent.linux.daemons import Daemon
@@ -12,7 +12,7 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.listeners import Port
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import GOSSIP_PORT, Assignment
-from nodemesh.protocol.report import GOSSIP_PROTOCOL, MAX_MISSING, InstanceState, Report, Sight
+from nodemesh.protocol.report import GOSSIP_PROTOCOL, MAX_MISSING, InstanceState, Liveness, Report
 
 _USER = "gossip"
 _QUICKEST, _SLOWEST = 0.1, 20
@@ -27,7 +27,7 @@ def _connect(wanted: Assignment) -> contextlib.AbstractAsyncContextManager[serf.
     return serf.Client.connect(serf.rpc_key(wanted.mesh.gossip_key))
 
 
-async def _members(wanted: Assignment) -> dict[str, serf.Member]:
+async def _members(wanted: Assignment) -> dict[str, serf.GossipMember]:
     async with _connect(wanted) as client:
         return await client.members()
 
@@ -35,15 +35,15 @@ async def _members(wanted: Assignment) -> dict[str, serf.Member]:
 class Discovery(Subsystem):
     name = steps.DISCOVERY
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
-        self._daemon = Daemon("serf", around.bell.set)
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._daemon = Daemon("serf", context.repair_requested.set)
         self._wanted: Assignment | None = None
         self._task: asyncio.Task[None] | None = None
-        self._stirred = asyncio.Event()
+        self._wake = asyncio.Event()
         self._looking = asyncio.Lock()
-        around.links.on_change = self._stirred.set
-        self._errands: set[str] = set()
+        context.links.on_change = self._wake.set
+        self._requests: set[str] = set()
 
     async def observe(self, wanted: Assignment) -> Observation:
         if not self._daemon.runs(daemons.stamp_of(_configuration(wanted))):
@@ -58,25 +58,25 @@ class Discovery(Subsystem):
         settings = _configuration(wanted)
         command = [*daemons.unprivileged(_USER), await versions.locate("serf"), *serf.ARGUMENTS]
         await self._daemon.stop()
-        await self._around.ports.require_free(
+        await self._context.ports.require_free(
             *ports.tcp_and_udp(GOSSIP_PORT, wanted.me.address),
             Port("tcp", serf.RPC_PORT, serf.RPC_ADDRESS),
         )
         await self._daemon.start(command, daemons.stamp_of(settings), settings)
         await self._daemon.until(lambda: _members(wanted))
-        self._stirred.set()
+        self._wake.set()
 
     async def attend(self, wanted: Assignment) -> None:
         before, self._wanted = self._wanted, wanted
         if before is None or before.mesh.members != wanted.mesh.members:
             await self._look()
-            self._stirred.set()
-        self._task = self._task or self._around.tasks.create_task(self._run())
+            self._wake.set()
+        self._task = self._task or self._context.tasks.create_task(self._run())
 
     async def remove(self) -> str:
         await end(self._task)
         self._task = self._wanted = None
-        self._around.bulletin.post(sight=None)
+        self._context.reporter.post(liveness=None)
         await self._daemon.remove()
         return "Serf has stopped"
 
@@ -87,19 +87,19 @@ class Discovery(Subsystem):
             pause = _QUICKEST
             while True:
                 try:
-                    await asyncio.wait_for(self._stirred.wait(), pause)
+                    await asyncio.wait_for(self._wake.wait(), pause)
                     await asyncio.sleep(_QUICKEST / 2)
                     pause = _QUICKEST
                 except TimeoutError:
                     pause = min(_SLOWEST, pause * 1.5)
-                self._stirred.clear()
+                self._wake.clear()
                 strangers, strays = await self._look()
                 for name in random.sample(strangers, min(len(strangers), _JOINS_AT_ONCE)):
                     tasks.create_task(self._errand(name, join=True))
                 for name in strays:
                     tasks.create_task(self._errand(name, join=False))
-                sight = self._around.bulletin.report.sight
-                if sight and sight.state == "converged":
+                liveness = self._context.reporter.report.liveness
+                if liveness and liveness.state == "converged":
                     pause = _SLOWEST
 
     async def _follow_gossip(self) -> None:
@@ -107,63 +107,63 @@ class Discovery(Subsystem):
             with contextlib.suppress(HostError):
                 async with _connect(self._wanted) as client:
                     async for _ in client.changes():
-                        self._stirred.set()
-            self._stirred.set()
+                        self._wake.set()
+            self._wake.set()
             await asyncio.sleep(1)
 
     async def _announce_health(self) -> None:
-        bulletin, known = self._around.bulletin, self._around.bulletin.report.instances
+        reporter, known = self._context.reporter, self._context.reporter.report.instances
 
         def differs(report: Report) -> bool:
             return report.instances != known
 
         while True:
-            await bulletin.until(differs)
-            known = bulletin.report.instances
-            self._stirred.set()
+            await reporter.until(differs)
+            known = reporter.report.instances
+            self._wake.set()
 
     async def _errand(self, name: str, *, join: bool) -> None:
         wanted = self._wanted
-        if wanted is None or name in self._errands or (join and name not in wanted.peers):
+        if wanted is None or name in self._requests or (join and name not in wanted.peers):
             return
-        self._errands.add(name)
+        self._requests.add(name)
         with contextlib.suppress(HostError):
             async with _connect(wanted) as client:
                 await (client.join(wanted.peers[name].address) if join else client.expel(name))
-        self._errands.discard(name)
+        self._requests.discard(name)
 
     async def _look(self) -> tuple[list[str], list[str]]:
         """Post what is seen. Return the peers to join, and the dead members to expel."""
         async with self._looking:
-            wanted, bulletin = self._wanted, self._around.bulletin
+            wanted, reporter = self._wanted, self._context.reporter
             if wanted is None:
                 return [], []
             try:
                 members = await self._exchange(wanted)
             except HostError:
-                bulletin.post(sight=Sight(GOSSIP_PROTOCOL, "inactive", 0))
+                reporter.post(liveness=Liveness(GOSSIP_PROTOCOL, "inactive", 0))
                 return [], []
         known = {serf.member_name(name, peer.address): name for name, peer in wanted.peers.items()}
         alive = {known[name] for name, member in members.items() if member.alive and name in known}
         # Gossip goes round a broken pair, so each link must also work by itself.
-        linked = wanted.peers.keys() & self._around.links.working
+        linked = wanted.peers.keys() & self._context.links.working
         missing = sorted(wanted.peers.keys() - (alive & linked))
         seen = len(wanted.peers) - len(missing)
-        sight = Sight(
+        liveness = Liveness(
             GOSSIP_PROTOCOL,
             "joining" if missing else "converged",
             seen,
             tuple(missing[:MAX_MISSING]),
         )
-        bulletin.post(sight=sight)
+        reporter.post(liveness=liveness)
         # A live stranger is a newcomer of whom this node has not heard yet.
         strays = [name for name, m in members.items() if name not in known and m.status == "failed"]
         return sorted(linked - alive), strays
 
-    async def _exchange(self, wanted: Assignment) -> dict[str, serf.Member]:
+    async def _exchange(self, wanted: Assignment) -> dict[str, serf.GossipMember]:
         if not self._daemon.running:  # Whatever answers on its port is another program.
             raise HostError("Serf is not running")
-        states = self._around.bulletin.report.instances
+        states = self._context.reporter.report.instances
         async with _connect(wanted) as client:
             members = await client.members()
             me = members.get(serf.member_name(wanted.node, wanted.me.address))

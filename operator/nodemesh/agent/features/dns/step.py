@@ -7,7 +7,7 @@ import socket
 import sys
 
 from nodemesh import __version__
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.features.dns import resolved
 from nodemesh.agent.linux import daemons, ports
 from nodemesh.agent.linux.daemons import Daemon
@@ -57,10 +57,10 @@ async def _listening(wanted: Assignment, port: int = DNS_PORT) -> None:
 class Names(Subsystem):
     name = steps.DNS
 
-    def __init__(self, around: Surroundings) -> None:
-        self._daemon = Daemon("nameserver", around.bell.set)
+    def __init__(self, context: AgentContext) -> None:
+        self._daemon = Daemon("nameserver", context.repair_requested.set)
         self._predecessor: Daemon | None = None
-        self._ports = around.ports
+        self._ports = context.ports
 
     async def prepare(self, wanted: Assignment) -> None:
         """A server of release 0.1 has port 53 itself, and answers until the firewall is replaced.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.features.firewall import firewalld, foreign_tables
 from nodemesh.agent.features.firewall.foreign_rules import MARK, Flow, Table, fates
 from nodemesh.agent.features.services.sandbox import CABLES
@@ -128,8 +128,8 @@ def _edits(tables: Sequence[Table], flows: Sequence[Flow]) -> Iterator[_Edit]:
 class ForeignFirewalls(Subsystem):
     name = steps.FOREIGN_FIREWALLS
 
-    def __init__(self, around: Surroundings) -> None:
-        self._may_edit = Permission.HOST_FIREWALL in around.allowed
+    def __init__(self, context: AgentContext) -> None:
+        self._may_edit = Permission.HOST_FIREWALL in context.allowed
 
     async def observe(self, wanted: Assignment) -> Observation:
         tables, flows = await foreign_tables.read(), needs(wanted)

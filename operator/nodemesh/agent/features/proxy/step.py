@@ -10,7 +10,7 @@ from ipaddress import IPv4Address
 import aiohttp
 import msgspec
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.features.firewall import step as firewall
 from nodemesh.agent.features.proxy import caddy_config
 from nodemesh.agent.features.proxy.caddy_config import Json
@@ -51,13 +51,13 @@ def _listeners(config: Json) -> dict[int, str]:
 class _Caddy(Subsystem):
     remedy = ports.MOVE_IT
 
-    def __init__(self, around: Surroundings) -> None:
-        self._state = around.folder
-        self._engines = around.engines
-        self._ports = around.ports
-        self._daemon = Daemon(self.name, around.bell.set)
+    def __init__(self, context: AgentContext) -> None:
+        self._state = context.folder
+        self._engines = context.engines
+        self._ports = context.ports
+        self._daemon = Daemon(self.name, context.repair_requested.set)
         self._home = daemons.RUN_FOLDER / self.name
-        self._storage = around.folder / self.name
+        self._storage = context.folder / self.name
         self._base = {
             "admin": {"listen": f"unix/{self._home}/admin.sock", "config": {"persist": False}},
             "logging": {"logs": {"default": {"level": "WARN"}}},

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from nodemesh.agent.linux import daemons
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
@@ -41,7 +40,7 @@ class Disk:
     @property
     def label(self) -> Data | None:
         with contextlib.suppress(codec.MalformedError):
-            if found := stored.read(self._label, _Label, FORMAT_VERSION):
+            if found := versioned_files.read(self._label, _Label, FORMAT_VERSION):
                 return found.data
         return None
 

@@ -5,9 +5,9 @@ import contextlib
 
 from msgspec.structs import replace
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.quorum.data import Disk
-from nodemesh.agent.features.quorum.supervisor import Member
+from nodemesh.agent.features.quorum.supervisor import EtcdSupervisor
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
@@ -21,16 +21,16 @@ _SNAPSHOT_TIMEOUT = 24
 
 class Quorum(Subsystem):
     name = steps.QUORUM
-    precious = True
+    holds_user_data = True
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
-        self._disk = Disk(around.folder)
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._disk = Disk(context.folder)
         self._daemon = Daemon("etcd", lambda: None)
-        self._member: Member | None = None
+        self._member: EtcdSupervisor | None = None
         self._task: asyncio.Task[None] | None = None
         if data := self._disk.data:
-            around.bulletin.post(quorum=MemberState(data))
+            context.reporter.post(quorum=MemberState(data))
 
     def _superseded(self, wanted: Assignment) -> bool:
         """Whether the data here is of a member, or a whole quorum, that has been replaced."""
@@ -60,7 +60,7 @@ class Quorum(Subsystem):
         if wanted.mesh.private.seat is None:
             await self._stop()
         else:
-            await self._around.engines.provide("etcd")
+            await self._context.engines.provide("etcd")
             programs.locate("etcd")
             programs.locate("etcdctl")
 
@@ -68,12 +68,12 @@ class Quorum(Subsystem):
         if wanted.mesh.private.seat is None:
             await self._stop()
             data = self._disk.data
-            self._around.bulletin.post(quorum=MemberState(data) if data else None)
+            self._context.reporter.post(quorum=MemberState(data) if data else None)
         elif self._member:
             self._member.follow(wanted)
         else:
-            self._member = Member(self._around, self._disk, self._daemon, wanted)
-            self._task = self._around.tasks.create_task(self._member.run())
+            self._member = EtcdSupervisor(self._context, self._disk, self._daemon, wanted)
+            self._task = self._context.tasks.create_task(self._member.run())
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._member.looked.wait(), _FIRST_LOOK)
 
@@ -81,7 +81,7 @@ class Quorum(Subsystem):
         await self._stop()
         self._disk.drop_transfers()
         place = self._disk.set_aside()
-        self._around.bulletin.post(quorum=None)
+        self._context.reporter.post(quorum=None)
         return f"etcd's data is set aside in {place}" if place else "no etcd runs"
 
     async def change(self, change: Change, expected: RaftView) -> None:
@@ -118,7 +118,7 @@ class Quorum(Subsystem):
             file.truncate(given.offset)
             file.write(given.data)
 
-    def _seated(self) -> Member:
+    def _seated(self) -> EtcdSupervisor:
         if self._member is None:
             raise HostError("this node is no member of the quorum")
         return self._member

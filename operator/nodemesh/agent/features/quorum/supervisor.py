@@ -8,7 +8,7 @@ import time
 import aiohttp
 from msgspec.structs import replace
 
-from nodemesh.agent.core.subsystem import Surroundings
+from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.features.quorum import etcd_programs
 from nodemesh.agent.features.quorum.data import Disk
 from nodemesh.agent.features.quorum.etcd import Etcd, Observer, Raft
@@ -42,22 +42,22 @@ _PANICS_BEFORE_MOVING = 3
 _BETWEEN_FETCHES = 60
 
 
-class Member:
+class EtcdSupervisor:
     def __init__(
-        self, around: Surroundings, disk: Disk, daemon: Daemon, wanted: Assignment
+        self, context: AgentContext, disk: Disk, daemon: Daemon, wanted: Assignment
     ) -> None:
         self.wanted = wanted
-        self.etcd = Etcd(around.folder, wanted.me.address)
+        self.etcd = Etcd(context.folder, wanted.me.address)
         self.looked = asyncio.Event()
-        self._bulletin, self._disk, self._daemon = around.bulletin, disk, daemon
-        self._ports, self._engines = around.ports, around.engines
+        self._reporter, self._disk, self._daemon = context.reporter, disk, daemon
+        self._ports, self._engines = context.ports, context.engines
         self._proved: object = None
         self._message = ""
         self._panics = 0  # Since it last saw a leader.
         self._next_start, self._backoff = 0.0, 0.25
         self._started = False  # Since it was last found to have stopped.
         self._looking = asyncio.Lock()
-        self._stirred = asyncio.Event()
+        self._wake = asyncio.Event()
         self._observer: Observer | None = None
         self._programs = Programs()
         self._running: str | None = None  # The version of the process.
@@ -66,13 +66,13 @@ class Member:
 
     def follow(self, wanted: Assignment) -> None:
         if wanted.mesh.private != self.wanted.mesh.private:
-            self._stirred.set()
+            self._wake.set()
         self.wanted = wanted
 
     async def change(self, change: Change) -> None:
         await self.etcd.change(change)
         await self.look()
-        self._stirred.set()
+        self._wake.set()
 
     async def upgrade(self) -> None:
         """Stop etcd so that it starts again with the newer program, also after a reboot."""
@@ -89,10 +89,10 @@ class Member:
             await check_others(self._observing(), self.etcd.address)
             self._disk.note_version(program.version)
             self._upgrading = True
-            self._bulletin.post(quorum=MemberState(self._disk.data, engine=await self._engine()))
+            self._reporter.post(quorum=MemberState(self._disk.data, engine=await self._engine()))
             await self._daemon.stop()
             self._started, self._next_start = False, 0
-        self._stirred.set()
+        self._wake.set()
 
     async def run(self) -> None:
         try:
@@ -117,12 +117,12 @@ class Member:
                 with contextlib.suppress(OSError):
                     self._observer = Observer(self.etcd, http)
                 while True:
-                    self._stirred.clear()
+                    self._wake.clear()
                     view = await self.look()
                     settled = view and all(p.started and not p.learner for p in view.peers)
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_CALM if settled else _RESTLESS):
-                            await self._stirred.wait()
+                            await self._wake.wait()
                     if self._observer is None or self.etcd.certificate_times() != issued:
                         break
                 await self._looking.acquire()
@@ -144,7 +144,7 @@ class Member:
             progress = f"{commit}-{self._disk.size()}" if seat and seat.learner and data else None
             self._upgrading = self._upgrading and view is None
             engine = await self._engine()
-            self._bulletin.post(quorum=MemberState(data, view, progress, self._message, engine))
+            self._reporter.post(quorum=MemberState(data, view, progress, self._message, engine))
             self.looked.set()
             return view
 

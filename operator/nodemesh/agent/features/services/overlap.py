@@ -18,7 +18,7 @@ from nodemesh.agent.features.services import open_files
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.errors import one_line
 from nodemesh.protocol.report import InstanceState
-from nodemesh.protocol.services import Duty, service_user, user_id
+from nodemesh.protocol.services import Workload, service_user, user_id
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Instance(Protocol):
     guard: "Guard"
 
     @property
-    def duty(self) -> Duty: ...
+    def workload(self) -> Workload: ...
 
     @property
     def state(self) -> InstanceState: ...
@@ -51,18 +51,18 @@ def _age(instance: Instance) -> float:
     return procfs.age(instance.daemon.pid) if instance.daemon.pid else 0
 
 
-def _command(duty: Duty) -> tuple[str, ...] | None:
-    return duty.program.command if duty.program else None
+def _command(workload: Workload) -> tuple[str, ...] | None:
+    return workload.program.command if workload.program else None
 
 
-def _named(duty: Duty) -> list[Path]:
-    program = duty.program
+def _named(workload: Workload) -> list[Path]:
+    program = workload.program
     return open_files.named_paths(
         [*program.command, *program.environment.values()] if program else []
     )
 
 
-def _would_use(mine: Duty, theirs: Duty, paths: list[str]) -> str | None:
+def _would_use(mine: Workload, theirs: Workload, paths: list[str]) -> str | None:
     """One of another service's paths that this one is likely to open too, and could write to."""
     user, my_places, their_places = (
         user_id(service_user(mine.service)),
@@ -90,15 +90,17 @@ class Guard:
         self.data = ""  # The first path in which it was seen to keep data. It is never forgotten.
         self.sibling_started = asyncio.Event()
         self._me, self._everyone, self._changed = me, everyone, changed
-        self._user = user_id(service_user(me.duty.service))
+        self._user = user_id(service_user(me.workload.service))
         self._rename_deadline: float | None = None
 
     async def look(self) -> list[str]:
         """The paths in which it keeps data now."""
         if (leader := self._me.daemon.pid) is None:
             return []
-        duty = self._me.duty
-        paths = await _in_thread(lambda: open_files.data_paths(leader, self._user, _named(duty)))
+        workload = self._me.workload
+        paths = await _in_thread(
+            lambda: open_files.data_paths(leader, self._user, _named(workload))
+        )
         if paths and not self.data:
             self.data = one_line(paths[0], 200)
             self._changed()
@@ -106,7 +108,7 @@ class Guard:
 
     async def obstacle(self) -> str | None:
         """Why it may not start now. The caller must start it with no await in between."""
-        if self._me.duty.strategy == "RollingUpdate":
+        if self._me.workload.strategy == "RollingUpdate":
             return None
         if obstacle := await self._other_service():
             return obstacle
@@ -126,7 +128,7 @@ class Guard:
             self.sibling_started.clear()
             if not self.data:
                 await self.look()
-            siblings = self._siblings() if self._me.duty.strategy != "RollingUpdate" else []
+            siblings = self._siblings() if self._me.workload.strategy != "RollingUpdate" else []
             if self._me.daemon.running and any(map(self._gives_way_to, siblings)):
                 return
             with contextlib.suppress(TimeoutError):
@@ -137,15 +139,15 @@ class Guard:
         return [one for one in self._everyone() if one is not self._me and one.daemon.running]
 
     def _siblings(self) -> list[Instance]:
-        return [one for one in self._running() if one.duty.service == self._me.duty.service]
+        return [one for one in self._running() if one.workload.service == self._me.workload.service]
 
     def _waits_for(self, sibling: Instance) -> str | None:
         waiting = f"it waits for the instance {sibling.key}"
-        if self._me.duty.strategy == "Recreate" or self._me.state.retiring:
+        if self._me.workload.strategy == "Recreate" or self._me.state.retiring:
             return f"{waiting} to stop"
         if sibling.guard.data:
             return f"{waiting} to stop, which writes to {sibling.guard.data}"
-        needed = _OPENING_SECONDS_WITH_PORT if sibling.duty.check.port else _OPENING_SECONDS
+        needed = _OPENING_SECONDS_WITH_PORT if sibling.workload.check.port else _OPENING_SECONDS
         if not sibling.state.ready or _age(sibling) < needed:
             return f"{waiting}, which may not have opened its files yet"
         return None
@@ -159,15 +161,17 @@ class Guard:
 
     async def _other_service(self) -> str | None:
         """Another service whose data this one could write may be the same, under its old name."""
-        mine = self._me.duty
+        mine = self._me.workload
         for other in self._running():
-            alike = _command(other.duty) == _command(mine)
-            if other.duty.service == mine.service or not (alike or other.guard.data):
+            alike = _command(other.workload) == _command(mine)
+            if other.workload.service == mine.service or not (alike or other.guard.data):
                 continue
-            path = await _in_thread(partial(_would_use, mine, other.duty, await other.guard.look()))
+            path = await _in_thread(
+                partial(_would_use, mine, other.workload, await other.guard.look())
+            )
             if path and (alike or self._may_be_renamed()):
                 return (
-                    f"it waits for the service {other.duty.service} to stop, which writes to "
+                    f"it waits for the service {other.workload.service} to stop, which writes to "
                     f"{path}; if both are to use that, give this one `strategy: RollingUpdate`"
                 )
         return None

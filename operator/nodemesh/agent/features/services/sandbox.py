@@ -10,7 +10,7 @@ from nodemesh.agent.linux import daemons, links, programs
 from nodemesh.agent.linux.links import Route, Topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.services import Duty, Program, service_user
+from nodemesh.protocol.services import Program, Workload, service_user
 
 # Names both an instance's namespace and the host's end of its cable. "nm-" is NetworkManager's.
 PREFIX = "nmi-"
@@ -102,7 +102,7 @@ async def demolish(key: str, topology: Topology) -> None:
 
 
 def launch(
-    key: str, duty: Duty, program: Program, wanted: Assignment, identity: Path
+    key: str, workload: Workload, program: Program, wanted: Assignment, identity: Path
 ) -> tuple[list[str], bytes]:
     """Return a command line and its input. Nothing of the user's is seen by a root process."""
     mesh = wanted.mesh
@@ -113,7 +113,7 @@ def launch(
     environment = {
         "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
         "HOME": "/tmp",
-        "NODEMESH_SERVICE": duty.service,
+        "NODEMESH_SERVICE": workload.service,
         "NODEMESH_INSTANCE": key,
         "NODEMESH_NODE": wanted.node,
         "NODEMESH_ADDRESS": str(wanted.contained[key].address),
@@ -126,7 +126,7 @@ def launch(
         *(programs.locate("nsenter"), f"--net={_NAMESPACES / (PREFIX + key)}"),
         *(programs.locate("unshare"), "--mount", "--propagation=slave", "--ipc", "--pid"),
         *("--fork", "--kill-child", "--mount-proc", "/bin/sh", "-c", _CONFINE, "sh", str(identity)),
-        *daemons.unprivileged(service_user(duty.service)),
+        *daemons.unprivileged(service_user(workload.service)),
         *("/bin/sh", "-s"),
     ]
     return command, script.encode()

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.services import sandbox
-from nodemesh.agent.features.services.supervisor import DAEMON_PREFIX, Keeper
+from nodemesh.agent.features.services.supervisor import DAEMON_PREFIX, InstanceSupervisor
 from nodemesh.agent.linux import daemons, programs
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.links import Topology, read_topology
@@ -29,10 +29,10 @@ def _started() -> set[str]:
 class Instances(Subsystem):
     name = steps.INSTANCES
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
-        self._keepers: dict[str, tuple[Keeper, asyncio.Task[None]]] = {}
-        self._stopping: dict[str, Keeper] = {}
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._supervisors: dict[str, tuple[InstanceSupervisor, asyncio.Task[None]]] = {}
+        self._stopping: dict[str, InstanceSupervisor] = {}
 
     async def check(self, wanted: Assignment) -> None:
         for program in ("nsenter", "unshare", "setpriv", "mount") if wanted.contained else ():
@@ -61,23 +61,26 @@ class Instances(Subsystem):
                 await sandbox.build(key, wanted, topology)
 
     async def attend(self, wanted: Assignment) -> None:
-        for key in self._keepers.keys() - wanted.instances.keys():
-            await end(self._keepers.pop(key)[1])
-        allowed, new = Permission.SERVICES in self._around.allowed, []
+        for key in self._supervisors.keys() - wanted.instances.keys():
+            await end(self._supervisors.pop(key)[1])
+        allowed, new = Permission.SERVICES in self._context.allowed, []
         for key in wanted.instances:
-            if key not in self._keepers:
+            if key not in self._supervisors:
                 self._stopping.pop(key, None)  # It did not end, and its revision was undone.
-                keeper = Keeper(
+                supervisor = InstanceSupervisor(
                     key,
                     wanted,
-                    self._around.folder,
+                    self._context.folder,
                     self._post,
                     everyone=self._everyone,
                     allowed=allowed,
                 )
-                self._keepers[key] = (keeper, self._around.tasks.create_task(keeper.run()))
-                new.append(asyncio.ensure_future(keeper.judged.wait()))
-            self._keepers[key][0].wanted = wanted
+                self._supervisors[key] = (
+                    supervisor,
+                    self._context.tasks.create_task(supervisor.run()),
+                )
+                new.append(asyncio.ensure_future(supervisor.judged.wait()))
+            self._supervisors[key][0].wanted = wanted
         # So that an agent's restart does not make healthy instances look unready.
         for late in (await asyncio.wait(new, timeout=_FIRST_JUDGEMENT))[1] if new else ():
             late.cancel()
@@ -86,11 +89,11 @@ class Instances(Subsystem):
     async def drain(self) -> None:
         """The programs keep running, and systemd stops them once the agent has ended."""
         drain_times = []
-        for keeper, task in list(self._keepers.values()):
+        for supervisor, task in list(self._supervisors.values()):
             await end(task)
-            if keeper.state.ready:
-                drain_times.append(keeper.duty.drain_time)
-            keeper.dismiss("its host is shutting down")
+            if supervisor.state.ready:
+                drain_times.append(supervisor.workload.drain_time)
+            supervisor.dismiss("its host is shutting down")
         if drain_times:
             seconds = min(max(_SHORTEST_DRAIN, *drain_times), _LONGEST_DRAIN)
             log.info("the host is shutting down, so its instances drain for %g s", seconds)
@@ -99,7 +102,7 @@ class Instances(Subsystem):
     async def remove(self) -> str:
         topology = await read_topology()
         await self._dismiss(
-            sandbox.existing(topology) | _started() | self._keepers.keys(), topology
+            sandbox.existing(topology) | _started() | self._supervisors.keys(), topology
         )
         sandbox.forget_resolver()
         if remaining := sandbox.existing(await read_topology()):
@@ -109,21 +112,28 @@ class Instances(Subsystem):
     async def _dismiss(self, keys: set[str], topology: Topology) -> None:
         stopping = []
         for key in keys:
-            keeper, task = self._keepers.pop(key, (None, None))
+            supervisor, task = self._supervisors.pop(key, (None, None))
             await end(task)
-            if keeper:
-                self._stopping[key] = keeper
-                keeper.dismiss()
-            stopping.append(keeper.daemon if keeper else Daemon(DAEMON_PREFIX + key, lambda: None))
+            if supervisor:
+                self._stopping[key] = supervisor
+                supervisor.dismiss()
+            stopping.append(
+                supervisor.daemon if supervisor else Daemon(DAEMON_PREFIX + key, lambda: None)
+            )
         await asyncio.gather(*(daemon.remove(STOP_SECONDS) for daemon in stopping))
         self._stopping = {key: one for key, one in self._stopping.items() if key not in keys}
         self._post()
         for key in keys:
             await sandbox.demolish(key, topology)
 
-    def _everyone(self) -> list[Keeper]:
-        return [*self._stopping.values(), *(keeper for keeper, _ in self._keepers.values())]
+    def _everyone(self) -> list[InstanceSupervisor]:
+        return [
+            *self._stopping.values(),
+            *(supervisor for supervisor, _ in self._supervisors.values()),
+        ]
 
     def _post(self) -> None:
-        judged = (keeper for keeper in self._everyone() if keeper.judged.is_set())
-        self._around.bulletin.post(instances={keeper.key: keeper.state for keeper in judged})
+        judged = (supervisor for supervisor in self._everyone() if supervisor.judged.is_set())
+        self._context.reporter.post(
+            instances={supervisor.key: supervisor.state for supervisor in judged}
+        )

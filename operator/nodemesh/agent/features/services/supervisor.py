@@ -15,7 +15,7 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.report import InstanceState
-from nodemesh.protocol.services import STOP_SECONDS, Duty, service_user
+from nodemesh.protocol.services import STOP_SECONDS, Workload, service_user
 
 DAEMON_PREFIX = "instance-"
 _FIRST_BACKOFF, _LAST_BACKOFF = 1, 60
@@ -25,7 +25,7 @@ _FIRST_CHECK = 0.2
 _STARTING = "it is starting"
 
 
-class Keeper:
+class InstanceSupervisor:
     def __init__(
         self,
         key: str,
@@ -33,15 +33,15 @@ class Keeper:
         folder: Path,
         changed: Callable[[], None],
         *,
-        everyone: Callable[[], Iterable["Keeper"]],
+        everyone: Callable[[], Iterable["InstanceSupervisor"]],
         allowed: bool,
     ) -> None:
         self.wanted = wanted
         self.judged = asyncio.Event()
         self.key, self._folder, self._changed, self._allowed = key, folder, changed, allowed
-        self._stirred = asyncio.Event()
+        self._wake = asyncio.Event()
         self._ready, self._restarts, self._message = False, 0, _STARTING
-        self.daemon = Daemon(DAEMON_PREFIX + key, self._stirred.set)
+        self.daemon = Daemon(DAEMON_PREFIX + key, self._wake.set)
         self.guard = Guard(self, everyone, changed)
 
     @property
@@ -50,8 +50,8 @@ class Keeper:
         return InstanceState(self._ready, retiring, self._restarts, self._message, self.guard.data)
 
     @property
-    def duty(self) -> Duty:
-        return self.wanted.mesh.private.duties[self.key]
+    def workload(self) -> Workload:
+        return self.wanted.mesh.private.workloads[self.key]
 
     @property
     def _external(self) -> bool:
@@ -88,21 +88,23 @@ class Keeper:
             with contextlib.suppress(HostError):
                 await self.daemon.stop(STOP_SECONDS)
             return "the host does not allow services; run its agent with `--allow services`"
-        if self.duty.program is None and not self.daemon.running:
+        if self.workload.program is None and not self.daemon.running:
             return "it cannot start until its Secrets are available"
         return None if self.daemon.running else await self.guard.obstacle()
 
     async def _run_once(self) -> None:
-        duty, starts = self.duty, not self.daemon.running
-        if duty.program and starts:
-            identity = certificates.folder_of(self._folder, service_user(duty.service))
-            command, script = sandbox.launch(self.key, duty, duty.program, self.wanted, identity)
+        workload, starts = self.workload, not self.daemon.running
+        if workload.program and starts:
+            identity = certificates.folder_of(self._folder, service_user(workload.service))
+            command, script = sandbox.launch(
+                self.key, workload, workload.program, self.wanted, identity
+            )
             await self.daemon.start(command, self.key, script)
             self._say(self._message if self._restarts else _STARTING)
         guarding = asyncio.create_task(self._give_way())
         try:
             if starts:  # With no port to ask, it must at least last for a while.
-                await self._pause(_FIRST_CHECK if duty.check.port else duty.check.interval)
+                await self._pause(_FIRST_CHECK if workload.check.port else workload.check.interval)
             await self._watch(_FIRST_CHECK)
         finally:
             guarding.cancel()
@@ -117,7 +119,7 @@ class Keeper:
         failures, me = 0, self.wanted.me
         source = me.address if self._external else me.workload_gateway
         while self._external or self.daemon.running:
-            check, address = self.duty.check, self.wanted.instances[self.key].address
+            check, address = self.workload.check, self.wanted.instances[self.key].address
             complaint = ports.diverted(self.wanted, address, check.port)
             complaint = complaint or await health.complaint(check, address, source)
             if not (complaint or self._ready):
@@ -134,9 +136,9 @@ class Keeper:
 
     async def _pause(self, seconds: float) -> None:
         if self._external or self.daemon.running:
-            self._stirred.clear()
+            self._wake.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stirred.wait(), seconds)
+                await asyncio.wait_for(self._wake.wait(), seconds)
 
     def _say(self, complaint: str | None) -> None:
         self._ready, self._message = complaint is None, one_line(complaint or "", 400)

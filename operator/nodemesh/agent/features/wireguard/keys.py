@@ -7,7 +7,7 @@ from typing import Annotated
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from msgspec import Meta
 
-from nodemesh.agent.linux import versioned_files as stored
+from nodemesh.agent.linux import versioned_files
 from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
@@ -28,7 +28,7 @@ def _pair(key: X25519PrivateKey) -> tuple[str, bytes]:
 class DeviceKey:
     def __init__(self, path: Path) -> None:
         self._path = path
-        found = stored.salvage(path, _Stored, FORMAT_VERSION, "the host gets a new key")
+        found = versioned_files.salvage(path, _Stored, FORMAT_VERSION, "the host gets a new key")
         self._stored = found.keys if found else ()
         self._keys = dict(_pair(X25519PrivateKey.from_private_bytes(key)) for key in self._stored)
         self._fill()

@@ -30,12 +30,12 @@ class Pathfinder:
         self._wanted: Assignment | None = None
         self._names: dict[IPv4Address, str] = {}
         self._seen: dict[str, wg.LivePeer] = {}
-        self._stirred = asyncio.Event()
+        self._wake = asyncio.Event()
         self._looked = self._resolved = 0.0
 
     def follow(self, wanted: Assignment) -> None:
         before, self._wanted = self._wanted, wanted
-        self._stirred.set()
+        self._wake.set()
         if before is wanted:
             return
         self._names = {peer.address: name for name, peer in wanted.peers.items()}
@@ -62,19 +62,19 @@ class Pathfinder:
     async def run(self) -> None:
         with echo.pinging(self._on_reply) as send:
             while self._wanted:
-                self._stirred.clear()
+                self._wake.clear()
                 try:
                     async with self._lock:
                         await self._round(self._wanted, send)
                 except (HostError, OSError):  # Stand back while repair sees to the interface.
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._stirred.wait(), _AFTER_FAILURE)
+                        await asyncio.wait_for(self._wake.wait(), _AFTER_FAILURE)
                 paths, now = self.paths.by_peer.values(), time.monotonic()
                 restless = any(path.silent_since or path.relay for path in paths)
                 due = min((path.next_round for path in paths), default=now + _NAMES_EVERY) - now
                 with contextlib.suppress(TimeoutError):
                     pause = min(due, _LOOK_EVERY if restless else _NAMES_EVERY)
-                    await asyncio.wait_for(self._stirred.wait(), max(pause, 0.05))
+                    await asyncio.wait_for(self._wake.wait(), max(pause, 0.05))
 
     def _on_reply(self, address: IPv4Address, size: int) -> None:
         if path := self.paths.by_peer.get(name := self._names.get(address, "")):

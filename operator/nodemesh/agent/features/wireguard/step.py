@@ -5,7 +5,7 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 
-from nodemesh.agent.core.subsystem import Observation, Subsystem, Surroundings, end
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.wireguard import paths, peers, wg
 from nodemesh.agent.features.wireguard.device import Devices, claim, ours
 from nodemesh.agent.features.wireguard.endpoints import Endpoints
@@ -76,15 +76,15 @@ class WireGuard(Subsystem):
     name = steps.WIREGUARD
     foundation = True
 
-    def __init__(self, around: Surroundings, key: DeviceKey) -> None:
-        self._around, self._key = around, key
-        self._devices = Devices(around.bell.set, around.ports)
+    def __init__(self, context: AgentContext, key: DeviceKey) -> None:
+        self._context, self._key = context, key
+        self._devices = Devices(context.repair_requested.set, context.ports)
         self._endpoints = Endpoints()
         self._lock = asyncio.Lock()
-        self._pathfinder = Pathfinder(around.links, self._lock, self._change_paths)
+        self._pathfinder = Pathfinder(context.links, self._lock, self._change_paths)
         self._wanted: Assignment | None = None
         self._task: asyncio.Task[None] | None = None
-        around.bulletin.post(keys=key.publics)
+        context.reporter.post(keys=key.publics)
 
     async def check(self, wanted: Assignment) -> None:
         programs.locate("wg")
@@ -127,7 +127,7 @@ class WireGuard(Subsystem):
             await self._devices.require_port(topology.links[name], device, wanted.port)
             changes = await self._compare(wanted, topology, device)
             private = self._key.use(wanted.me.public_key)
-            self._around.bulletin.post(keys=self._key.publics)
+            self._context.reporter.post(keys=self._key.publics)
             await wg.set_device(name, changes.device, private if changes.key else b"")
             await self._carry_out(name, changes)
             await self.attend(wanted)
@@ -135,13 +135,13 @@ class WireGuard(Subsystem):
     async def attend(self, wanted: Assignment) -> None:
         self._wanted = wanted
         self._pathfinder.follow(wanted)
-        self._task = self._task or self._around.tasks.create_task(self._pathfinder.run())
+        self._task = self._task or self._context.tasks.create_task(self._pathfinder.run())
 
     async def remove(self) -> str:
         await end(self._task)
         self._task = self._wanted = None
-        self._pathfinder = Pathfinder(self._around.links, self._lock, self._change_paths)
-        self._around.links.update(set())
+        self._pathfinder = Pathfinder(self._context.links, self._lock, self._change_paths)
+        self._context.links.update(set())
         await self._devices.delete(ours(await read_topology()))
         if remaining := ours(await read_topology()):
             raise HostError(f"the interface {min(remaining)} is still there")
