@@ -48,7 +48,7 @@ def kube(request):
 
 @pytest.fixture(scope="session")
 def gateway_url(request):
-    return GATEWAY or f"https://{request.getfixturevalue('lab').site.door('gateway')}"
+    return GATEWAY or f"https://{request.getfixturevalue('lab').site.forwarded('gateway')}"
 
 
 @pytest.fixture

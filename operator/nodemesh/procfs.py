@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 
-def birth(pid: int) -> str | None:
+def identity(pid: int) -> str | None:
     """Tells a live process from any other that has had, or will have, its number."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
@@ -17,7 +17,7 @@ def birth(pid: int) -> str | None:
 
 def age(pid: int) -> float:
     """The seconds for which a process has run, or 0 if it has ended."""
-    if (born := birth(pid)) is None:
+    if (found := identity(pid)) is None:
         return 0
-    started = int(born.rpartition("/")[2]) / os.sysconf("SC_CLK_TCK")
+    started = int(found.rpartition("/")[2]) / os.sysconf("SC_CLK_TCK")
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started

@@ -127,7 +127,7 @@ def built(commit, scratch):
     with releases.unpacked(commit) as release, release.lab() as lab:
         kube = Kube(lab.control_plane.kubeconfig)
         with contextlib.closing(History(kube)) as history:
-            team = Team(kube, history, f"https://{lab.site.door('gateway')}", scratch)
+            team = Team(kube, history, f"https://{lab.site.forwarded('gateway')}", scratch)
             cluster = ReleasedCluster(release, lab, team, Rack(lab, team))
             try:
                 cluster.build(scratch)

@@ -14,35 +14,35 @@ from nodemesh.protocol.steps import Permission
 
 if TYPE_CHECKING:
     from nodemesh.kube.client import Api
-    from nodemesh.pki.tokens import Admission
+    from nodemesh.pki.tokens import ClusterTarget
 
 app = typer.Typer(no_args_is_help=True, help="Make, list and revoke join tokens.")
 
 
 def _target(
     node: str | None, cluster: str | None, rules: list[str] | None, uses: int | None
-) -> "str | Admission":
-    from nodemesh.pki.tokens import Admission
+) -> "str | ClusterTarget":
+    from nodemesh.pki.tokens import ClusterTarget
 
     if node is not None and (cluster, rules, uses) == (None, None, None):
         return node
     if node is None and cluster is not None and rules:
-        return Admission(cluster, tuple(sorted(set(rules))), 1 if uses is None else uses)
+        return ClusterTarget(cluster, tuple(sorted(set(rules))), 1 if uses is None else uses)
     raise NodemeshError("give either --node NAME, or --cluster NAME --rule RULE [--uses N]")
 
 
-async def _check_rules(api: "Api", namespace: str, admission: "Admission") -> None:
+async def _check_rules(api: "Api", namespace: str, target: "ClusterTarget") -> None:
     """Catch a misspelt name here, and not on a host that is booting."""
     from nodemesh.api.base import Key
     from nodemesh.api.cluster import NodeCluster
     from nodemesh.kube.client import Kind
 
-    key = Key(namespace, admission.cluster)
+    key = Key(namespace, target.cluster)
     body = await api.get(Kind.of(NodeCluster), key)
     if body is None:
         raise NodemeshError(f"there is no NodeCluster {key}; apply it first, or use --offline")
     known = NodeCluster.read(body).spec.enrollment_rules
-    if unknown := [rule for rule in admission.rules if rule not in known]:
+    if unknown := [rule for rule in target.rules if rule not in known]:
         raise NodemeshError(
             f"{key} has no {some(unknown)} in spec.enrollmentRules; "
             f"it has {some(sorted(known)) or 'none'}"
@@ -119,7 +119,7 @@ def create(
             if print_command:
                 url = await join_line.find_gateway(api, operator_namespace, gateway)
             token, secret = tokens.create(pem, namespace or api.namespace, target, ttl)
-            if isinstance(target, tokens.Admission):
+            if isinstance(target, tokens.ClusterTarget):
                 await _check_rules(api, token.namespace, target)
             await api.create(client.SECRETS, secret)
             return shown(token, pem, url)

@@ -117,6 +117,6 @@ class Registrar:
         return grant
 
     def _issue(self, node: Key, public_key: certificates.PublicKey) -> Issued:
-        names = [certificates.node_name(*node)]
+        names = [certificates.node_uri(*node)]
         issued = self._authority.issue(node.name, public_key, names, [CLIENT], self._lifetime)
         return Issued(certificates.certificate_pem(issued), self._authority.pem)

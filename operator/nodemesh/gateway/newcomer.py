@@ -18,7 +18,7 @@ from nodemesh.api.node import Node
 from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import Api, Body, ConflictError, Kind
 from nodemesh.kube.records import Records
-from nodemesh.pki.tokens import Admission
+from nodemesh.pki.tokens import ClusterTarget
 from nodemesh.planning.core import enrollment
 from nodemesh.planning.core.enrollment import (
     KEY_ANNOTATION,
@@ -51,7 +51,7 @@ class Newcomer:
     identity: str
     receipt: Key
 
-    async def admit(self, claim: Claim, admission: Admission, expires: datetime) -> None:
+    async def admit(self, claim: Claim, admission: ClusterTarget, expires: datetime) -> None:
         if self.identity in self.records.tokens[self.receipt].spent_by:
             return
         cluster = await self._cluster(admission.cluster)

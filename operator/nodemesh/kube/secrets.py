@@ -17,7 +17,7 @@ def _key_pair(data: dict[str, bytes]) -> KeyPair | str:
         data.get(name, b"").decode("utf-8-sig", "replace") for name in ("tls.crt", "tls.key")
     )
     try:
-        return KeyPair(*certificates.clean_pair(chain, key))
+        return KeyPair(*certificates.normalize_key_pair(chain, key))
     except NodemeshError as error:
         return str(error)
 

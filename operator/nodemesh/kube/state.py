@@ -6,14 +6,14 @@ from nodemesh.api.base import API_VERSION, GROUP
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import CONFIG_MAPS, Api, Body
-from nodemesh.protocol.documents import packed
+from nodemesh.protocol.documents import compress_if_large
 
 STATE_LABEL = f"{GROUP}/state"
 
 
 async def publish(api: Api, cluster: NodeCluster, state: str) -> None:
     key = cluster.key.sibling(f"{cluster.metadata.name}-state")
-    suffix, data = packed(state)
+    suffix, data = compress_if_large(state)
     content: Body = {"data": {"state.json": state}}
     if suffix:
         content = {"binaryData": {f"state.json{suffix}": base64.b64encode(data).decode()}}

@@ -156,5 +156,7 @@ class ControlPlane:
             Path(self._path(name)).write_text(text)
         inside = _kubeconfig(f"127.0.0.1:{API_PORT}", authority, token)
         Path(self._path("kubeconfig")).write_bytes(inside)
-        write_atomically(self.kubeconfig, _kubeconfig(self._site.door("api"), authority, token))
+        write_atomically(
+            self.kubeconfig, _kubeconfig(self._site.forwarded("api"), authority, token)
+        )
         os.chown(self.kubeconfig, int(os.environ.get("SUDO_UID", 0)), -1)

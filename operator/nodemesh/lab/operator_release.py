@@ -97,7 +97,7 @@ class OperatorRelease:
         """Only a Pod completes a handshake. Agents check who it is."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        host, _, port = self._site.door("gateway").partition(":")
+        host, _, port = self._site.forwarded("gateway").partition(":")
         try:
             with (
                 socket.create_connection((host, int(port)), 2) as plain,

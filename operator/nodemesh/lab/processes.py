@@ -66,7 +66,7 @@ class Process:
             pid, birth = self._record.read_text().split()
         except (FileNotFoundError, ValueError):
             return None
-        return int(pid) if procfs.birth(int(pid)) == birth else None
+        return int(pid) if procfs.identity(int(pid)) == birth else None
 
     def start(
         self,
@@ -95,11 +95,11 @@ class Process:
         )
         for _ in range(forks):
             while not (children := _children(pid)):
-                if procfs.birth(pid) is None:
+                if procfs.identity(pid) is None:
                     return
                 time.sleep(0.002)
             pid = children[0]
-        self._record.write_text(f"{pid} {procfs.birth(pid)}")
+        self._record.write_text(f"{pid} {procfs.identity(pid)}")
 
     def stop(self, number: signal.Signals = signal.SIGTERM, patience: float = 10) -> None:
         frozen = _frozen_parents(self.folder)

@@ -29,7 +29,7 @@ BACKEND_ROUTER = f"192.168.{BACKEND}.1"
 KUBERNETES_NODE_ADDRESS = f"192.168.{BACKEND}.2"
 REGISTRY_ADDRESS = f"192.168.{BACKEND}.3"
 
-_DOORS = {
+_FORWARDED = {
     "api": f"127.0.0.1:{API_PORT}",
     "gateway": f"{GATEWAY_HOST}:{GATEWAY_PORT}",
     "metrics": f"127.0.0.1:{METRICS_PORT}",
@@ -60,7 +60,7 @@ class Site:
             f"address add {LAN_PREFIX_6}:1/64 dev {SWITCH} nodad",
             f"link set {SWITCH} up",
         )
-        self._open_doors()
+        self._forward_ports()
 
     def has(self, feature: Feature) -> bool:
         return (self.folder / f"with-{feature}").exists()
@@ -81,13 +81,13 @@ class Site:
     def ip(self, *commands: str) -> None:
         processes.run([*self.init.enter("net"), "ip", "-batch", "-"], "\n".join(commands) + "\n")
 
-    def door(self, name: str) -> str:
+    def forwarded(self, name: str) -> str:
         """The loopback HOST:PORT at which the machine reaches `api`, `gateway` or `metrics`."""
         return (self.folder / f"{name}.address").read_text()
 
-    def _open_doors(self) -> None:
-        listeners = {name: socket.create_server(("127.0.0.1", 0)) for name in _DOORS}
-        routes = [f"{listener.fileno()}:{_DOORS[name]}" for name, listener in listeners.items()]
+    def _forward_ports(self) -> None:
+        listeners = {name: socket.create_server(("127.0.0.1", 0)) for name in _FORWARDED}
+        routes = [f"{listener.fileno()}:{_FORWARDED[name]}" for name, listener in listeners.items()]
         self.process("forward").start(
             [*self.init.enter("net", "pid"), sys.executable, "-m", "nodemesh.lab.forward", *routes],
             descriptors=[listener.fileno() for listener in listeners.values()],

@@ -50,7 +50,7 @@ def read_certificate(pem: str) -> x509.Certificate:
         raise NodemeshError("the certificate is not in PEM") from None
 
 
-def clean_pair(chain_pem: str, key_text: str) -> tuple[str, str]:
+def normalize_key_pair(chain_pem: str, key_text: str) -> tuple[str, str]:
     """Check a user's certificate chain and key, and return them with nothing around them."""
     try:
         chain = x509.load_pem_x509_certificates(chain_pem.encode())
@@ -97,7 +97,7 @@ def renewal_time(certificate: x509.Certificate) -> datetime:
     return issued + (certificate.not_valid_after_utc - issued) / 3
 
 
-def node_name(namespace: str, node: str) -> x509.GeneralName:
+def node_uri(namespace: str, node: str) -> x509.GeneralName:
     return x509.UniformResourceIdentifier(f"{_NODE_SCHEME}{namespace}/{node}")
 
 

@@ -53,7 +53,7 @@ class Token:
 
 
 @dataclass(frozen=True)
-class Admission:
+class ClusterTarget:
     """What a cluster token allows: this many hosts become new Nodes, by these enrollment rules."""
 
     cluster: str
@@ -61,7 +61,7 @@ class Admission:
     uses: int = 1
 
 
-def _check(target: str | Admission) -> None:
+def _check(target: str | ClusterTarget) -> None:
     if isinstance(target, str):
         names = [(target, "Node")]
     else:
@@ -76,16 +76,16 @@ def _check(target: str | Admission) -> None:
             )
 
 
-def _fields(target: str | Admission) -> dict[str, str]:
+def _fields(target: str | ClusterTarget) -> dict[str, str]:
     if isinstance(target, str):
         return {"node": target}
     return {"cluster": target.cluster, "rules": ",".join(target.rules), "uses": str(target.uses)}
 
 
-def _target(fields: dict[str, str]) -> str | Admission:
+def _target(fields: dict[str, str]) -> str | ClusterTarget:
     if "cluster" not in fields:
         return fields["node"]
-    return Admission(fields["cluster"], tuple(fields["rules"].split(",")), int(fields["uses"]))
+    return ClusterTarget(fields["cluster"], tuple(fields["rules"].split(",")), int(fields["uses"]))
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Grant:
     """What a token's Secret says: whom the token enrolls, and until when."""
 
     hash: str
-    target: str | Admission  # A name stands for that one Node.
+    target: str | ClusterTarget  # A name stands for that one Node.
     expires: datetime
 
     def admits(self, token: Token) -> bool:
@@ -130,7 +130,7 @@ class Grant:
 
 
 def create(
-    authority_pem: str, namespace: str, target: str | Admission, lifetime: timedelta
+    authority_pem: str, namespace: str, target: str | ClusterTarget, lifetime: timedelta
 ) -> tuple[Token, dict[str, Any]]:
     """Return a new token, and the Secret that makes it valid."""
     _check(target)

@@ -15,7 +15,7 @@ def as_text(document: dict[str, Any]) -> str:
     return json.dumps(document, sort_keys=True, separators=(",", ":")) + "\n"
 
 
-def packed(state: str) -> tuple[str, bytes]:
+def compress_if_large(state: str) -> tuple[str, bytes]:
     """Return the suffix for the state's name, and its bytes."""
     data = state.encode()
     return (".gz", gzip.compress(data, mtime=0)) if len(data) > _PLAIN_LIMIT else ("", data)

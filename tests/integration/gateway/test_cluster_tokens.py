@@ -8,7 +8,7 @@ import yaml
 
 from nodemesh.agent.connection.gateway import RefusedError
 from nodemesh.pki import certificates, tokens
-from nodemesh.pki.tokens import Admission, Token
+from nodemesh.pki.tokens import ClusterTarget, Token
 from nodemesh.planning.core.enrollment import KEY_ANNOTATION
 from nodemesh.protocol import codec, messages
 from tests.support import simulated
@@ -32,7 +32,7 @@ def authority(team):
 
 
 def cluster_token(team, *rules, uses=1, cluster="mesh", lifetime=timedelta(hours=1)):
-    admission = Admission(cluster, rules, uses)
+    admission = ClusterTarget(cluster, rules, uses)
     token, secret = tokens.create(authority(team), team.namespace, admission, lifetime)
     team.kube.call("POST", "secrets", team.namespace, body=secret)
     return token

@@ -91,7 +91,7 @@ def test_a_gateway_that_does_not_match_the_token_never_sees_it(team):
 
 def test_a_foreign_certificate_or_none_is_refused(team):
     (a,) = team.simulated_mesh("a")
-    real, names = a.credentials.identity, [certificates.node_name(team.namespace, "a")]
+    real, names = a.credentials.identity, [certificates.node_uri(team.namespace, "a")]
     key = certificates.read_key(real.key).public_key()
     forged = Authority.create("nodemesh gateway").issue(
         "a", key, names, [CLIENT], timedelta(days=1)
@@ -143,7 +143,7 @@ def test_a_new_token_gives_the_name_and_address_to_a_new_host(team):
 
 def test_the_gateways_certificate_renews_by_itself(lab, team, control):
     control.restart_operator(certificate_lifetime="6s")
-    host, port = lab.site.door("gateway").split(":")
+    host, port = lab.site.forwarded("gateway").split(":")
 
     def presented():
         return certificates.read_certificate(ssl.get_server_certificate((host, int(port))))

@@ -74,7 +74,7 @@ def cluster_with(monkeypatch, tmp_path):
             lab.up(hosts=0, progress=print)
             kube = Kube(lab.control_plane.kubeconfig)
             history = cleanup.enter_context(contextlib.closing(History(kube)))
-            team = Team(kube, history, f"https://{lab.site.door('gateway')}", tmp_path)
+            team = Team(kube, history, f"https://{lab.site.forwarded('gateway')}", tmp_path)
             cleanup.callback(team.close)
             team.simulated_mesh("a")
             return cluster, team

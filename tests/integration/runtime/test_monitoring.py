@@ -13,7 +13,7 @@ from tests.support.waiting import eventually
 
 def scrape(lab):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{lab.site.door('metrics')}/metrics", timeout=30) as answer:
+    with direct.open(f"http://{lab.site.forwarded('metrics')}/metrics", timeout=30) as answer:
         return answer.read().decode()
 
 

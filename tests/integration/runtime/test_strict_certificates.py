@@ -52,7 +52,7 @@ def shake(server, client):
 
 syscalls.supply_missing()
 hosts = host_names(["mesh.test", "10.240.0.1"])
-gateway, agent = (hosts, [SERVER]), ([certificates.node_name("team", "a")], [CLIENT])
+gateway, agent = (hosts, [SERVER]), ([certificates.node_uri("team", "a")], [CLIENT])
 member = [*hosts, x509.UniformResourceIdentifier("spiffe://mesh/web")], [CLIENT, SERVER]
 old = Authority.create("nodemesh gateway")
 new = replace(Authority.create("the next authority"), predecessor=old)
@@ -91,7 +91,7 @@ def python(*arguments, version=python313.PYTHON, source=ROOT, cwd=None):
 @pytest.fixture
 def api_under(lab, tmp_path):
     """Puts the lab's API behind a certificate from an issuer, and returns a kubeconfig's path."""
-    api = URL(f"https://{lab.site.door('api')}")
+    api = URL(f"https://{lab.site.forwarded('api')}")
     inner = ssl.create_default_context(cafile=lab.control_plane.authority_file)
     servers = []
 

@@ -76,7 +76,7 @@ def forget(name: str) -> None:
 def _running(folder: Path) -> _Record | None:
     with contextlib.suppress(OSError, codec.MalformedError):
         record = versioned_files.read(folder / "process.json", _Record, FORMAT_VERSION)
-        if record and procfs.birth(record.pid) == record.birth:
+        if record and procfs.identity(record.pid) == record.birth:
             return record
     return None
 
@@ -184,7 +184,9 @@ class Daemon:
                 env=variables | dict(environment),
                 start_new_session=True,
             )
-        self._record = _Record(FORMAT_VERSION, process.pid, procfs.birth(process.pid) or "", stamp)
+        self._record = _Record(
+            FORMAT_VERSION, process.pid, procfs.identity(process.pid) or "", stamp
+        )
         _on_exit(process.pid, lambda: self._exited(process.poll()))
         write_atomically(self._folder / "process.json", codec.encode(self._record))
 

@@ -18,7 +18,7 @@ from nodemesh.agent.features.quorum.etcd_programs import version_in
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import quorum
-from nodemesh.protocol.documents import STATE_KEY, packed
+from nodemesh.protocol.documents import STATE_KEY, compress_if_large
 from nodemesh.protocol.quorum import CLIENT_PORT, PEER_PORT, Change, Lineage, Peer
 
 log = logging.getLogger(__name__)
@@ -180,7 +180,7 @@ class Etcd:
 
     async def publish(self, state: str) -> None:
         """Its read is linearizable, which also proves that this member is up to date."""
-        suffix, data = packed(state)
+        suffix, data = compress_if_large(state)
         if await self.control("get", STATE_KEY + suffix, "--print-value-only") != data + b"\n":
             try:
                 await self.control("put", STATE_KEY + suffix, stdin=data)

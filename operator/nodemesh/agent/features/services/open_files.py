@@ -110,6 +110,6 @@ def confined_process(user: int) -> int | None:
         with contextlib.suppress(OSError):
             if not process.name.isdecimal() or process.stat().st_uid != user:
                 continue
-            if (process / "ns/pid").readlink() != host and procfs.birth(int(process.name)):
+            if (process / "ns/pid").readlink() != host and procfs.identity(int(process.name)):
                 return int(process.name)
     return None
