@@ -38,6 +38,7 @@ from nodemesh.errors import NodemeshError
 from nodemesh.logs import Complaints
 from nodemesh.protocol.messages import AUTHORITY_PATH
 from nodemesh.protocol.steps import Permission
+from nodemesh.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 
@@ -221,8 +222,7 @@ class Agent:
             # Look again soon, since clocks jump and identities are replaced; the longer a
             # renewal is overdue, the less it is hurried.
             left = abs(identity.seconds_until_renewal) if identity else 0
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._welcomed.wait(), min(600, max(1, left / 2)))
+            await wait_for_event(self._welcomed, min(600, max(1, left / 2)))
 
     async def _authority_changed(self, identity: Identity) -> bool:
         return await self._gateway.call(identity.tls, AUTHORITY_PATH) != identity.authority.encode()

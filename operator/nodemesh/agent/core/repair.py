@@ -1,7 +1,6 @@
 """Local drift repair: on the kernel's word, and on a timer for what it does not announce."""
 
 import asyncio
-import contextlib
 import logging
 
 from nodemesh.agent.core.host import Host
@@ -9,6 +8,7 @@ from nodemesh.agent.features.firewall import step as firewall
 from nodemesh.agent.linux import kernel
 from nodemesh.logs import Complaints
 from nodemesh.protocol.messages import MAX_FINDINGS, Drift
+from nodemesh.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,7 @@ class Repairer:
     async def run(self) -> None:
         with kernel.ringing(kernel.NETWORK, self._repair_requested):
             while True:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._repair_requested.wait(), _POLL_SECONDS)
+                if await wait_for_event(self._repair_requested, _POLL_SECONDS):
                     await asyncio.sleep(_SETTLE_SECONDS)
                 async with self._host.lock:
                     self._repair_requested.clear()

@@ -21,6 +21,7 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line, some
 from nodemesh.protocol.diagnosis import Dial, Finding, Links
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.waiting import wait_for_event
 
 _PATIENCE = 2.5
 _PADDING = 16  # WireGuard pads each packet to a multiple of this.
@@ -55,8 +56,7 @@ async def _answered(
                 for count, probe in enumerate(sorted(waiting), 1):
                     send(*probe)
                     await asyncio.sleep(0 if count % _BURST else 0.005)
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(done.wait(), _RESEND)
+                await wait_for_event(done, _RESEND)
     return asked - waiting
 
 

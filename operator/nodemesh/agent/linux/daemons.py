@@ -22,6 +22,7 @@ from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.services import user_id
+from nodemesh.waiting import wait_for_event
 
 T = TypeVar("T")
 
@@ -214,10 +215,8 @@ class Daemon:
                 await asyncio.sleep(0.02)
                 os.killpg(group, 0)
             os.killpg(group, signal.SIGKILL)
-        try:
-            await asyncio.wait_for(self._ended.wait(), _START_SECONDS)
-        except TimeoutError:
-            raise HostError(f"{self.name} (process {group}) does not end") from None
+        if not await wait_for_event(self._ended, _START_SECONDS):
+            raise HostError(f"{self.name} (process {group}) does not end")
 
     async def remove(self, grace: float = 5) -> None:
         await self.stop(grace)
@@ -225,8 +224,7 @@ class Daemon:
 
     async def last_output(self, limit: int) -> str:
         """The end of what it printed before it stopped, which its logger may still be writing."""
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._logged.wait(), _LOGGER_SECONDS)
+        await wait_for_event(self._logged, _LOGGER_SECONDS)
         return read_log(self.name, limit)[0]
 
     async def last_words(self) -> str:

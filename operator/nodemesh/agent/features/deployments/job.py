@@ -12,6 +12,7 @@ from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.errors import one_line
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.deployments import Job, Order
+from nodemesh.waiting import wait_for_event
 
 FORMAT_VERSION = 1
 DAEMON_PREFIX = "deployment-"
@@ -119,16 +120,14 @@ class Run:
 
     async def _outcome(self, timeout: float) -> str | None:
         """Wait for the command, and return how it failed."""
-        try:
-            if self.daemon.running:
-                await asyncio.wait_for(self._ended.wait(), timeout)
-            status = self._result.read_text().strip()
-        except TimeoutError:
+        if self.daemon.running and not await wait_for_event(self._ended, timeout):
             await self.daemon.stop()
             how = f"took longer than {self._order.timeout:g} s"
-        except FileNotFoundError:
-            raise RebootedError from None
         else:
+            try:
+                status = self._result.read_text().strip()
+            except FileNotFoundError:
+                raise RebootedError from None
             applying = self._ledger.job.stage == "applying"  # It may have asked for the reboot.
             if status == "0" or (not status and applying and await _shutting_down()):
                 return None

@@ -13,6 +13,7 @@ from nodemesh.listeners import Port
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import GOSSIP_PORT, Assignment
 from nodemesh.protocol.report import GOSSIP_PROTOCOL, MAX_MISSING, InstanceState, Liveness, Report
+from nodemesh.waiting import wait_for_event
 
 _USER = "gossip"
 _QUICKEST, _SLOWEST = 0.1, 20
@@ -86,11 +87,10 @@ class Discovery(Subsystem):
             tasks.create_task(self._announce_health())
             pause = _QUICKEST
             while True:
-                try:
-                    await asyncio.wait_for(self._wake.wait(), pause)
+                if await wait_for_event(self._wake, pause):
                     await asyncio.sleep(_QUICKEST / 2)
                     pause = _QUICKEST
-                except TimeoutError:
+                else:
                     pause = min(_SLOWEST, pause * 1.5)
                 self._wake.clear()
                 strangers, strays = await self._look()

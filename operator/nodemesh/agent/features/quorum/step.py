@@ -1,7 +1,6 @@
 """This node's seat in the quorum. Whether etcd has a leader is reported, and fails no step."""
 
 import asyncio
-import contextlib
 
 from msgspec.structs import replace
 
@@ -14,6 +13,7 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.quorum import SNAPSHOT_CHUNK, Change, Chunk, MemberState, RaftView
+from nodemesh.waiting import wait_for_event
 
 _FIRST_LOOK = 2
 _SNAPSHOT_TIMEOUT = 24
@@ -74,8 +74,7 @@ class Quorum(Subsystem):
         else:
             self._member = EtcdSupervisor(self._context, self._disk, self._daemon, wanted)
             self._task = self._context.tasks.create_task(self._member.run())
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._member.looked.wait(), _FIRST_LOOK)
+            await wait_for_event(self._member.looked, _FIRST_LOOK)
 
     async def remove(self) -> str:
         await self._stop()

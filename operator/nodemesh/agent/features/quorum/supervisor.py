@@ -34,6 +34,7 @@ from nodemesh.protocol.quorum import (
     Seat,
     release_series,
 )
+from nodemesh.waiting import wait_for_event
 
 _CALM, _RESTLESS = 2.5, 0.15
 _LONGEST_BACKOFF = 5
@@ -120,9 +121,7 @@ class EtcdSupervisor:
                     self._wake.clear()
                     view = await self.look()
                     settled = view and all(p.started and not p.learner for p in view.peers)
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_CALM if settled else _RESTLESS):
-                            await self._wake.wait()
+                    await wait_for_event(self._wake, _CALM if settled else _RESTLESS)
                     if self._observer is None or self.etcd.certificate_times() != issued:
                         break
                 await self._looking.acquire()

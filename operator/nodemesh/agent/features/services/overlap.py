@@ -5,7 +5,6 @@ the host looks again before each start, and for as long as two instances of a se
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.errors import one_line
 from nodemesh.protocol.report import InstanceState
 from nodemesh.protocol.services import Workload, service_user, user_id
+from nodemesh.waiting import wait_for_event
 
 T = TypeVar("T")
 
@@ -131,9 +131,8 @@ class Guard:
             siblings = self._siblings() if self._me.workload.strategy != "RollingUpdate" else []
             if self._me.daemon.running and any(map(self._gives_way_to, siblings)):
                 return
-            with contextlib.suppress(TimeoutError):
-                pause = _LOOK_EVERY_IN_OVERLAP if siblings else _LOOK_EVERY
-                await asyncio.wait_for(self.sibling_started.wait(), pause)
+            pause = _LOOK_EVERY_IN_OVERLAP if siblings else _LOOK_EVERY
+            await wait_for_event(self.sibling_started, pause)
 
     def _running(self) -> list[Instance]:
         return [one for one in self._everyone() if one is not self._me and one.daemon.running]

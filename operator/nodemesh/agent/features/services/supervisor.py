@@ -16,6 +16,7 @@ from nodemesh.errors import one_line
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.report import InstanceState
 from nodemesh.protocol.services import STOP_SECONDS, Workload, service_user
+from nodemesh.waiting import wait_for_event
 
 DAEMON_PREFIX = "instance-"
 _FIRST_BACKOFF, _LAST_BACKOFF = 1, 60
@@ -137,8 +138,7 @@ class InstanceSupervisor:
     async def _pause(self, seconds: float) -> None:
         if self._external or self.daemon.running:
             self._wake.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), seconds)
+            await wait_for_event(self._wake, seconds)
 
     def _say(self, complaint: str | None) -> None:
         self._ready, self._message = complaint is None, one_line(complaint or "", 400)

@@ -1,7 +1,6 @@
 """Pings every peer through the tunnel, and has paths changed when they stop working."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from ipaddress import IPv4Address
@@ -13,6 +12,7 @@ from nodemesh.agent.features.wireguard.paths import Paths
 from nodemesh.agent.linux import echo
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.waiting import wait_for_event
 
 _HANDSHAKE_ATTEMPT = 148  # Bytes. Hearing only these shows that the peer does not hear us.
 _LOOK_EVERY = 1
@@ -67,14 +67,12 @@ class Pathfinder:
                     async with self._lock:
                         await self._round(self._wanted, send)
                 except (HostError, OSError):  # Stand back while repair sees to the interface.
-                    with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._wake.wait(), _AFTER_FAILURE)
+                    await wait_for_event(self._wake, _AFTER_FAILURE)
                 paths, now = self.paths.by_peer.values(), time.monotonic()
                 restless = any(path.silent_since or path.relay for path in paths)
                 due = min((path.next_round for path in paths), default=now + _NAMES_EVERY) - now
-                with contextlib.suppress(TimeoutError):
-                    pause = min(due, _LOOK_EVERY if restless else _NAMES_EVERY)
-                    await asyncio.wait_for(self._wake.wait(), max(pause, 0.05))
+                pause = min(due, _LOOK_EVERY if restless else _NAMES_EVERY)
+                await wait_for_event(self._wake, max(pause, 0.05))
 
     def _on_reply(self, address: IPv4Address, size: int) -> None:
         if path := self.paths.by_peer.get(name := self._names.get(address, "")):
