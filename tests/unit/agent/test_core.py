@@ -129,7 +129,7 @@ def test_a_reading_is_reused_only_while_its_generation_stands():
     async def read():
         return next(reads)
 
-    reading = kernel.Reading(read, lambda: next(generations))
+    reading = kernel.CachedRead(read, lambda: next(generations))
     assert [asyncio.run(reading()) for _ in range(3)] == [0, 0, 1]
 
 

@@ -53,7 +53,7 @@ def test_a_flood_leaves_two_bounded_files_that_hold_its_end(folder):
     assert flood.endswith(older + newer)
 
 
-def test_the_last_words_after_a_shutdowns_sigterm_are_kept(folder):
+def test_the_last_output_after_a_shutdowns_sigterm_is_kept(folder):
     with start_logger(folder) as logger:
         say(logger, b"running\n")
         wait_for(folder, "running\n")

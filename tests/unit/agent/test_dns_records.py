@@ -35,7 +35,7 @@ def records(states, status="alive"):
     )
     name = serf.member_name("a", ADDRESS)
     member = serf.GossipMember(name, status, {"protocol": "1", "healthy": serf.health_tag(states)})
-    return Records(zone, "stamp", {name: member}), instances
+    return Records(zone, "digest", {name: member}), instances
 
 
 def ask(table, name, kind="A"):

@@ -30,7 +30,7 @@ class Repairer:
         self._complaints = Complaints(log)
 
     async def run(self) -> None:
-        with kernel.ringing(kernel.NETWORK, self._repair_requested):
+        with kernel.watch(kernel.NETWORK, self._repair_requested):
             while True:
                 if await wait_for_event(self._repair_requested, _POLL_SECONDS):
                     await asyncio.sleep(_SETTLE_SECONDS)
@@ -45,7 +45,7 @@ class Repairer:
 
     async def watch_nftables(self) -> None:
         announced, seen = asyncio.Event(), firewall.foreign_generation()
-        with kernel.ringing(kernel.NFTABLES, announced):
+        with kernel.watch(kernel.NFTABLES, announced):
             while await announced.wait():
                 async with self._host.lock:  # By then, a change of our own is known as one.
                     announced.clear()

@@ -15,16 +15,16 @@ from nodemesh.protocol.messages import CertifyRequest, Issued
 from nodemesh.protocol.steps import Permission
 
 
-class Links:
+class ReachablePeers:
     """The peers that answer through the tunnel."""
 
     def __init__(self) -> None:
-        self.working: frozenset[str] = frozenset()
+        self.names: frozenset[str] = frozenset()
         self.on_change: Callable[[], None] = lambda: None
 
-    def update(self, working: Set[str]) -> None:
-        if working != self.working:
-            self.working = frozenset(working)
+    def update(self, names: Set[str]) -> None:
+        if names != self.names:
+            self.names = frozenset(names)
             self.on_change()
 
 
@@ -38,7 +38,7 @@ class AgentContext:
     certify: Callable[[CertifyRequest], Awaitable[Issued]]
     engines: Engines = field(default_factory=Engines)
     reporter: Reporter = field(default_factory=Reporter)
-    links: Links = field(default_factory=Links)
+    reachable_peers: ReachablePeers = field(default_factory=ReachablePeers)
     repair_requested: asyncio.Event = field(
         default_factory=asyncio.Event
     )  # Asks for a repair round.

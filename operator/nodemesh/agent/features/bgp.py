@@ -34,7 +34,7 @@ def _protocol(neighbor: Neighbor) -> str:
 
 def _mark(wanted: Assignment, bgp: Bgp) -> str:
     """Names an empty protocol, by which BIRD shows which configuration it runs."""
-    return f"config_{daemons.stamp_of(bgp.asn, bgp.neighbors, wanted.me.address)}"
+    return f"config_{daemons.digest_of(bgp.asn, bgp.neighbors, wanted.me.address)}"
 
 
 def configuration(wanted: Assignment, bgp: Bgp) -> str:

@@ -5,7 +5,7 @@ from nodemesh.agent.features.bgp import Speaker
 from nodemesh.agent.features.certificates import Certificates
 from nodemesh.agent.features.deployments.step import Deployments
 from nodemesh.agent.features.discovery.step import Discovery
-from nodemesh.agent.features.dns.step import Names
+from nodemesh.agent.features.dns.step import Dns
 from nodemesh.agent.features.files import Files
 from nodemesh.agent.features.firewall.foreign import ForeignFirewalls
 from nodemesh.agent.features.firewall.forwarding import Forwarding
@@ -24,7 +24,7 @@ def subsystems(context: AgentContext, key: DeviceKey) -> list[Subsystem]:
         ForeignFirewalls(context),
         Forwarding(),
         Discovery(context),
-        Names(context),
+        Dns(context),
         Files(),
         Deployments(context),
         Certificates(context),

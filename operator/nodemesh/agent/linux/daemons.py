@@ -13,6 +13,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec import field
+
 from nodemesh import procfs
 from nodemesh.agent.linux import log_writer, programs, scopes, versioned_files
 from nodemesh.agent.linux.programs import HostError
@@ -38,10 +40,10 @@ class _Record(Value):
     version: int
     pid: int
     birth: str
-    stamp: str
+    digest: str = field(name="stamp")  # Of the settings with which it was started.
 
 
-def stamp_of(*parts: object) -> str:
+def digest_of(*parts: object) -> str:
     return hashlib.sha256(codec.encode(parts)).hexdigest()[:16]
 
 
@@ -137,9 +139,9 @@ class Daemon:
     def pid(self) -> int | None:
         return self._record.pid if self._record else None
 
-    def runs(self, stamp: str) -> bool:
-        """Whether it is running, and was started with this stamp."""
-        return self._record is not None and self._record.stamp == stamp
+    def runs(self, digest: str) -> bool:
+        """Whether it is running, and was started with the settings that have this digest."""
+        return self._record is not None and self._record.digest == digest
 
     def successor(self) -> "Daemon":
         """One of this name that can start beside this process, which the caller must then stop."""
@@ -149,18 +151,18 @@ class Daemon:
     async def start(
         self,
         command: Sequence[str],
-        stamp: str,
+        digest: str,
         stdin: bytes = b"",
         environment: Mapping[str, str] | None = None,
     ) -> None:
         """Replace the process, if there is one. Secrets go in `stdin`."""
         await self.stop()
         self._ended.clear()
-        self._spawn(command, stamp, stdin, environment or {})
+        self._spawn(command, digest, stdin, environment or {})
         await move_to_scopes()
 
     def _spawn(
-        self, command: Sequence[str], stamp: str, stdin: bytes, environment: Mapping[str, str]
+        self, command: Sequence[str], digest: str, stdin: bytes, environment: Mapping[str, str]
     ) -> None:
         private_folder(self._folder)
         variables = {"PATH": programs.host_path(), "LANG": "C.UTF-8"}
@@ -186,7 +188,7 @@ class Daemon:
                 start_new_session=True,
             )
         self._record = _Record(
-            FORMAT_VERSION, process.pid, procfs.identity(process.pid) or "", stamp
+            FORMAT_VERSION, process.pid, procfs.identity(process.pid) or "", digest
         )
         _on_exit(process.pid, lambda: self._exited(process.poll()))
         write_atomically(self._folder / "process.json", codec.encode(self._record))
@@ -199,7 +201,7 @@ class Daemon:
                 return await answers()
             except (HostError, OSError) as error:
                 if not self.running:
-                    raise HostError(f"{self.name} stopped: {await self.last_words()}") from None
+                    raise HostError(f"{self.name} stopped: {await self.exit_reason()}") from None
                 if asyncio.get_running_loop().time() > deadline:
                     raise HostError(f"{self.name} does not answer: {error}") from None
             await asyncio.sleep(pause := min(0.5, pause * 1.3))
@@ -227,7 +229,7 @@ class Daemon:
         await wait_for_event(self._logged, _LOGGER_SECONDS)
         return read_log(self.name, limit)[0]
 
-    async def last_words(self) -> str:
+    async def exit_reason(self) -> str:
         lines = (await self.last_output(2000)).strip().splitlines()
         status = "" if self.exit_status is None else f" (exit status {self.exit_status})"
         return (one_line(lines[-1], 300) if lines else "it printed nothing") + status

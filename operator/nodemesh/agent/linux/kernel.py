@@ -44,7 +44,7 @@ def _drain(listener: socket.socket) -> bool:
 
 
 @contextlib.contextmanager
-def ringing(topic: tuple[int, int], repair_requested: asyncio.Event) -> Iterator[None]:
+def watch(topic: tuple[int, int], repair_requested: asyncio.Event) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     with _open(*topic) as listener:
         loop.add_reader(listener, lambda: repair_requested.set() if _drain(listener) else None)
@@ -77,7 +77,7 @@ def nftables_generation() -> int:
     return -time.monotonic_ns()
 
 
-class Reading(Generic[T]):
+class CachedRead(Generic[T]):
     """Live state, which is read anew unless the kernel vouches that it is as it was."""
 
     def __init__(self, read: Callable[[], Awaitable[T]], generation: Callable[[], int]) -> None:

@@ -13,7 +13,7 @@ ALIAS = "nodemesh"
 
 
 @dataclass(frozen=True)
-class Link:
+class Interface:
     name: str
     kind: str | None
     alias: str | None
@@ -50,7 +50,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Topology:
-    links: dict[str, Link]
+    links: dict[str, Interface]
     routes: list[Route]
 
     def uplink_mtu(self) -> int | None:
@@ -75,10 +75,12 @@ async def _read() -> Topology:
         programs.run_json("ip", "-details", "address", "show"),
         programs.run_json("ip", "-4", "route", "show"),
     )
-    return Topology({link["ifname"]: Link.read(link) for link in links}, [*map(Route.read, routes)])
+    return Topology(
+        {link["ifname"]: Interface.read(link) for link in links}, [*map(Route.read, routes)]
+    )
 
 
-read_topology = kernel.Reading(_read, kernel.NetworkGeneration())
+read_topology = kernel.CachedRead(_read, kernel.NetworkGeneration())
 
 
 async def change(commands: list[str]) -> None:

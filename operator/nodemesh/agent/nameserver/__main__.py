@@ -58,7 +58,7 @@ class Server(asyncio.DatagramProtocol):
         if self._file != (facts.st_ino, facts.st_mtime_ns):
             data = self._path.read_bytes()
             self.zone = codec.decode_stored(data, Zone, FORMAT_VERSION)
-            self._stamp = hashlib.sha256(data).hexdigest()
+            self._digest = hashlib.sha256(data).hexdigest()
             self._file = (facts.st_ino, facts.st_mtime_ns)
             self._records: Records | None = None
 
@@ -85,7 +85,7 @@ class Server(asyncio.DatagramProtocol):
         if any(question.rdtype != dns.rdatatype.TXT for question in query.question):
             await self._ask_gossip()
         self._refresh()
-        self._records = self._records or Records(self.zone, self._stamp, self._members)
+        self._records = self._records or Records(self.zone, self._digest, self._members)
         if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
             response = _refusal(query, dns.rcode.NOTIMP)
         else:

@@ -13,7 +13,7 @@ import dns.rdatatype
 import dns.rrset
 
 from nodemesh.agent.features.discovery import serf
-from nodemesh.agent.nameserver.zone import Zone, stamp_name
+from nodemesh.agent.nameserver.zone import Zone, digest_name
 from nodemesh.protocol.names import Names
 from nodemesh.protocol.services import Instance
 
@@ -22,12 +22,12 @@ _REVERSE = ".in-addr.arpa"
 
 
 class Records:
-    def __init__(self, zone: Zone, stamp: str, members: Mapping[str, serf.GossipMember]) -> None:
+    def __init__(self, zone: Zone, digest: str, members: Mapping[str, serf.GossipMember]) -> None:
         self._zone, self._names, self._members = zone, Names(zone.domain), members
         self._soa = f"{zone.domain}. {zone.domain}. 1 60 60 60 {TTL}"
         self._table: dict[str, dict[str, list[str]]] = {}
         self._add(zone.domain, "SOA", self._soa)
-        self._add(stamp_name(zone.domain), "TXT", stamp)
+        self._add(digest_name(zone.domain), "TXT", digest)
         for node, address in zone.nodes.items():
             self._add_host(self._names.node(node), address)
         for service, instances in zone.services.items():

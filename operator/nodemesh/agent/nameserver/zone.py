@@ -11,7 +11,7 @@ from nodemesh.protocol.services import Instance
 FORMAT_VERSION = 1
 
 
-def stamp_name(domain: str) -> str:
+def digest_name(domain: str) -> str:
     """Its TXT record says which file the server is answering from."""
     return f"_zone.{domain}"
 

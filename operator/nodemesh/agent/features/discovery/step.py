@@ -43,11 +43,11 @@ class Discovery(Subsystem):
         self._task: asyncio.Task[None] | None = None
         self._wake = asyncio.Event()
         self._looking = asyncio.Lock()
-        context.links.on_change = self._wake.set
+        context.reachable_peers.on_change = self._wake.set
         self._requests: set[str] = set()
 
     async def observe(self, wanted: Assignment) -> Observation:
-        if not self._daemon.runs(daemons.stamp_of(_configuration(wanted))):
+        if not self._daemon.runs(daemons.digest_of(_configuration(wanted))):
             return Observation(["Serf is not running with this mesh's settings"])
         try:
             me = (await _members(wanted)).get(serf.member_name(wanted.node, wanted.me.address))
@@ -63,7 +63,7 @@ class Discovery(Subsystem):
             *ports.tcp_and_udp(GOSSIP_PORT, wanted.me.address),
             Port("tcp", serf.RPC_PORT, serf.RPC_ADDRESS),
         )
-        await self._daemon.start(command, daemons.stamp_of(settings), settings)
+        await self._daemon.start(command, daemons.digest_of(settings), settings)
         await self._daemon.until(lambda: _members(wanted))
         self._wake.set()
 
@@ -146,7 +146,7 @@ class Discovery(Subsystem):
         known = {serf.member_name(name, peer.address): name for name, peer in wanted.peers.items()}
         alive = {known[name] for name, member in members.items() if member.alive and name in known}
         # Gossip goes round a broken pair, so each link must also work by itself.
-        linked = wanted.peers.keys() & self._context.links.working
+        linked = wanted.peers.keys() & self._context.reachable_peers.names
         missing = sorted(wanted.peers.keys() - (alive & linked))
         seen = len(wanted.peers) - len(missing)
         liveness = Liveness(

@@ -12,7 +12,7 @@ from nodemesh.agent.features.dns import resolved
 from nodemesh.agent.linux import daemons, ports
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.nameserver.zone import Zone, stamp_name
+from nodemesh.agent.nameserver.zone import Zone, digest_name
 from nodemesh.files import write_atomically
 from nodemesh.protocol import codec, steps
 from nodemesh.protocol.mesh import DNS_PORT, NAME_SERVER_PORT, Assignment
@@ -26,13 +26,13 @@ _HEADER = bytes.fromhex("0000 0000 0001 0000 0000 0000")
 _TXT_IN = bytes.fromhex("00 0010 0001")
 
 
-def _stamp(wanted: Assignment) -> str:
-    return daemons.stamp_of(__version__, wanted.me.address, NAME_SERVER_PORT)
+def _settings_digest(wanted: Assignment) -> str:
+    return daemons.digest_of(__version__, wanted.me.address, NAME_SERVER_PORT)
 
 
 async def verify(wanted: Assignment) -> None:
     """Ask the server which zone it serves."""
-    labels = stamp_name(wanted.mesh.domain).encode().split(b".")
+    labels = digest_name(wanted.mesh.domain).encode().split(b".")
     query = _HEADER + b"".join(bytes([len(label)]) + label for label in labels) + _TXT_IN
     with socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as client:
         try:
@@ -54,7 +54,7 @@ async def _listening(wanted: Assignment, port: int = DNS_PORT) -> None:
     writer.close()
 
 
-class Names(Subsystem):
+class Dns(Subsystem):
     name = steps.DNS
 
     def __init__(self, context: AgentContext) -> None:
@@ -68,14 +68,14 @@ class Names(Subsystem):
         Ours must be listening by then, or queries would be lost.
         """
         own_ports = ports.tcp_and_udp(NAME_SERVER_PORT, wanted.me.address)
-        outdated = self._daemon.running and not self._daemon.runs(_stamp(wanted))
+        outdated = self._daemon.running and not self._daemon.runs(_settings_digest(wanted))
         if outdated and not any(port.taken() for port in own_ports):
             self._predecessor, self._daemon = self._daemon, self._daemon.successor()
             await self.apply(wanted)
             await self._daemon.until(lambda: _listening(wanted, NAME_SERVER_PORT))
 
     async def observe(self, wanted: Assignment) -> Observation:
-        if not self._daemon.runs(_stamp(wanted)):
+        if not self._daemon.runs(_settings_digest(wanted)):
             return Observation(["the name server is not running, or is of another release"])
         try:
             await verify(wanted)
@@ -87,14 +87,14 @@ class Names(Subsystem):
         path = daemons.private_folder(_FOLDER, _USER) / "zone.json"
         write_atomically(path, codec.encode(Zone.of(wanted)), owner=user_id(_USER))
         try:
-            if not self._daemon.runs(_stamp(wanted)):
+            if not self._daemon.runs(_settings_digest(wanted)):
                 raise HostError("it must be started")
             await verify(wanted)
         except HostError:
             command = [sys.executable, "-m", "nodemesh.agent.nameserver", str(path)]
             await self._daemon.stop()
             await self._ports.require_free(*ports.tcp_and_udp(NAME_SERVER_PORT, wanted.me.address))
-            await self._daemon.start(command, _stamp(wanted))
+            await self._daemon.start(command, _settings_digest(wanted))
             await self._daemon.until(lambda: _listening(wanted))
         await resolved.configure(wanted)
 

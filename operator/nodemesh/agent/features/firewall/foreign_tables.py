@@ -60,7 +60,7 @@ async def _read_nftables() -> list[Table]:
     return [await _as_its_owner_sees_it(table) for table in read_nftables(objects)]
 
 
-_nftables = kernel.Reading(_read_nftables, firewall.foreign_generation)
+_nftables = kernel.CachedRead(_read_nftables, firewall.foreign_generation)
 
 
 async def _settled_nftables() -> list[Table]:

@@ -94,7 +94,7 @@ class Firewall(Subsystem):
     foundation = True
 
     def __init__(self) -> None:
-        self._live = kernel.Reading(_listing, kernel.nftables_generation)
+        self._live = kernel.CachedRead(_listing, kernel.nftables_generation)
         self._rendered: tuple[Assignment, forwarding.OwnTraffic | None, list[Json]] | None = None
 
     async def check(self, wanted: Assignment) -> None:

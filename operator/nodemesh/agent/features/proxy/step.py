@@ -170,7 +170,7 @@ class Ingress(_Caddy):
         return caddy_config.ingress(wanted, self._state, self._home / self._bundle_name(wanted))
 
     def _bundle_name(self, wanted: Assignment) -> str:
-        return f"acme-{daemons.stamp_of(wanted.mesh.acme)}.crt"
+        return f"acme-{daemons.digest_of(wanted.mesh.acme)}.crt"
 
     def _prepare(self, wanted: Assignment) -> None:
         if wanted.mesh.acme and (bundle := wanted.mesh.acme.authority):

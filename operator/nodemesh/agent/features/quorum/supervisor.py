@@ -168,7 +168,7 @@ class EtcdSupervisor:
         if self._started:
             self._started = False
             self._panics += self._daemon.exit_status == _PANIC
-            self._message = one_line(f"etcd stopped: {await self._daemon.last_words()}", 400)
+            self._message = one_line(f"etcd stopped: {await self._daemon.exit_reason()}", 400)
         if time.monotonic() < self._next_start:
             raise HostError(self._message)
         self._next_start = time.monotonic() + self._backoff

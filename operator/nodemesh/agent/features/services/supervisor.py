@@ -71,7 +71,7 @@ class InstanceSupervisor:
             try:
                 await self._run_once()
                 self._say("it has stopped")
-                cause = await self.daemon.last_words()
+                cause = await self.daemon.exit_reason()
             except (HostError, OSError) as error:
                 cause = str(error)
             if time.monotonic() - began > _STABLE_SECONDS:

@@ -8,7 +8,7 @@ from pathlib import Path
 from nodemesh.agent.features.wireguard import wg
 from nodemesh.agent.linux import links, programs
 from nodemesh.agent.linux.daemons import Daemon
-from nodemesh.agent.linux.links import ALIAS, Link, Topology, read_topology
+from nodemesh.agent.linux.links import ALIAS, Interface, Topology, read_topology
 from nodemesh.agent.linux.ports import PortGuard
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.listeners import Port
@@ -21,7 +21,7 @@ def ours(topology: Topology) -> set[str]:
     return {name for name, link in topology.links.items() if link.alias == ALIAS}
 
 
-async def claim(link: Link | None, keys: Collection[str]) -> None:
+async def claim(link: Interface | None, keys: Collection[str]) -> None:
     """An unmarked device is ours only if it has our key or, as after a crash, none yet."""
     if link is None or link.alias == ALIAS:
         return
@@ -58,7 +58,7 @@ class Devices:
             await self._daemon.until(lambda: _read_once_listening(name))
         await links.change([f"link set dev {name} alias {ALIAS}"])
 
-    async def require_port(self, link: Link, device: wg.Device, port: int) -> None:
+    async def require_port(self, link: Interface, device: wg.Device, port: int) -> None:
         """The kernel's device gives up its port while it is down, and still shows the number."""
         if device.port == port and (link.up or self._daemon.running):
             return

@@ -10,9 +10,9 @@ from nodemesh.agent.features.wireguard import paths, peers, wg
 from nodemesh.agent.features.wireguard.device import Devices, claim, ours
 from nodemesh.agent.features.wireguard.endpoints import Endpoints
 from nodemesh.agent.features.wireguard.keys import DeviceKey
-from nodemesh.agent.features.wireguard.pathfinder import Pathfinder
+from nodemesh.agent.features.wireguard.monitor import PathMonitor
 from nodemesh.agent.linux import links, programs
-from nodemesh.agent.linux.links import ALIAS, Link, Route, Topology, read_topology
+from nodemesh.agent.linux.links import ALIAS, Interface, Route, Topology, read_topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment, Endpoint
@@ -33,7 +33,9 @@ class _Changes:
     ip: list[str] = field(default_factory=list)
 
 
-def _compare_link(wanted: Assignment, link: Link, topology: Topology, changes: _Changes) -> None:
+def _compare_link(
+    wanted: Assignment, link: Interface, topology: Topology, changes: _Changes
+) -> None:
     network, address, name = wanted.mesh.network, str(wanted.me.address), link.name
 
     def differs(difference: str, command: str) -> None:
@@ -81,7 +83,7 @@ class WireGuard(Subsystem):
         self._devices = Devices(context.repair_requested.set, context.ports)
         self._endpoints = Endpoints()
         self._lock = asyncio.Lock()
-        self._pathfinder = Pathfinder(context.links, self._lock, self._change_paths)
+        self._monitor = PathMonitor(context.reachable_peers, self._lock, self._change_paths)
         self._wanted: Assignment | None = None
         self._task: asyncio.Task[None] | None = None
         context.reporter.post(keys=key.publics)
@@ -134,21 +136,21 @@ class WireGuard(Subsystem):
 
     async def attend(self, wanted: Assignment) -> None:
         self._wanted = wanted
-        self._pathfinder.follow(wanted)
-        self._task = self._task or self._context.tasks.create_task(self._pathfinder.run())
+        self._monitor.follow(wanted)
+        self._task = self._task or self._context.tasks.create_task(self._monitor.run())
 
     async def remove(self) -> str:
         await end(self._task)
         self._task = self._wanted = None
-        self._pathfinder = Pathfinder(self._context.links, self._lock, self._change_paths)
-        self._context.links.update(set())
+        self._monitor = PathMonitor(self._context.reachable_peers, self._lock, self._change_paths)
+        self._context.reachable_peers.update(set())
         await self._devices.delete(ours(await read_topology()))
         if remaining := ours(await read_topology()):
             raise HostError(f"the interface {min(remaining)} is still there")
         return "the interface and its routes are gone"
 
     async def _change_paths(self, names: set[str]) -> None:
-        """Put the pathfinder's decisions into effect, and leave any drift for repair to report."""
+        """Put the monitor's decisions into effect, and leave any drift for repair to report."""
         if (wanted := self._wanted) is None:
             return
         name = wanted.mesh.network.interface
@@ -165,13 +167,13 @@ class WireGuard(Subsystem):
         await wg.set_peers(name, changes.peers)
         for key, given in changes.endpoints.items():
             self._endpoints.gave(key, *given)
-        for path in self._pathfinder.paths.by_peer.values():
+        for path in self._monitor.paths.by_peer.values():
             path.reset = False
         await links.change(changes.ip)
 
     def _paths(self, wanted: Assignment) -> dict[str, paths.Path]:
         now = time.monotonic()
-        return {name: self._pathfinder.paths.of(wanted, name, now) for name in wanted.peers}
+        return {name: self._monitor.paths.of(wanted, name, now) for name in wanted.peers}
 
     async def _compare(self, wanted: Assignment, topology: Topology, device: wg.Device) -> _Changes:
         changes = _Changes()
@@ -184,7 +186,7 @@ class WireGuard(Subsystem):
         if device.marked:
             changes.differences.append("a firewall mark was set")
             changes.device += ["fwmark", "off"]
-        self._pathfinder.adopt(wanted, device)
+        self._monitor.adopt(wanted, device)
         chosen = self._paths(wanted)
         await self._compare_peers(wanted, chosen, device, changes)
         _compare_link(wanted, topology.links[wanted.mesh.network.interface], topology, changes)

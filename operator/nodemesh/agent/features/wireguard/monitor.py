@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from ipaddress import IPv4Address
 from pathlib import Path
 
-from nodemesh.agent.core.subsystem import Links
+from nodemesh.agent.core.subsystem import ReachablePeers
 from nodemesh.agent.features.wireguard import wg
 from nodemesh.agent.features.wireguard.paths import Paths
 from nodemesh.agent.linux import echo
@@ -20,13 +20,16 @@ _NAMES_EVERY = 10
 _AFTER_FAILURE = 15
 
 
-class Pathfinder:
+class PathMonitor:
     def __init__(
-        self, links: Links, lock: asyncio.Lock, change: Callable[[set[str]], Awaitable[None]]
+        self,
+        reachable: ReachablePeers,
+        lock: asyncio.Lock,
+        change: Callable[[set[str]], Awaitable[None]],
     ) -> None:
         self.paths = Paths()
         self._lock = lock  # A decision and its effect are one step for whoever observes.
-        self._links, self._change = links, change
+        self._reachable, self._change = reachable, change
         self._wanted: Assignment | None = None
         self._names: dict[IPv4Address, str] = {}
         self._seen: dict[str, wg.LivePeer] = {}
@@ -77,8 +80,8 @@ class Pathfinder:
     def _on_reply(self, address: IPv4Address, size: int) -> None:
         if path := self.paths.by_peer.get(name := self._names.get(address, "")):
             path.heard(size)
-            if name not in self._links.working:
-                self._links.update(self._links.working | {name})
+            if name not in self._reachable.names:
+                self._reachable.update(self._reachable.names | {name})
 
     async def _round(self, wanted: Assignment, send: echo.Send) -> None:
         now = time.monotonic()
@@ -89,7 +92,7 @@ class Pathfinder:
         }
         heard = await self._heard_directly(wanted, doubtful, now) if doubtful else set()
         self.paths.decide(wanted, heard, now)
-        self._links.update({name for name, path in paths.items() if path.working})
+        self._reachable.update({name for name, path in paths.items() if path.working})
         mtu = int(Path("/sys/class/net", wanted.mesh.network.interface, "mtu").read_text())
         for name, path in paths.items():
             path.hurry(now)
