@@ -1,4 +1,4 @@
-"""Serving the agent's bundles, within limits that leave the gateway to its agents."""
+"""Serving the agent's bundles, with limits so that downloads do not slow agents down."""
 
 import asyncio
 import re
@@ -11,7 +11,7 @@ from aiohttp import web
 from nodemesh.protocol import bundles
 
 BYTES_PER_SECOND = 20_000_000  # For all downloads together.
-# Enrolled hosts have as many again, which nobody else can take from them.
+# Enrolled hosts and all other callers each have this many, so others cannot crowd hosts out.
 MAX_DOWNLOADS = 16
 _CHUNK = 64 * 1024
 _STALL_SECONDS = 30
@@ -28,7 +28,7 @@ class Downloads:
     async def send(self, request: web.Request, *, enrolled: bool) -> web.StreamResponse:
         path = self._find(request.match_info["name"])
         size = path.stat().st_size
-        if size <= _CHUNK:  # The join script and the indexes never wait for a turn.
+        if size <= _CHUNK:  # The join script and the indexes are never queued.
             return web.Response(body=path.read_bytes())
         if self._running[enrolled] >= MAX_DOWNLOADS:
             raise web.HTTPTooManyRequests(
@@ -63,7 +63,7 @@ class Downloads:
                     await response.write(chunk)
 
     async def _pace(self, size: int) -> None:
-        """Downloads take turns, and every chunk lets the agents' connections run first."""
+        """Share the rate among downloads, and yield to agents' connections before each chunk."""
         now = time.monotonic()
         # A timer that fires a little late does not lower the rate.
         start = max(self._next_chunk_at, now - 0.01)

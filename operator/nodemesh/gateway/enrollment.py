@@ -49,17 +49,17 @@ class Registrar:
         public_key = certificates.requested_key(request.signing_request)
         identity = certificates.fingerprint(public_key)
         grant = await self._grant(token)
-        receipt = Key(token.namespace, token.id)
+        token_key = Key(token.namespace, token.id)
         if isinstance(grant.target, str):
-            node = receipt.sibling(grant.target)
+            node = token_key.sibling(grant.target)
             async with self._lock(node):
-                await self._assign(node, identity, receipt, grant.expires)
+                await self._assign(node, identity, token_key, grant.expires)
         else:
             claim = Claim.of(request.hostname, request.macs, source)
-            # A key that comes again is the node that it set out to be.
-            begun = self._records.tokens[receipt].nodes.get(identity)
-            node = receipt.sibling(begun or claim.node_name())
-            newcomer = Newcomer(self._api, self._records, node, identity, receipt)
+            # A host that asks again continues under the name that was reserved for its key.
+            reserved = self._records.tokens[token_key].nodes.get(identity)
+            node = token_key.sibling(reserved or claim.node_name())
+            newcomer = Newcomer(self._api, self._records, node, identity, token_key)
             async with self._lock(node):
                 await newcomer.admit(claim, grant.target, grant.expires)
         record = self._records.nodes[node]
@@ -70,7 +70,7 @@ class Registrar:
     def _lock(self, node: Key) -> asyncio.Lock:
         return self._locks.setdefault(node, asyncio.Lock())
 
-    async def _assign(self, node: Key, identity: str, receipt: Key, expires: datetime) -> None:
+    async def _assign(self, node: Key, identity: str, token_key: Key, expires: datetime) -> None:
         """Make the host the one Node that its token names, in place of any host before it."""
 
         def spend(record: TokenRecord) -> TokenRecord:
@@ -79,15 +79,15 @@ class Registrar:
                 raise NodemeshError(_SPENT)
             return replace(record, spent_by=(identity,), expires=expires)
 
-        if not (await self._records.tokens.update(receipt, spend)).completed:
+        if not (await self._records.tokens.update(token_key, spend)).completed:
             await self._records.nodes.update(
                 node, lambda record: replace(record, identity=identity, retired=False)
             )
-            await self._records.tokens.update(receipt, lambda r: replace(r, completed=True))
+            await self._records.tokens.update(token_key, lambda r: replace(r, completed=True))
             log.info("Node %s: a host enrolled", node, extra={"object": str(node)})
 
     def recognise(self, certificate: x509.Certificate) -> Key:
-        """Name the holder of a certificate that TLS has already verified."""
+        """Return the Node that a certificate stands for. TLS has already verified it."""
         node = Key(*certificates.named_node(certificate))
         if self._records.nodes[node].identity != certificates.fingerprint(certificate):
             raise NodemeshError(

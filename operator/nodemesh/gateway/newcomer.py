@@ -1,4 +1,4 @@
-"""Makes a new Node of a host that brings a cluster token.
+"""Creates a Node for a host that enrolls with a cluster token.
 
 The steps are: reserve a use, create the Node, record the identity, and mark the use spent. Each
 is durable and can be repeated, so a host that asks again finishes what was interrupted. The Node
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _NODES = Kind.of(Node)
 
 
-class _TakenError(NodemeshError):
+class _NameTakenError(NodemeshError):
     def __init__(self, name: str) -> None:
         super().__init__(
             f"the name {name} is taken, and a cluster token never takes one over; rename "
@@ -49,27 +49,29 @@ class Newcomer:
     records: Records
     node: Key
     identity: str
-    receipt: Key
+    token_key: Key
 
     async def admit(self, claim: Claim, admission: ClusterTarget, expires: datetime) -> None:
-        if self.identity in self.records.tokens[self.receipt].spent_by:
+        if self.identity in self.records.tokens[self.token_key].spent_by:
             return
         cluster = await self._cluster(admission.cluster)
         rules = cluster.spec.enrollment_rules
         rule = enrollment.choose(rules, admission.rules, claim)
-        marks = {
+        annotations = {
             KEY_ANNOTATION: self.identity,
             RULE_ANNOTATION: rule,
-            TOKEN_ANNOTATION: self.receipt.name,
+            TOKEN_ANNOTATION: self.token_key.name,
         }
         created = await self._was_created()
         await self.records.tokens.update(
-            self.receipt, lambda record: self._reserve(record, admission.uses, expires)
+            self.token_key, lambda record: self._reserve(record, admission.uses, expires)
         )
         if not created:
-            await self._create(enrollment.new_node(self.node, cluster.key.name, rules[rule], marks))
+            await self._create(
+                enrollment.new_node(self.node, cluster.key.name, rules[rule], annotations)
+            )
         await self.records.nodes.update(self.node, self._identify)
-        await self.records.tokens.update(self.receipt, self._spend)
+        await self.records.tokens.update(self.token_key, self._spend)
         log.info(
             "Node %s: a host at %s enrolled by the rule %s",
             *(self.node, claim.source, rule),
@@ -86,7 +88,7 @@ class Newcomer:
         return cluster
 
     async def _was_created(self) -> bool:
-        """Whether an earlier try made the Node. Any other trace of the name is a refusal."""
+        """Whether an earlier try made the Node. Raise if anything else has or had the name."""
         body = await self.api.get(_NODES, self.node)
         record = self.records.nodes[self.node]
         if body is None and record == NodeRecord():
@@ -94,7 +96,7 @@ class Newcomer:
         node = Node.read(body) if body else None
         ours = node and not node.deleting and node.metadata.annotations.get(KEY_ANNOTATION)
         if ours != self.identity or record.identity not in (None, self.identity):
-            raise _TakenError(self.node.name)
+            raise _NameTakenError(self.node.name)
         return True
 
     async def _create(self, body: Body) -> None:
@@ -102,11 +104,11 @@ class Newcomer:
             await self.api.create(_NODES, body)
         except ConflictError:
             # Someone applied a Node just now, or an earlier try that timed out went through.
-            with contextlib.suppress(_TakenError):
+            with contextlib.suppress(_NameTakenError):
                 if await self._was_created():
                     return
-            await self.records.tokens.update(self.receipt, self._release)
-            raise _TakenError(self.node.name) from None
+            await self.records.tokens.update(self.token_key, self._release)
+            raise _NameTakenError(self.node.name) from None
 
     def _reserve(self, record: TokenRecord, uses: int, expires: datetime) -> TokenRecord:
         nodes = {self.identity: self.node.name} | record.nodes
@@ -124,7 +126,7 @@ class Newcomer:
 
     def _identify(self, record: NodeRecord) -> NodeRecord:
         if record.identity not in (None, self.identity):
-            raise _TakenError(self.node.name)
+            raise _NameTakenError(self.node.name)
         return replace(record, identity=self.identity)
 
     def _spend(self, record: TokenRecord) -> TokenRecord:

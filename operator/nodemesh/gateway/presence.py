@@ -11,13 +11,14 @@ from nodemesh.pki.certificates import PublicKey
 from nodemesh.protocol.messages import Drift, Issued
 from nodemesh.protocol.report import Report
 
-# An agent's restart takes less than this. With the heartbeat's 15 s it stays under 30 s.
+# An agent's restart takes less than this. Added to the 15 s that the heartbeat takes to fail,
+# a dead host is still noticed within 30 s.
 RECONNECT_GRACE = 8
-# A new leader takes each node's last status on trust for this long.
+# For this long, a new leader counts a node as reachable if its last status says so.
 STARTUP_GRACE = 25
 
 
-def _not_yet(*_: object) -> Issued:
+def _refuse_while_starting(*_: object) -> Issued:
     raise NodemeshError("the operator is starting")
 
 
@@ -26,7 +27,7 @@ class Presence:
         self.on_change: Callable[[Key], None] = lambda _: None
         self.on_drift: Callable[[Key, Drift], None] = lambda _key, _drift: None
         self.on_report: Callable[[Key, Report, Report], None] = lambda _key, _old, _new: None
-        self.on_certify: Callable[[Key, str, PublicKey], Issued] = _not_yet
+        self.on_certify: Callable[[Key, str, PublicKey], Issued] = _refuse_while_starting
         self._sessions: dict[Key, Session] = {}
         self._expected: dict[Key, asyncio.TimerHandle] = {}
 

@@ -51,18 +51,16 @@ async def _generate(api: Api, key: Key) -> Body:
     body = {"metadata": key._asdict(), "type": "kubernetes.io/tls", "stringData": pems}
     try:
         return await api.create(SECRETS, body)
-    except ConflictError:  # The other replica was quicker.
+    except ConflictError:  # The other replica created it first.
         return await api.request("GET", SECRETS.item(key))
 
 
 async def publish(api: Api, authority: Authority, url: str | None) -> None:
     key = Key(api.namespace, PUBLIC_CONFIG_MAP)
     data = {_CERTIFICATE: authority.pem} | ({_URL: url} if url else {})
-    current = await api.get(CONFIG_MAPS, key)
-    if current is None:
-        await api.create(CONFIG_MAPS, {"metadata": key._asdict(), "data": data})
-    elif current.get("data") != data:
-        await api.request("PUT", CONFIG_MAPS.item(key), {**current, "data": data})
+    current = await api.get(CONFIG_MAPS, key) or {"metadata": key._asdict()}
+    if current.get("data") != data:
+        await api.save(CONFIG_MAPS, current | {"data": data})
 
 
 async def published_certificate(api: Api, operator_namespace: str) -> str:

@@ -29,7 +29,7 @@ class Cache(Index[R]):
         self._writes = asyncio.Semaphore(CONCURRENT_WRITES)
 
     def put(self, body: Body) -> None:
-        """Take in an object, unless our own write has already shown us a newer one."""
+        """Cache an object, unless the answer to one of our writes already held a newer version."""
         metadata = body["metadata"]
         key = Key(metadata["namespace"], metadata["name"])
         old = self.get(key)
@@ -53,7 +53,7 @@ class Cache(Index[R]):
                 self.put(body)
 
     async def prune(self, namespaces: Sequence[str | None]) -> None:
-        """Drop objects that were deleted while no watch was open: no event tells of them."""
+        """Drop objects that were deleted while no watch was open, for which no event comes."""
         unseen = {known.metadata.uid: key for key, known in self.items()}
         for namespace in namespaces:
             async for body in self._api.list(self.kind, namespace):
@@ -62,7 +62,7 @@ class Cache(Index[R]):
             self.drop(key, uid)
 
     async def write_status(self, resource: R, status: Status) -> None:
-        """Write what differs, and nothing if nothing does."""
+        """Patch the fields that differ. An unchanged status costs no request."""
         if status != resource.status:
             metrics.STATUS_WRITES.labels(self.model.__name__).inc()
             change = mergepatch.diff(resource.status.document(), status.document())
@@ -79,7 +79,7 @@ class Cache(Index[R]):
         await self._api.delete(self.kind, resource.key, uid=resource.metadata.uid)
 
     async def _patch(self, resource: R, suffix: str, patch: Body) -> None:
-        # A patch is a difference from one version, so it must not land on any other.
+        # The patch was computed against this version, so it must not apply to any other.
         patch.setdefault("metadata", {})["resourceVersion"] = resource.metadata.resource_version
         path = self.kind.item(resource.key) + suffix
         async with self._writes:

@@ -24,9 +24,11 @@ Body = dict[str, Any]
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECTIONS = 16
-# Of one kind. The rest wait their turn outside the timeout, and leave connections for others.
+# The limit for each kind. Further writes queue before their timeout starts, which leaves
+# connections free for other kinds.
 CONCURRENT_WRITES = 12
 _PAGE = 200
+_TIMEOUT = 20
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ LEASES = Kind("coordination.k8s.io/v1", "leases")
 
 
 class ApiError(NodemeshError):
-    """The API server refused, or did not answer: then `status` is None."""
+    """The API server refused a request. `status` is None if it did not answer at all."""
 
     def __init__(self, status: int | None, message: str) -> None:
         super().__init__(one_line(message))
@@ -81,13 +83,13 @@ class NotFoundError(ApiError):
     pass
 
 
-class _Refusal(msgspec.Struct):
+class _ErrorBody(msgspec.Struct):
     message: str
 
 
 def _error(status: int, data: bytes) -> ApiError:
     try:
-        message = msgspec.json.decode(data, type=_Refusal).message
+        message = msgspec.json.decode(data, type=_ErrorBody).message
     except msgspec.DecodeError:
         message = f"the Kubernetes API answered {status}: {data[:200].decode(errors='replace')}"
     kinds = {404: NotFoundError, 409: ConflictError}
@@ -95,7 +97,7 @@ def _error(status: int, data: bytes) -> ApiError:
 
 
 def _proxy(configuration: client.Configuration) -> str | None:
-    """Looked up once: aiohttp would do it in a thread, for every request."""
+    """Look the proxy up once. aiohttp would do so in a thread, for every request."""
     server = URL(configuration.host)
     bypassed = urllib.request.proxy_bypass(server.host or "")
     return configuration.proxy or (
@@ -145,7 +147,7 @@ class Api:
         body: Body | None = None,
         *,
         query: dict[str, str] | None = None,
-        timeout: float = 20,
+        timeout: float = _TIMEOUT,
     ) -> Body:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
@@ -165,9 +167,9 @@ class Api:
             raise _error(response.status, data)
         return msgspec.json.decode(data, type=dict)
 
-    async def get(self, kind: Kind, key: Key) -> Body | None:
+    async def get(self, kind: Kind, key: Key, timeout: float = _TIMEOUT) -> Body | None:
         try:
-            return await self.request("GET", kind.item(key))
+            return await self.request("GET", kind.item(key), timeout=timeout)
         except NotFoundError:
             return None
 
@@ -183,6 +185,14 @@ class Api:
 
     async def create(self, kind: Kind, body: Body) -> Body:
         return await self.request("POST", kind.collection(body["metadata"].get("namespace")), body)
+
+    async def save(self, kind: Kind, body: Body, timeout: float = _TIMEOUT) -> Body:
+        """Replace the version of the object that `body` names, or create it if it names none."""
+        metadata = body["metadata"]
+        key = Key(metadata["namespace"], metadata["name"])
+        if metadata.get("resourceVersion"):
+            return await self.request("PUT", kind.item(key), body, timeout=timeout)
+        return await self.request("POST", kind.collection(key.namespace), body, timeout=timeout)
 
     async def patch(self, kind: Kind, key: Key, patch: Body) -> Body:
         return await self.request("PATCH", kind.item(key), patch)

@@ -1,4 +1,4 @@
-"""A map of namespaced things that can also be read by group, such as Nodes by cluster."""
+"""A map of namespaced objects that can also be read by group, such as Nodes by cluster."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar

@@ -9,7 +9,7 @@ LEADER_LABEL = f"{GROUP}/leader"
 
 
 async def move_to(api: Api, pod: str) -> None:
-    """Take the label from whoever has it, since a killed leader cannot give it up."""
+    """Put the label on this Pod and take it off others, since a killed leader cannot do so."""
     labelled = api.list(PODS, api.namespace, labelSelector=LEADER_LABEL)
     holders = {body["metadata"]["name"] async for body in labelled}
     for name in sorted(holders ^ {pod}, key=lambda name: name == pod):

@@ -55,7 +55,7 @@ class Lease:
             await asyncio.sleep(_POLL_EVERY)
 
     async def keep(self) -> None:
-        """A renewal is one request, since a busy process is slow to notice each answer."""
+        """Renew for ever, with one request each time, since a busy process reads answers late."""
         while True:
             await asyncio.sleep(_RENEW_EVERY if self._written else _POLL_EVERY)
             known, self._written = self._written, None
@@ -80,11 +80,7 @@ class Lease:
             log.warning("cannot release the Lease, so it will run out: %s", error)
 
     async def _read(self) -> Body | None:
-        try:
-            async with asyncio.timeout(_REQUEST_TIMEOUT):
-                return await self._api.get(LEASES, self._key)
-        except TimeoutError:
-            raise ApiError(None, "the Kubernetes API did not answer in time") from None
+        return await self._api.get(LEASES, self._key, _REQUEST_TIMEOUT)
 
     async def _write(self, lease: Body | None, holder: str | None) -> None:
         loop = asyncio.get_running_loop()
@@ -93,12 +89,8 @@ class Lease:
         if holder and _holder(lease) != holder:
             spec.update(acquireTime=now, leaseTransitions=spec.get("leaseTransitions", -1) + 1)
         spec.update(holderIdentity=holder, renewTime=now, leaseDurationSeconds=DURATION)
-        if lease:
-            method, path, body = "PUT", LEASES.item(self._key), {**lease, "spec": spec}
-        else:
-            method, path = "POST", LEASES.collection(self._key.namespace)
-            body = {"metadata": self._key._asdict(), "spec": spec}
-        self._written = await self._api.request(method, path, body, timeout=_REQUEST_TIMEOUT)
+        body = (lease or {"metadata": self._key._asdict()}) | {"spec": spec}
+        self._written = await self._api.save(LEASES, body, _REQUEST_TIMEOUT)
         if self._deadline:
             self._deadline.cancel()
         if holder:

@@ -123,7 +123,7 @@ class Table(Index[V]):
         }
         if version:
             with contextlib.suppress(NotFoundError):
-                return await self._api.request("PUT", CONFIG_MAPS.item(location), body)
+                return await self._api.save(CONFIG_MAPS, body)
             log.warning("the ConfigMap %s was deleted, and is made again", location)
             del body["metadata"]["resourceVersion"]
         return await self._api.create(CONFIG_MAPS, body)

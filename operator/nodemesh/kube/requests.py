@@ -21,7 +21,7 @@ from nodemesh.protocol.codec import Value
 T = TypeVar("T")
 R = TypeVar("R", bound=Resource)
 
-_PATIENCE = 30
+_ANSWER_TIMEOUT = 30
 _REQUESTS = Kind.of(NodeRequest)
 _REMEDIES: dict[int | None, str] = {
     None: "check the network, and the server that the kubeconfig names",
@@ -48,7 +48,7 @@ async def fetch_all(api: Api, model: type[R], namespace: str | None) -> list[R]:
 
 
 async def choose_cluster(api: Api, namespace: str | None, name: str | None) -> NodeCluster:
-    """The one with this name, or else the namespace's only one."""
+    """Return the cluster with this name or, with no name, the namespace's only cluster."""
     if name:
         return await fetch(api, NodeCluster, namespace, name)
     await preflight.check_crds(api)
@@ -94,13 +94,13 @@ async def ask(
     request = NodeRequest.read(await api.create(_REQUESTS, body))
     pause = 0.01
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_ANSWER_TIMEOUT):
             while (answer := request.status.condition(READY)) is None:
                 await asyncio.sleep(pause := min(0.5, pause * 1.5))
                 request = NodeRequest.read(await api.request("GET", _REQUESTS.item(request.key)))
     except TimeoutError:
         raise NodemeshError(
-            f"the operator did not answer within {_PATIENCE} s; "
+            f"the operator did not answer within {_ANSWER_TIMEOUT} s; "
             f"check that it runs and watches the namespace {namespace}"
         ) from None
     finally:

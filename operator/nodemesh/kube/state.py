@@ -23,18 +23,10 @@ async def publish(api: Api, cluster: NodeCluster, state: str) -> None:
         "name": cluster.metadata.name,
         "uid": cluster.metadata.uid,
     }
-    current = await api.get(CONFIG_MAPS, key)
-    if current is None:
-        metadata = {
-            **key._asdict(),
-            "labels": {STATE_LABEL: owner["name"]},
-            "ownerReferences": [owner],
-        }
-        await api.create(CONFIG_MAPS, {"metadata": metadata, **content})
-    elif STATE_LABEL not in current["metadata"].get("labels", {}):
+    new: Body = {"metadata": {**key._asdict(), "labels": {STATE_LABEL: owner["name"]}}}
+    current = await api.get(CONFIG_MAPS, key) or new
+    if STATE_LABEL not in current["metadata"].get("labels", {}):
         raise NodemeshError(f"the ConfigMap {key} is not nodemesh's; rename it")
-    elif not (
-        content.items() <= current.items() and current["metadata"].get("ownerReferences") == [owner]
-    ):
-        metadata = current["metadata"] | {"ownerReferences": [owner]}
-        await api.request("PUT", CONFIG_MAPS.item(key), {"metadata": metadata, **content})
+    wanted = {"metadata": current["metadata"] | {"ownerReferences": [owner]}, **content}
+    if not wanted.items() <= current.items():
+        await api.save(CONFIG_MAPS, wanted)
