@@ -39,7 +39,7 @@ rules:
     verbs: [get] # By name: a join token's, or one that a service names.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, patch] # A repeated Event has its count raised.
 {{- range .Values.watchNamespaces }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,6 +1,7 @@
 """What must be installed and permitted before the operator can work."""
 
 import asyncio
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ from nodemesh.api.request import NodeRequest
 from nodemesh.errors import NodemeshError, some
 from nodemesh.kube import client
 from nodemesh.kube.client import Api, Kind, NotFoundError
+
+log = logging.getLogger(__name__)
 
 
 def _rights(
@@ -59,4 +62,10 @@ async def check_rights(api: Api, watched: Sequence[str | None], *, in_pod: bool)
         raise NodemeshError(
             f"the operator may not {some(lacking, 3)}; apply the RBAC in deploy/, "
             "or name only the namespaces that it may watch with --watch-namespace"
+        )
+    # The first release's role lacks this right, and must keep working.
+    if not all([await api.allows("patch", client.EVENTS, namespace) for namespace in watched]):
+        log.warning(
+            "the operator may not patch events, so each repeat is a new Event; "
+            "apply the RBAC in deploy/"
         )
