@@ -66,6 +66,8 @@ LEASES = Kind("coordination.k8s.io/v1", "leases")
 class ApiError(NodemeshError):
     """The API server refused a request. `status` is None if it did not answer at all."""
 
+    reason = "WriteRefused"  # For a condition.
+
     def __init__(self, status: int | None, message: str) -> None:
         super().__init__(one_line(message))
         self.status = status
@@ -73,6 +75,11 @@ class ApiError(NodemeshError):
     @property
     def transient(self) -> bool:
         return self.status in (None, HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600))
+
+    @property
+    def lasting(self) -> bool:
+        """Whether trying again, even with a fresh copy of the object, gets the same answer."""
+        return not (self.transient or isinstance(self, ConflictError | NotFoundError))
 
 
 class ConflictError(ApiError):

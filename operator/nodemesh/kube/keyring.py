@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import logging
 import secrets
 from dataclasses import dataclass, field
 
@@ -15,8 +16,11 @@ from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.services import KeyPair
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 _FILE = "keyring.json"
+_OWNER_ANNOTATION = f"{GROUP}/cluster"
 
 
 class _Stored(Value):
@@ -29,6 +33,8 @@ class _Stored(Value):
 class Keyring:
     gossip_key: str = field(repr=False)
     authorities: dict[str, Authority]
+    cluster: str | None
+    text: str = field(repr=False)  # As its Secret holds it.
 
 
 def _generate(cluster: Key) -> str:
@@ -39,16 +45,15 @@ def _generate(cluster: Key) -> str:
 
 
 def _read(secret: Body) -> Keyring:
+    metadata, data = secret["metadata"], base64.b64decode(secret.get("data", {}).get(_FILE, ""))
     try:
-        data = base64.b64decode(secret.get("data", {}).get(_FILE, ""))
         stored = codec.decode_stored(data, _Stored, FORMAT_VERSION)
         pairs = stored.authorities.items()
-        return Keyring(
-            stored.gossip_key, {n: Authority.read(p.certificate, p.key) for n, p in pairs}
-        )
+        authorities = {name: Authority.read(pair.certificate, pair.key) for name, pair in pairs}
     except NodemeshError as error:
-        name = secret["metadata"]["name"]
-        raise NodemeshError(f"cannot read the Secret {name}: {error}") from None
+        raise NodemeshError(f"cannot read the Secret {metadata['name']}: {error}") from None
+    owner = metadata.get("annotations", {}).get(_OWNER_ANNOTATION)
+    return Keyring(stored.gossip_key, authorities, owner, data.decode())
 
 
 class Keyrings:
@@ -61,25 +66,39 @@ class Keyrings:
 
     async def open(self, cluster: Key, mesh_id: str, *, in_use: bool) -> Keyring:
         """Keys are made only for a mesh that no host has been given yet."""
+        location = self._location(mesh_id)
         if mesh_id not in self._known:
-            location = self._location(mesh_id)
             secret = await self._api.get(SECRETS, location)
             if secret is None and in_use:
                 raise NodemeshError(
-                    f"the Secret {location} with this cluster's keys is missing; "
-                    "restore it from a backup"
+                    f"the Secret {location} with this cluster's keys is missing; restore it from "
+                    "a backup, or delete the NodeCluster and create it again for a new mesh"
                 )
-            if secret is None:
-                metadata = {**location._asdict(), "annotations": {f"{GROUP}/cluster": str(cluster)}}
-                body = {"metadata": metadata, "stringData": {_FILE: _generate(cluster)}}
-                secret = await self._api.create(SECRETS, body | {"type": f"{GROUP}/keyring"})
+            secret = secret or await self._create(mesh_id, str(cluster), _generate(cluster))
             self._known[mesh_id] = _read(secret)
+        # A rebuilt record may have its mesh ID from a status, which must not open others' keys.
+        if self._known[mesh_id].cluster not in (None, str(cluster)):
+            raise NodemeshError(f"the Secret {location} holds another cluster's keys")
         return self._known[mesh_id]
+
+    async def repair(self) -> None:
+        """Write each Secret again that was deleted since it was opened."""
+        for mesh_id, keyring in list(self._known.items()):
+            location = self._location(mesh_id)
+            if await self._api.get(SECRETS, location) is None and mesh_id in self._known:
+                log.warning("the Secret %s was deleted, and is written again", location)
+                await self._create(mesh_id, keyring.cluster, keyring.text)
 
     async def discard(self, mesh_id: str) -> None:
         self._known.pop(mesh_id, None)
         with contextlib.suppress(NotFoundError):
             await self._api.delete(SECRETS, self._location(mesh_id))
+
+    async def _create(self, mesh_id: str, cluster: str | None, text: str) -> Body:
+        owner = {_OWNER_ANNOTATION: cluster} if cluster else {}
+        metadata = {**self._location(mesh_id)._asdict(), "annotations": owner}
+        body = {"metadata": metadata, "type": f"{GROUP}/keyring", "stringData": {_FILE: text}}
+        return await self._api.create(SECRETS, body)
 
     def _location(self, mesh_id: str) -> Key:
         return Key(self._api.namespace, f"keyring.{mesh_id}")

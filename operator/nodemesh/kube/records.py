@@ -5,20 +5,18 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Callable, Mapping
+from http import HTTPStatus
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from pydantic import ValidationError
+
+from nodemesh import metrics
 from nodemesh.api.base import GROUP, Key
+from nodemesh.api.cluster import NodeClusterSpec
+from nodemesh.api.service import NodeServiceSpec
 from nodemesh.errors import NodemeshError
-from nodemesh.kube.client import (
-    CONCURRENT_WRITES,
-    CONFIG_MAPS,
-    Api,
-    ApiError,
-    Body,
-    ConflictError,
-    NotFoundError,
-)
+from nodemesh.kube.client import CONCURRENT_WRITES, CONFIG_MAPS, Api, ApiError, Body, NotFoundError
 from nodemesh.kube.index import Index
 from nodemesh.planning.core.records import (
     ClusterRecord,
@@ -37,6 +35,14 @@ V = TypeVar("V", bound=Value)
 FORMAT_VERSION = 1
 RECORD_LABEL = f"{GROUP}/record"
 _FILE = "record.json"
+# The seconds to wait after each failed attempt at one write, before the record is read again.
+_RETRY_DELAYS = (0, 0.1, 0.3, 1)
+
+
+class UnreadableError(ApiError):
+    """A write was not tried, since it would destroy a record that cannot be read."""
+
+    reason = "RecordUnreadable"
 
 
 class _Stored(Value):
@@ -46,13 +52,30 @@ class _Stored(Value):
     record: dict[str, Any]
 
 
+def _check_specs(record: Value) -> None:
+    try:
+        if isinstance(record, ClusterRecord) and record.spec:
+            NodeClusterSpec.model_validate(record.spec)
+        for spec in record.versions.values() if isinstance(record, ServiceRecord) else ():
+            NodeServiceSpec.model_validate(spec)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, ("spec", *first["loc"])))
+        raise NodemeshError(f"it holds an invalid spec ({where}: {first['msg']})") from None
+
+
 class Table(Index[V]):
-    """Records of one type. The blank record stands for none, and is never stored."""
+    """Records of one type. The blank record stands for none, and is never stored.
+
+    A record stays in memory if its ConfigMap is deleted, and is then written again. It also stays
+    if its ConfigMap becomes unreadable, but cannot be changed until that is mended or deleted.
+    """
 
     def __init__(
         self, api: Api, label: str, blank: V, group_by: Callable[[V], str | None] | None = None
     ) -> None:
         super().__init__(group_by)
+        self.unreadable: dict[Key, str] = {}  # The cause and the remedy for each.
         self._api = api
         self._label = label
         self._blank = blank
@@ -64,88 +87,151 @@ class Table(Index[V]):
         return self.get(key) or self._blank
 
     async def load(self) -> None:
-        selector = f"{RECORD_LABEL}={self._label}"
-        async for body in self._api.list(CONFIG_MAPS, self._api.namespace, labelSelector=selector):
-            self._remember(self._read(body)[0], body)
+        for key, body in (await self._list()).items():
+            self._remember(key, body)
+
+    def assume(self, key: Key, record: V) -> None:
+        """Use `record` in place of one that is lost or unreadable."""
+        if record != self._blank:
+            log.warning("the record %s is rebuilt from its object's status", self._location(key))
+            self._set(key, record)
 
     async def update(self, key: Key, change: Callable[[V], V]) -> V:
         """Store `change(current)`, and return it once it is durable.
 
-        A write whose fate is unknown is followed up until it is known, so memory never lags
-        behind what is stored. `change` may therefore run more than once.
+        After a conflict or an outage the record is read again, so that memory never lags behind
+        what is stored. `change` may therefore run more than once. Any ApiError is a lasting one.
         """
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            stale = False
-            while True:
+        async with self._lock(key):
+            for delay in _RETRY_DELAYS:
+                if key in self.unreadable:
+                    raise UnreadableError(HTTPStatus.UNPROCESSABLE_ENTITY, self.unreadable[key])
+                new = change(self[key])
                 try:
-                    if stale:
-                        self._remember(key, await self._api.get(CONFIG_MAPS, self._location(key)))
-                    new = change(self[key])
-                    if new != self[key]:
-                        async with self._writes:
-                            self._remember(key, await self._write(key, new))
+                    if new != self[key] or self._is_unsaved(key):
+                        await self._write(key, new)
                     return new
-                except (ConflictError, NotFoundError):
-                    await asyncio.sleep(1 if stale else 0)
                 except ApiError as error:
-                    if not error.transient:
-                        raise
-                    log.warning("cannot record %s %s yet: %s", self._label, key, error)
-                    await asyncio.sleep(1)
-                stale = True
+                    message = f"Kubernetes refuses the record {self._location(key)}: {error}"
+                    if error.lasting:
+                        raise ApiError(error.status, message) from None
+                await asyncio.sleep(delay)
+                await self._read_again(key)
+        metrics.RECONCILE_ERRORS.labels("record").inc()
+        log.warning("%s (%d times in a row)", message, len(_RETRY_DELAYS))
+        raise ApiError(HTTPStatus.CONFLICT, message)
 
     async def put(self, key: Key, record: V) -> None:
         """For a record that has one writer."""
         await self.update(key, lambda _: record)
 
-    async def update_all(self, changes: Mapping[Key, Callable[[V], V]]) -> None:
-        """Write records side by side, and let none be in flight when this returns."""
+    async def update_each(self, changes: Mapping[Key, Callable[[V], V]]) -> dict[Key, ApiError]:
+        """Write records concurrently, wait for all of them, and return those that were refused."""
         writes = (self.update(key, change) for key, change in changes.items())
-        for result in await asyncio.gather(*writes, return_exceptions=True):
-            if isinstance(result, BaseException):
+        results = dict(
+            zip(changes, await asyncio.gather(*writes, return_exceptions=True), strict=True)
+        )
+        for result in results.values():
+            if isinstance(result, BaseException) and not isinstance(result, ApiError):
                 raise result
+        return {key: result for key, result in results.items() if isinstance(result, ApiError)}
+
+    async def update_all(self, changes: Mapping[Key, Callable[[V], V]]) -> None:
+        """Like `update_each`, but raise the first refusal."""
+        for error in (await self.update_each(changes)).values():
+            raise error
+
+    async def repair(self, *, everything: bool) -> None:
+        """Take in what others did to the ConfigMaps, and write the missing ones again.
+
+        Without `everything`, only records that are known to be unreadable or unsaved are read.
+        """
+        keys = {*self.unreadable, *filter(self._is_unsaved, self._entries)}
+        if everything:
+            stored = {k: b["metadata"]["resourceVersion"] for k, b in (await self._list()).items()}
+            keys |= {key for key, _ in stored.items() ^ self._versions.items()}
+        for key in keys:
+            async with self._lock(key):
+                await self._read_again(key)
+        unsaved = dict.fromkeys(filter(self._is_unsaved, keys), lambda record: record)
+        for error in (await self.update_each(unsaved)).values():
+            log.warning("%s", error)
+
+    def _lock(self, key: Key) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
+
+    def _is_unsaved(self, key: Key) -> bool:
+        return key in self._entries and key not in self._versions
 
     def _location(self, key: Key) -> Key:
         digest = hashlib.sha256(str(key).encode()).hexdigest()[:16]
         return Key(self._api.namespace, f"{self._label}.{key.namespace}.{key.name}.{digest}")
 
-    async def _write(self, key: Key, record: V) -> Body | None:
+    async def _list(self) -> dict[Key, Body]:
+        """A ConfigMap's name says whose record it is, even if its content cannot be read."""
+        found, selector = {}, f"{RECORD_LABEL}={self._label}"
+        async for body in self._api.list(CONFIG_MAPS, self._api.namespace, labelSelector=selector):
+            name = body["metadata"]["name"]
+            namespace, _, rest = name.removeprefix(f"{self._label}.").partition(".")
+            key = Key(namespace, rest.rpartition(".")[0])
+            if self._location(key).name == name:  # Anything else is someone's copy.
+                found[key] = body
+        return found
+
+    async def _write(self, key: Key, record: V) -> None:
         location = self._location(key)
         version = {"resourceVersion": self._versions[key]} if key in self._versions else {}
-        if record == self._blank:
-            with contextlib.suppress(NotFoundError):
-                await self._api.delete(CONFIG_MAPS, location, **version)
-            return None
-        stored = _Stored(FORMAT_VERSION, key.namespace, key.name, codec.to_document(record))
-        body: Body = {
-            "metadata": {**location._asdict(), **version, "labels": {RECORD_LABEL: self._label}},
-            "data": {_FILE: codec.encode(stored).decode()},
-        }
-        if version:
-            with contextlib.suppress(NotFoundError):
-                return await self._api.save(CONFIG_MAPS, body)
-            log.warning("the ConfigMap %s was deleted, and is made again", location)
-            del body["metadata"]["resourceVersion"]
-        return await self._api.create(CONFIG_MAPS, body)
+        async with self._writes:
+            if record == self._blank:
+                with contextlib.suppress(NotFoundError):
+                    await self._api.delete(CONFIG_MAPS, location, **version)
+                self._versions.pop(key, None)
+                return self._set(key, None)
+            stored = _Stored(FORMAT_VERSION, key.namespace, key.name, codec.to_document(record))
+            metadata = {**location._asdict(), **version, "labels": {RECORD_LABEL: self._label}}
+            body = {"metadata": metadata, "data": {_FILE: codec.encode(stored).decode()}}
+            saved = await self._api.save(CONFIG_MAPS, body)
+        self._versions[key] = saved["metadata"]["resourceVersion"]
+        return self._set(key, record)
 
-    def _read(self, body: Body) -> tuple[Key, V]:
-        try:
-            text = body.get("data", {}).get(_FILE, "")
-            stored = codec.decode_stored(text, _Stored, FORMAT_VERSION)
-            record = codec.from_document(stored.record, type(self._blank))
-        except NodemeshError as error:
-            remedy = "; restore it from a backup" if isinstance(error, codec.MalformedError) else ""
-            where = f"{self._api.namespace}/{body['metadata']['name']}"
-            raise NodemeshError(f"cannot read the ConfigMap {where}: {error}{remedy}") from None
-        return Key(stored.namespace, stored.name), record
+    async def _read_again(self, key: Key) -> None:
+        """Wait out an outage, since the outcome of a write is unknown until this succeeds."""
+        while True:
+            try:
+                return self._remember(key, await self._api.get(CONFIG_MAPS, self._location(key)))
+            except ApiError as error:
+                if error.lasting:
+                    raise
+                log.warning("cannot read the record %s yet: %s", self._location(key), error)
+                await asyncio.sleep(1)
 
     def _remember(self, key: Key, body: Body | None) -> None:
+        version = body["metadata"]["resourceVersion"] if body else None
+        if version == self._versions.get(key):
+            return
+        self.unreadable.pop(key, None)
+        record, location = self.get(key), self._location(key)
         if body is None:
-            self._versions.pop(key, None)
-            self._set(key, None)
+            log.warning("the record %s was deleted", location)
+            del self._versions[key]
         else:
             self._versions[key] = body["metadata"]["resourceVersion"]
-            self._set(key, self._read(body)[1])
+            try:
+                record = self._decode(body.get("data", {}).get(_FILE, ""))
+            except NodemeshError as error:
+                newer = isinstance(error, codec.NewerFormatError)
+                remedy = (
+                    "" if newer else "; restore it from a backup, or delete it to have it rebuilt"
+                )
+                self.unreadable[key] = f"cannot read the record {location}: {error}{remedy}"
+                log.error("%s", self.unreadable[key])
+        self._set(key, record)
+
+    def _decode(self, text: str) -> V:
+        stored = codec.decode_stored(text, _Stored, FORMAT_VERSION)
+        record = codec.from_document(stored.record, type(self._blank))
+        _check_specs(record)
+        return record
 
 
 class Records:
@@ -157,8 +243,9 @@ class Records:
         self.tokens = Table(api, "token", TokenRecord())
 
     async def load(self) -> None:
-        await self.nodes.load()
-        await self.clusters.load()
-        await self.services.load()
-        await self.deployments.load()
-        await self.tokens.load()
+        for table in vars(self).values():
+            await table.load()
+
+    async def repair(self, *, everything: bool) -> None:
+        for table in vars(self).values():
+            await table.repair(everything=everything)
