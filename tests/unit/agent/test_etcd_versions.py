@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodemesh.agent.features.quorum import etcd_programs
-from nodemesh.agent.features.quorum.etcd_programs import Program, Programs
+from nodemesh.agent.features.quorum.etcd_programs import Program
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.planning.quorum.steps import RaftMember, Step
 from nodemesh.planning.quorum.upgrade import next_upgrade
@@ -26,7 +26,7 @@ def choose(tmp_path, monkeypatch):
             program.write_text(f"#!/bin/sh\necho 'etcd Version: {version}'\n")
             program.chmod(0o755)
         monkeypatch.setenv("PATH", ":".join(str(tmp_path / version) for version in installed))
-        return asyncio.run(Programs().choose(data, may_move=False)).version
+        return asyncio.run(etcd_programs.choose(data, may_move=False)).version
 
     return choose
 

@@ -1,6 +1,7 @@
 """Refusing a program that is too old, before it fails in a way that is harder to read."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ class _Requirement:
 _REQUIREMENTS = {
     "bird": _Requirement("BIRD", "--version", (2, 0)),  # It has channels.
     "caddy": _Requirement("Caddy", "version", (2, 8)),  # It has inline trust pools.
+    "etcd": _Requirement("etcd", "--version", (3, 4)),  # It has learners.
     "nft": _Requirement("nftables", "--version", (0, 9, 3)),  # It has --terse.
     "serf": _Requirement("Serf", "version", (0, 7)),  # It has disable_coordinates.
 }
@@ -28,12 +30,13 @@ def _dotted(numbers: tuple[int, ...]) -> str:
     return ".".join(map(str, numbers))
 
 
-async def of(program: str) -> tuple[int, ...]:
-    """It is empty for a build that prints no version, as one from source may."""
+async def of(program: str, environment: Mapping[str, str] | None = None) -> tuple[int, ...]:
+    """The version of a program, given by name or path. It is empty if the build prints none."""
     path = programs.locate(program)
     facts = Path(path).stat()
     if (identity := (path, facts.st_ino, facts.st_mtime_ns)) not in _known:
-        printed = await programs.run(program, _REQUIREMENTS[program].argument, with_errors=True)
+        argument = _REQUIREMENTS[Path(path).name].argument
+        printed = await programs.run(program, argument, environment=environment, with_errors=True)
         found = re.search(rb"\d{1,4}(\.\d{1,4}){1,2}", printed)
         _known[identity] = tuple(map(int, found[0].split(b"."))) if found else ()
     return _known[identity]

@@ -17,13 +17,17 @@ from nodemesh.waiting import wait_for_event
 FORMAT_VERSION = 1
 DAEMON_PREFIX = "deployment-"
 # The exit status must outlive the agent, which may be restarted by the command itself.
-_RECORDED = 'result=$1; shift; "$@" </dev/null; echo $? > "$result.new"; mv "$result.new" "$result"'
-_SETTLE = 1
+_SAVE_EXIT_STATUS = (
+    'result=$1; shift; "$@" </dev/null; echo $? > "$result.new"; mv "$result.new" "$result"'
+)
+_SHUTDOWN_POLL = 1
 _CHECK_EVERY = 2
-_OUTPUT = 700
+_OUTPUT_BYTES = 700
 
 
-class Ledger(Value):
+class JobRecord(Value):
+    """What the host stores of a deployment: its last order, and how far that has got."""
+
     version: int
     order: Order
     job: Job
@@ -38,54 +42,54 @@ async def _shutting_down() -> bool:
     return init.shutdown_is_scheduled() or await init.is_shutting_down()
 
 
-class Run:
+class JobRunner:
     """Each stage is saved before its command starts, so that none is ever run twice."""
 
-    def __init__(self, ledger: Ledger, save: Callable[[Ledger], None]) -> None:
-        self._ledger, self._order, self._save = ledger, ledger.order, save
-        self._name = DAEMON_PREFIX + ledger.order.name
+    def __init__(self, record: JobRecord, save: Callable[[JobRecord], None]) -> None:
+        self._record, self._order, self._save = record, record.order, save
+        self._name = DAEMON_PREFIX + record.order.name
         self._ended = asyncio.Event()
         self.daemon = Daemon(self._name, self._ended.set)
         # In /run, so it is gone after a reboot.
         self._result = (
-            daemons.private_folder(daemons.RUN_FOLDER / "deployments") / ledger.order.name
+            daemons.private_folder(daemons.RUN_FOLDER / "deployments") / record.order.name
         )
 
     async def begin(self) -> None:
         self._result.write_text("")
-        self._save(self._ledger)
+        self._save(self._record)
         await self._start(self._order.apply)
 
     async def finish(self) -> None:
-        if self._ledger.job.stage == "applying":
+        if self._record.job.stage == "applying":
             failure = None
             with contextlib.suppress(RebootedError):
                 failure = await self._outcome(self._order.timeout)
-            await asyncio.sleep(_SETTLE)
+            await asyncio.sleep(_SHUTDOWN_POLL)
             deadline = time.monotonic() + self._order.timeout
             while await _shutting_down() and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(_SETTLE)
+                await asyncio.sleep(_SHUTDOWN_POLL)
             await (self._fail(f"apply {failure}") if failure else self._advance(stage="checking"))
-        if self._ledger.job.stage == "checking":
+        if self._record.job.stage == "checking":
             if failure := await self._check():
                 await self._fail(f"the health check {failure}")
             else:
                 await self._advance(stage="done")
-        if self._ledger.job.stage == "rollingBack":
+        if self._record.job.stage == "rollingBack":
             try:
                 failure = await self._outcome(self._order.timeout)
                 words = f"the rollback {failure[:200]}" if failure else "it was rolled back"
             except RebootedError:
                 words = "the host rebooted during the rollback"
-            message = f"{self._ledger.job.message}; {words}"
+            message = f"{self._record.job.message}; {words}"
             await self._advance(stage="failed", message=message)
 
     async def _advance(self, **changes: str) -> None:
         """On a full disk the job waits: going on unrecorded could run a command twice."""
-        self._ledger = replace(self._ledger, job=replace(self._ledger.job, **changes))
+        self._record = replace(self._record, job=replace(self._record.job, **changes))
         while True:
             with contextlib.suppress(OSError):
-                return self._save(self._ledger)
+                return self._save(self._record)
             await asyncio.sleep(_CHECK_EVERY)
 
     async def _fail(self, message: str) -> None:
@@ -110,12 +114,12 @@ class Run:
             "HOME": "/root",
             "NODEMESH_DEPLOYMENT": self._order.name,
             "NODEMESH_REVISION": self._order.revision,
-            "NODEMESH_PREVIOUS_REVISION": self._ledger.previous or "",
+            "NODEMESH_PREVIOUS_REVISION": self._record.previous or "",
         }
         await self.daemon.remove()  # Its log too, which is to hold this command's output alone.
         self._result.write_text("")
         self._ended.clear()
-        recorded = ["/bin/sh", "-c", _RECORDED, "sh", str(self._result), *command]
+        recorded = ["/bin/sh", "-c", _SAVE_EXIT_STATUS, "sh", str(self._result), *command]
         await self.daemon.start(recorded, "1", environment=environment)
 
     async def _outcome(self, timeout: float) -> str | None:
@@ -128,8 +132,8 @@ class Run:
                 status = self._result.read_text().strip()
             except FileNotFoundError:
                 raise RebootedError from None
-            applying = self._ledger.job.stage == "applying"  # It may have asked for the reboot.
+            applying = self._record.job.stage == "applying"  # It may have asked for the reboot.
             if status == "0" or (not status and applying and await _shutting_down()):
                 return None
             how = f"ended with status {status}" if status else "was killed"
-        return f"{how}: {one_line(await self.daemon.last_output(_OUTPUT)) or 'no output'}"
+        return f"{how}: {one_line(await self.daemon.last_output(_OUTPUT_BYTES)) or 'no output'}"

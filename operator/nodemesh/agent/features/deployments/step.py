@@ -5,7 +5,12 @@ import logging
 import shutil
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
-from nodemesh.agent.features.deployments.job import DAEMON_PREFIX, FORMAT_VERSION, Ledger, Run
+from nodemesh.agent.features.deployments.job import (
+    DAEMON_PREFIX,
+    FORMAT_VERSION,
+    JobRecord,
+    JobRunner,
+)
 from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.files import write_atomically
@@ -25,13 +30,13 @@ class Deployments(Subsystem):
     def __init__(self, context: AgentContext) -> None:
         self._context = context
         self._folder = context.folder / "deployments"
-        self._ledgers: dict[str, Ledger] = {}  # The most recent last.
+        self._records: dict[str, JobRecord] = {}  # The most recent last.
         self._task: asyncio.Task[None] | None = None
         self._draining = False
         for path in sorted(self._folder.glob("*.json"), key=lambda file: file.stat().st_mtime):
             loss = "that deployment may run again"
-            if ledger := versioned_files.salvage(path, Ledger, FORMAT_VERSION, loss):
-                self._ledgers[path.stem] = ledger
+            if record := versioned_files.salvage(path, JobRecord, FORMAT_VERSION, loss):
+                self._records[path.stem] = record
         self._post()
 
     async def observe(self, wanted: Assignment) -> Observation:
@@ -45,9 +50,11 @@ class Deployments(Subsystem):
 
     def resume(self) -> None:
         """A job that broke the mesh and then rebooted the host must still be rolled back."""
-        unfinished = next((entry for entry in self._ledgers.values() if entry.job.running), None)
+        unfinished = next((entry for entry in self._records.values() if entry.job.running), None)
         if unfinished and self._allowed and (self._task is None or self._task.done()):
-            self._task = self._context.tasks.create_task(self._finish(Run(unfinished, self._save)))
+            self._task = self._context.tasks.create_task(
+                self._finish(JobRunner(unfinished, self._save))
+            )
 
     async def drain(self) -> None:
         """A job goes on after the boot. A health check now would judge a host that is stopping."""
@@ -61,7 +68,7 @@ class Deployments(Subsystem):
             daemons.forget(name)
         for folder in (self._folder, daemons.RUN_FOLDER / "deployments"):
             shutil.rmtree(folder, ignore_errors=True)
-        self._ledgers.clear()
+        self._records.clear()
         self._post()
         return "no deployment is remembered"
 
@@ -70,17 +77,17 @@ class Deployments(Subsystem):
             raise HostError("the agent does not run with `--allow host-deployments`")
         if self._draining:
             raise HostError("the host is shutting down")
-        last = self._ledgers.get(order.name)
+        last = self._records.get(order.name)
         if last and last.job.revision == order.revision:
             self._save(last)  # It had dropped out of the report.
             return
-        if any(entry.job.running for entry in self._ledgers.values()):
+        if any(entry.job.running for entry in self._records.values()):
             raise HostError("another deployment is running")
         previous = (
             (last.job.revision if last.job.stage == "done" else last.previous) if last else None
         )
-        run = Run(
-            Ledger(FORMAT_VERSION, order, Job(order.revision, "applying"), previous), self._save
+        run = JobRunner(
+            JobRecord(FORMAT_VERSION, order, Job(order.revision, "applying"), previous), self._save
         )
         self._task = asyncio.current_task()
         await run.begin()
@@ -90,22 +97,22 @@ class Deployments(Subsystem):
     def _allowed(self) -> bool:
         return Permission.HOST_DEPLOYMENTS in self._context.allowed
 
-    async def _finish(self, run: Run) -> None:
+    async def _finish(self, run: JobRunner) -> None:
         try:
             await run.finish()
         except (HostError, OSError) as error:
             log.error("a deployment was interrupted, and will go on: %s", error)
 
-    def _save(self, ledger: Ledger) -> None:
-        name = ledger.order.name
+    def _save(self, record: JobRecord) -> None:
+        name = record.order.name
         write_atomically(
-            daemons.private_folder(self._folder) / f"{name}.json", codec.encode(ledger)
+            daemons.private_folder(self._folder) / f"{name}.json", codec.encode(record)
         )
-        self._ledgers.pop(name, None)
-        self._ledgers[name] = ledger
-        log.info("deployment %s: %s", name, ledger.job.stage)
+        self._records.pop(name, None)
+        self._records[name] = record
+        log.info("deployment %s: %s", name, record.job.stage)
         self._post()
 
     def _post(self) -> None:
-        recent = list(self._ledgers.items())[-MAX_JOBS:]
-        self._context.reporter.post(jobs={name: ledger.job for name, ledger in recent})
+        recent = list(self._records.items())[-MAX_JOBS:]
+        self._context.reporter.post(jobs={name: record.job for name, record in recent})

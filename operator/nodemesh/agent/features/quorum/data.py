@@ -30,7 +30,9 @@ class _Label(Value):
     data: Data
 
 
-class Disk:
+class DataFolder:
+    """etcd's folder, and beside it a label that says which member of which quorum it is."""
+
     def __init__(self, state: Path) -> None:
         self._folder = state / "quorum"
         self._label = self._folder / "member.json"
@@ -81,7 +83,7 @@ class Disk:
             )
         return self._folder / f"before-{series}.db"
 
-    def hand_over(self, restored: Path | None = None) -> None:
+    def give_to_etcd(self, restored: Path | None = None) -> None:
         """Give etcd its folder: an empty one, or the one that was just restored."""
         if restored:
             for path in (restored, *restored.rglob("*")):

@@ -1,10 +1,11 @@
-"""The quorum's engine, etcd: its command line, and the questions and orders that it takes."""
+"""etcd's command line, its administration with etcdctl, and its status over HTTP."""
 
 import contextlib
 import logging
 import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import TypeVar
@@ -27,7 +28,11 @@ T = TypeVar("T")
 
 _ASK_TIMEOUT = 1.5
 _OURS = "/nodemesh/"
-_AFTER_OURS = "/nodemesh0"
+_AFTER_OURS = "/nodemesh0"  # The first key that sorts after all of ours.
+
+
+class NoAnswerError(HostError):
+    """A member could not be reached, or did not answer in time."""
 
 
 def peer_url(address: IPv4Address) -> str:
@@ -76,6 +81,15 @@ def _address(urls: list[str]) -> IPv4Address | None:
         return IPv4Address(URL(urls[0]).host)
     except (ValueError, IndexError):
         return None
+
+
+@lru_cache(maxsize=4)
+def _tls_context(files: tuple[Path, Path, Path], _modified: tuple[int, ...]) -> ssl.SSLContext:
+    """A renewal changes the files' times. That makes a new context, and so new connections."""
+    authority, certificate, key = files
+    context = ssl.create_default_context(cafile=authority)
+    context.load_cert_chain(certificate, key)
+    return context
 
 
 @dataclass(frozen=True)
@@ -160,70 +174,56 @@ class Etcd:
             await self.control("member", change.verb, str(change.id))
 
     async def secure(self) -> None:
-        """Without authorization, any client could change the membership."""
-        users = (quorum.ROOT, quorum.CLIENT)
+        """Turn authorization on. Without it, any client could change the membership."""
+        for kind, options in (("role", ()), ("user", ("--no-password",))):
+            existing = (await self.control(kind, "list")).decode().split()
+            for name in {quorum.ROOT, quorum.CLIENT}.difference(existing):
+                await self.control(kind, "add", name, *options)
+        for name in (quorum.ROOT, quorum.CLIENT):
+            await self.control("user", "grant-role", name, name)
         grant = ("role", "grant-permission", quorum.CLIENT)
-        for arguments in (
-            *(("role", "add", name) for name in users),
-            *(("user", "add", name, "--no-password") for name in users),
-            *(("user", "grant-role", name, name) for name in users),
-            (*grant, "readwrite", "\x01", _OURS),
-            (*grant, "read", "", "--from-key"),
-            (*grant, "readwrite", _AFTER_OURS, "--from-key"),
-            ("auth", "enable"),
-        ):
-            try:
-                await self.control(*arguments)
-            except HostError as error:
-                if "already exists" not in str(error):
-                    raise
+        await self.control(*grant, "readwrite", "\x01", _OURS)
+        await self.control(*grant, "read", "", "--from-key")
+        await self.control(*grant, "readwrite", _AFTER_OURS, "--from-key")
+        await self.control("auth", "enable")
 
     async def publish(self, state: str) -> None:
-        """Its read is linearizable, which also proves that this member is up to date."""
+        """Store the cluster's state. The linearizable read also proves this member up to date."""
         suffix, data = compress_if_large(state)
         if await self.control("get", STATE_KEY + suffix, "--print-value-only") != data + b"\n":
             try:
                 await self.control("put", STATE_KEY + suffix, stdin=data)
                 await self.control("del", STATE_KEY if suffix else f"{STATE_KEY}.gz")
             except HostError as error:
-                # A store that is full must still be able to heal.
-                if "space exceeded" not in str(error):
+                # A full store takes no writes, but its membership must still be able to change.
+                if b"alarm:NOSPACE" not in await self.control("alarm", "list"):
                     raise
                 log.warning("cannot publish the cluster's state: %s", error)
 
-    def certificate_times(self) -> list[int]:
-        """They change with a renewal."""
-        files = (*self._files(quorum.ROOT_CERTIFICATE), *self._files(quorum.PEER_CERTIFICATE))
-        with contextlib.suppress(OSError):
-            return [file.stat().st_mtime_ns for file in files]
-        return []
-
-    def context(self, certificate: str) -> ssl.SSLContext:
-        authority, *own = self._files(certificate)
-        context = ssl.create_default_context(cafile=authority)
-        context.load_cert_chain(own[0], own[1])
-        return context
+    def tls_context(self, certificate: str) -> ssl.SSLContext:
+        files = self._files(certificate)
+        return _tls_context(files, tuple(file.stat().st_mtime_ns for file in files))
 
 
-class Observer:
+@dataclass(frozen=True)
+class StatusClient:
     """Asks members over connections that stay open, since it does so every few seconds."""
 
-    def __init__(self, etcd: Etcd, http: aiohttp.ClientSession) -> None:
-        self._address, self._http = etcd.address, http
-        self._as_client = etcd.context(quorum.ROOT_CERTIFICATE)
-        self._as_peer = etcd.context(quorum.PEER_CERTIFICATE)
+    etcd: Etcd
+    http: aiohttp.ClientSession
 
     async def raft(self, address: IPv4Address) -> Raft:
         url = f"https://{address}:{CLIENT_PORT}/debug/vars"
-        return (await self._get(url, self._as_client, _Variables)).raft
+        return (await self._get(url, quorum.ROOT_CERTIFICATE, _Variables)).raft
 
     async def members(self) -> list[Peer]:
-        answer = await self._get(f"{peer_url(self._address)}/members", self._as_peer, list[_Listed])
+        url = f"{peer_url(self.etcd.address)}/members"
+        answer = await self._get(url, quorum.PEER_CERTIFICATE, list[_Listed])
         listed = sorted(answer, key=lambda member: member.id)
         return [Peer(f"{m.id:x}", _address(m.urls), m.learner, bool(m.name)) for m in listed]
 
     async def server_version(self) -> str | None:
-        return version_in((await self._versions(self._address)).etcdserver)
+        return version_in((await self._versions(self.etcd.address)).etcdserver)
 
     async def cluster_version(self, members: Iterable[IPv4Address]) -> str | None:
         """The oldest series that may join, as the first member to know it tells."""
@@ -234,16 +234,18 @@ class Observer:
         return None
 
     async def _versions(self, address: IPv4Address) -> _Versions:
-        return await self._get(f"{peer_url(address)}/version", self._as_peer, _Versions)
+        return await self._get(f"{peer_url(address)}/version", quorum.PEER_CERTIFICATE, _Versions)
 
-    async def _get(self, url: str, tls: ssl.SSLContext, shape: type[T]) -> T:
+    async def _get(self, url: str, certificate: str, shape: type[T]) -> T:
+        if self.http.closed:
+            raise HostError("this node is no longer a member of the quorum")
+        tls, timeout = self.etcd.tls_context(certificate), aiohttp.ClientTimeout(_ASK_TIMEOUT)
         try:
-            timeout = aiohttp.ClientTimeout(_ASK_TIMEOUT)
-            async with self._http.get(
+            async with self.http.get(
                 url, ssl=tls, timeout=timeout, raise_for_status=True
             ) as answer:
                 return msgspec.json.decode(await answer.read(), type=shape)
         except msgspec.ValidationError as error:
             raise HostError(str(error)) from None
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
-            raise HostError(f"etcd does not answer ({type(error).__name__})") from None
+            raise NoAnswerError(f"etcd does not answer ({type(error).__name__})") from None

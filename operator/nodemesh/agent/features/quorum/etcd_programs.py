@@ -1,5 +1,6 @@
 """The etcd programs on this host, and which of them may open a member's data."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodemesh.agent.linux import programs
+from nodemesh.agent.linux import programs, versions
 from nodemesh.agent.linux.programs import USE_BUNDLE, HostError
 from nodemesh.protocol.documents import ETCDCTL_FILE
 from nodemesh.protocol.quorum import release_series, version_numbers
@@ -73,52 +74,42 @@ def client_command(arguments: Sequence[str]) -> list[str]:
     return ["/bin/sh", "-c", script, programs.locate("etcdctl"), *arguments]
 
 
-class Programs:
-    def __init__(self) -> None:
-        self._versions: dict[tuple[Path, int, int], str] = {}
+async def _program_at(path: str) -> Program:
+    numbers = await versions.of(path, ENVIRONMENT)
+    if (version := version_in(".".join(map(str, numbers)))) is None:
+        raise HostError(f"{path} does not print its version; {USE_BUNDLE}")
+    return Program(path, version)
 
-    async def preferred(self) -> Program:
-        return await self._identify(programs.locate("etcd"))
 
-    async def hosts_own_version(self) -> str | None:
-        path = shutil.which("etcd", path=programs.host_path())
-        return (await self._identify(path)).version if path else None
+async def preferred() -> Program:
+    return await _program_at(programs.locate("etcd"))
 
-    async def choose(self, data: str | None, *, may_move: bool) -> Program:
-        """The program for data of this version. It keeps to the data's series while it can.
 
-        With `may_move` it takes the preferred program even so, if that can open the data.
-        """
-        found = await self._all()
-        if may_move and refusal(found[0], data) is None:
-            return found[0]
-        same = (p for p in found if data and release_series(p.version) == release_series(data))
-        chosen = next(same, found[0])
-        if reason := refusal(chosen, data):
-            raise HostError(reason)
-        return chosen
+async def hosts_own_version() -> str | None:
+    path = shutil.which("etcd", path=programs.host_path())
+    return (await _program_at(path)).version if path else None
 
-    async def _all(self) -> list[Program]:
-        """The preferred one first. One that does not run counts only if there is no other."""
-        folders = map(Path, programs.search_path().split(":"))
-        others = filter(None, (shutil.which(folder / "etcd") for folder in folders))
-        found, errors = [], []
-        for path in dict.fromkeys(map(str, (programs.locate("etcd"), *others))):
-            try:
-                found.append(await self._identify(path))
-            except HostError as error:
-                errors.append(error)
-        if not found:
-            raise errors[0]
-        return found
 
-    async def _identify(self, path: str) -> Program:
-        file = Path(path).resolve()
-        facts = file.stat()
-        key = (file, facts.st_ino, facts.st_mtime_ns)
-        if key not in self._versions:
-            printed = await programs.run(path, "--version", environment=ENVIRONMENT)
-            if (version := version_in(printed.decode(errors="replace"))) is None:
-                raise HostError(f"{path} does not print its version; {USE_BUNDLE}")
-            self._versions[key] = version
-        return Program(path, self._versions[key])
+async def choose(data: str | None, *, may_move: bool) -> Program:
+    """The program for data of this version. It keeps to the data's series while it can.
+
+    With `may_move` it takes the preferred program even so, if that can open the data.
+    """
+    found = await _working_programs()
+    if may_move and refusal(found[0], data) is None:
+        return found[0]
+    same = (p for p in found if data and release_series(p.version) == release_series(data))
+    chosen = next(same, found[0])
+    if reason := refusal(chosen, data):
+        raise HostError(reason)
+    return chosen
+
+
+async def _working_programs() -> list[Program]:
+    """Every etcd that runs, the preferred one first. If none does, raise the first's error."""
+    paths = (shutil.which("etcd", path=folder) for folder in programs.search_path().split(":"))
+    found = []
+    for path in dict.fromkeys(filter(None, paths)):
+        with contextlib.suppress(HostError):
+            found.append(await _program_at(path))
+    return found or [await preferred()]

@@ -1,11 +1,11 @@
-"""This node's seat in the quorum. Whether etcd has a leader is reported, and fails no step."""
+"""This node's etcd member. Whether etcd has a leader is reported, and fails no step."""
 
 import asyncio
 
 from msgspec.structs import replace
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
-from nodemesh.agent.features.quorum.data import Disk
+from nodemesh.agent.features.quorum.data import DataFolder
 from nodemesh.agent.features.quorum.supervisor import EtcdSupervisor
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.daemons import Daemon
@@ -15,7 +15,7 @@ from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.quorum import SNAPSHOT_CHUNK, Change, Chunk, MemberState, RaftView
 from nodemesh.waiting import wait_for_event
 
-_FIRST_LOOK = 2
+_FIRST_POLL_SECONDS = 2
 _SNAPSHOT_TIMEOUT = 24
 
 
@@ -25,7 +25,7 @@ class Quorum(Subsystem):
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
-        self._disk = Disk(context.folder)
+        self._disk = DataFolder(context.folder)
         self._daemon = Daemon("etcd", lambda: None)
         self._member: EtcdSupervisor | None = None
         self._task: asyncio.Task[None] | None = None
@@ -74,7 +74,7 @@ class Quorum(Subsystem):
         else:
             self._member = EtcdSupervisor(self._context, self._disk, self._daemon, wanted)
             self._task = self._context.tasks.create_task(self._member.run())
-            await wait_for_event(self._member.looked, _FIRST_LOOK)
+            await wait_for_event(self._member.polled, _FIRST_POLL_SECONDS)
 
     async def remove(self) -> str:
         await self._stop()
@@ -84,22 +84,22 @@ class Quorum(Subsystem):
         return f"etcd's data is set aside in {place}" if place else "no etcd runs"
 
     async def change(self, change: Change, expected: RaftView) -> None:
-        member = self._seated()
+        member = self._supervisor()
         seat = member.wanted.mesh.private.seat
         # While it may still found a quorum, a wiped disk would make it found a second one.
         if seat is None or seat.founds:
             raise HostError("the host has yet to hear that the quorum has formed")
-        if not expected.leading or await member.look() != expected:
+        if not expected.leading or await member.poll() != expected:
             raise HostError("the quorum has changed since the step was planned")
         await member.change(change)
 
     async def upgrade(self) -> None:
-        await self._seated().upgrade()
+        await self._supervisor().upgrade()
 
     async def read_snapshot(self, asked: Chunk) -> Chunk:
         path = self._disk.transfer(asked.transfer)
         if asked.offset == 0:
-            await self._seated().etcd.control(
+            await self._supervisor().etcd.control(
                 "snapshot", "save", str(path), timeout=_SNAPSHOT_TIMEOUT
             )
         with path.open("rb") as file:
@@ -117,7 +117,7 @@ class Quorum(Subsystem):
             file.truncate(given.offset)
             file.write(given.data)
 
-    def _seated(self) -> EtcdSupervisor:
+    def _supervisor(self) -> EtcdSupervisor:
         if self._member is None:
             raise HostError("this node is no member of the quorum")
         return self._member

@@ -1,11 +1,10 @@
 """What must hold before a member stops to move to a newer etcd."""
 
 import time
-from ipaddress import IPv4Address
 
 from nodemesh.agent.features.quorum import etcd_programs
-from nodemesh.agent.features.quorum.data import Disk
-from nodemesh.agent.features.quorum.etcd import Etcd, Observer
+from nodemesh.agent.features.quorum.data import DataFolder
+from nodemesh.agent.features.quorum.etcd import Etcd, StatusClient
 from nodemesh.agent.features.quorum.etcd_programs import Program
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
@@ -20,21 +19,23 @@ def is_newer(program: Program, running: str) -> bool:
     return version_numbers(program.version) > version_numbers(running)
 
 
-async def check_others(observer: Observer, address: IPv4Address) -> None:
+async def check_others(client: StatusClient) -> None:
     """The operator's view may be seconds old, so ask every other member now."""
-    mine = await observer.raft(address)
-    others = [peer for peer in await observer.members() if peer.id != mine.id]
+    mine = await client.raft(client.etcd.address)
+    others = [peer for peer in await client.members() if peer.id != mine.id]
     if others and mine.lead in (mine.id, "0"):
         raise HostError("the leader has changed since the upgrade was planned")
     for peer in others:
-        theirs = await observer.raft(peer.address) if peer.address else None
+        theirs = await client.raft(peer.address) if peer.address else None
         follows = theirs and (theirs.id, theirs.lead) == (peer.id, mine.lead)
         if not (theirs and follows and theirs.commit >= mine.commit - CLOSE_ENOUGH):
             raise HostError(f"the member at {peer.address} has yet to catch up")
 
 
-class Preparation:
-    def __init__(self, etcd: Etcd, disk: Disk) -> None:
+class UpgradeBackup:
+    """The snapshot before an upgrade. After a failure it holds the upgrade back for a while."""
+
+    def __init__(self, etcd: Etcd, disk: DataFolder) -> None:
         self._etcd, self._disk = etcd, disk
         self._failure, self._next_attempt = "", 0.0
 
@@ -44,7 +45,7 @@ class Preparation:
         failure = self._failure if time.monotonic() < self._next_attempt else ""
         return one_line(etcd_programs.upgrade_obstacle(program, running) or failure, 400)
 
-    async def back_up(self, program: Program) -> None:
+    async def save(self, program: Program) -> None:
         """A newer series changes the data for good, so a snapshot is the only way back."""
         try:
             path = self._disk.backup_before(program.version.rpartition(".")[0])
