@@ -66,6 +66,7 @@ class RequestHandler:
             await examination.paths()
         if dial is None:
             await examination.names()
+            await examination.etcd(self._folder)
         elif request.peer == wanted.node or not (
             dial.address == wanted.me.address or dial.address in wanted.me.workload_cidr
         ):

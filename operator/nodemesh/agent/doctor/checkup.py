@@ -9,10 +9,13 @@ from dataclasses import replace
 from ipaddress import IPv4Address, ip_network
 from pathlib import Path
 
+import aiohttp
+
 from nodemesh.agent.core import last_good
 from nodemesh.agent.features.dns import resolved
 from nodemesh.agent.features.dns import step as names
 from nodemesh.agent.features.firewall import foreign, foreign_tables
+from nodemesh.agent.features.quorum.etcd import Etcd, StatusClient
 from nodemesh.agent.features.wireguard import wg
 from nodemesh.agent.features.wireguard.paths import SMALL, SMALLEST_MTU
 from nodemesh.agent.linux import echo
@@ -220,6 +223,25 @@ class Checkup:
         message = f"{me} serves {domain}, but no systemd-resolved asks it"
         return self._note("dns", message, f"have the host's resolver send {domain} there")
 
+    async def etcd(self, folder: Path) -> None:
+        if self._wanted.mesh.private.seat is None:
+            return None
+        address = self._wanted.me.address
+        try:
+            async with aiohttp.ClientSession() as http:
+                raft = await StatusClient(Etcd(folder, address), http).raft(address)
+        except (HostError, OSError) as error:
+            remedy = (
+                "it answers once it has read its log and first seen a leader, and the agent "
+                "replaces it if it stops or hangs; see /run/nodemesh/daemons/etcd/log"
+            )
+            return self._fail("etcd", str(error), remedy)
+        if raft.lead == "0":
+            remedy = "bring most of the voters back; see `nodemesh quorum status`"
+            return self._fail("etcd", "etcd answers, but sees no leader", remedy)
+        role = "leads" if raft.lead == raft.id else "follows the leader"
+        return self._ok("etcd", f"etcd answers, and {role} in term {raft.term}")
+
     async def dial(self, dial: Dial) -> None:
         if not any(dial.address in block for block in self._network.ranges):
             raise HostError(f"{dial.address} is outside the mesh")
@@ -259,5 +281,6 @@ async def examine_here(folder: Path, node: str | None) -> list[Finding]:
     await checkup.firewalls()
     await checkup.paths()
     await checkup.names()
+    await checkup.etcd(folder)
     checkup.clock()
     return checkup.findings

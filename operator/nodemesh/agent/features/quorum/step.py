@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.quorum.data import DataFolder
 from nodemesh.agent.features.quorum.supervisor import EtcdSupervisor
+from nodemesh.agent.features.quorum.watchdog import HUNG_AFTER, Watchdog
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
@@ -27,6 +28,7 @@ class Quorum(Subsystem):
         self._context = context
         self._disk = DataFolder(context.folder)
         self._daemon = Daemon("etcd", lambda: None)
+        self._watchdog = Watchdog()
         self._member: EtcdSupervisor | None = None
         self._task: asyncio.Task[None] | None = None
         if data := self._disk.data:
@@ -50,6 +52,8 @@ class Quorum(Subsystem):
             return Observation(["the data of a former member is still in place"])
         if wanted.mesh.private.seat is None:
             return Observation(["etcd is still running"] if self._daemon.running else [])
+        if self._hung():
+            return Observation([f"etcd hangs: it has done nothing for {HUNG_AFTER} s"])
         missing = [name for name in ("etcd", "etcdctl") if not programs.installed(name)]
         return Observation([f"the program {name} is missing" for name in missing])
 
@@ -60,6 +64,8 @@ class Quorum(Subsystem):
         if wanted.mesh.private.seat is None:
             await self._stop()
         else:
+            if self._hung():
+                await self._daemon.stop()  # The supervisor starts it again, on the same data.
             await self._context.engines.provide("etcd")
             programs.locate("etcd")
             programs.locate("etcdctl")
@@ -116,6 +122,11 @@ class Quorum(Subsystem):
                 raise HostError("a part of the snapshot is missing; restore it again")
             file.truncate(given.offset)
             file.write(given.data)
+
+    def _hung(self) -> bool:
+        """It is judged anew at each call, so an etcd that has just woken up is spared."""
+        state = self._context.reporter.report.quorum
+        return self._watchdog.is_hung(None if state and state.view else self._daemon.pid)
 
     def _supervisor(self) -> EtcdSupervisor:
         if self._member is None:
