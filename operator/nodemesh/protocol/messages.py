@@ -178,6 +178,8 @@ class ChangeMembers(Command):
 class UpgradeEtcd(Command):
     """Restart the member with its host's newer etcd, if it sees that the others are healthy."""
 
+    flags_only: bool = False  # Keep its release series. Only for one that reports `flags_changed`.
+
 
 class ReadSnapshot(Command):
     chunk: Chunk

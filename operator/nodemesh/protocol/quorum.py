@@ -90,8 +90,9 @@ class Engine(Value):
 
     running: EtcdVersion | None = None
     installed: EtcdVersion | None = None  # That of the program which the host prefers.
-    upgrading: bool = False  # It was stopped for an upgrade, and has not seen a leader since.
+    upgrading: bool = False  # It was stopped by UpgradeEtcd, and has not seen a leader since.
     obstacle: Text = ""  # Why it cannot move to the installed version now.
+    flags_changed: bool = False  # It runs with other flags than it would start with now.
 
 
 class MemberState(Value):

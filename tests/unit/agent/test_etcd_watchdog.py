@@ -37,9 +37,8 @@ def test_only_a_process_that_does_nothing_is_hung(start, tmp_path):
     leaderless, frozen = etcd_without_leader("a"), etcd_without_leader("b")
     deadlocked = start(sys.executable, "-c", "import threading; threading.Event().wait()")
     # Like a replay or a defragmentation, it works and answers nobody. A script waits for it.
-    working = start(
-        "nice", sys.executable, "-c", "import time\nwhile time.process_time() < 60: pass"
-    )
+    spin = "import time\nwhile time.process_time() < 60: pass"
+    working = start("sh", "-c", 'nice "$@"; exit', "sh", sys.executable, "-c", spin)
     eventually(lambda: all((tmp_path / name / "member/wal").exists() for name in "ab"))
     frozen.send_signal(signal.SIGSTOP)
     watchdogs = {process: Watchdog(4) for process in (leaderless, frozen, deadlocked, working)}

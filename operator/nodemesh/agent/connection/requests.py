@@ -50,6 +50,8 @@ class RequestHandler:
                 self._quorum.write_snapshot(request.chunk)
             case messages.ChangeMembers():
                 await self._quorum.change(request.change, request.expected)
+            case messages.UpgradeEtcd(flags_only=True):
+                await self._quorum.take_up_flags()
             case messages.UpgradeEtcd():
                 await self._quorum.upgrade()
             case messages.Deploy():

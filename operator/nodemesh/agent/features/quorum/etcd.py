@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv4Address
+from itertools import dropwhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -39,9 +40,15 @@ def peer_url(address: IPv4Address) -> str:
     return f"https://{address}:{PEER_PORT}"
 
 
-def _identity(name: str, members: dict[str, IPv4Address], lineage: Lineage) -> list[str]:
+def running_flags(pid: int) -> list[str]:
+    """A process's own `Etcd.flags`. A loader's arguments may come before them."""
+    words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
+    own = dropwhile(lambda word: not word.startswith("--name="), words)
+    return [word for word in own if word and not word.startswith("--initial-")]
+
+
+def _initial_flags(name: str, members: dict[str, IPv4Address], lineage: Lineage) -> list[str]:
     return [
-        f"--name={name}",
         f"--initial-advertise-peer-urls={peer_url(members[name])}",
         f"--initial-cluster={','.join(f'{n}={peer_url(a)}' for n, a in sorted(members.items()))}",
         f"--initial-cluster-token={lineage.mesh_id}-{lineage.epoch}",
@@ -101,21 +108,18 @@ class Etcd:
         folder = folder_of(self.state, certificate)
         return folder / AUTHORITY, folder / CERTIFICATE, folder / KEY
 
-    def command(
-        self,
-        program: str,
-        name: str,
-        data: Path,
-        settings: quorum.Quorum,
-        joins: dict[str, IPv4Address],
-        *,
-        new: bool,
+    def first_start_flags(
+        self, name: str, joins: dict[str, IPv4Address], lineage: Lineage, *, new: bool
     ) -> list[str]:
+        """etcd ignores these once it has data."""
+        state = f"--initial-cluster-state={'new' if new else 'existing'}"
+        return [*_initial_flags(name, joins | {name: self.address}, lineage), state]
+
+    def flags(self, name: str, data: Path, settings: quorum.Quorum) -> list[str]:
+        """Those that count at every start. A member is restarted when they change."""
         client_url = f"https://{self.address}:{CLIENT_PORT}"
         command = [
-            program,
-            *_identity(name, joins | {name: self.address}, settings.lineage),
-            f"--initial-cluster-state={'new' if new else 'existing'}",
+            f"--name={name}",
             f"--data-dir={data}",
             f"--listen-peer-urls={peer_url(self.address)}",
             f"--listen-client-urls={client_url}",
@@ -142,7 +146,7 @@ class Etcd:
 
     async def restore(self, snapshot: Path, name: str, data: Path, lineage: Lineage) -> None:
         tool = "etcdutl" if programs.installed("etcdutl") else "etcdctl"  # It moved in 3.5.
-        identity = _identity(name, {name: self.address}, lineage)
+        identity = [f"--name={name}", *_initial_flags(name, {name: self.address}, lineage)]
         await programs.run(
             tool, "snapshot", "restore", str(snapshot), f"--data-dir={data}", *identity, timeout=100
         )

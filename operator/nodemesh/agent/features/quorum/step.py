@@ -102,6 +102,9 @@ class Quorum(Subsystem):
     async def upgrade(self) -> None:
         await self._supervisor().upgrade()
 
+    async def take_up_flags(self) -> None:
+        await self._supervisor().take_up_flags()
+
     async def read_snapshot(self, asked: Chunk) -> Chunk:
         path = self._disk.transfer(asked.transfer)
         if asked.offset == 0:

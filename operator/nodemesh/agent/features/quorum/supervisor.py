@@ -11,7 +11,13 @@ from msgspec.structs import replace
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.features.quorum import etcd_programs
 from nodemesh.agent.features.quorum.data import DataFolder
-from nodemesh.agent.features.quorum.etcd import Etcd, NoAnswerError, Raft, StatusClient
+from nodemesh.agent.features.quorum.etcd import (
+    Etcd,
+    NoAnswerError,
+    Raft,
+    StatusClient,
+    running_flags,
+)
 from nodemesh.agent.features.quorum.etcd_programs import Program
 from nodemesh.agent.features.quorum.upgrade import (
     CLOSE_ENOUGH,
@@ -70,7 +76,8 @@ class EtcdSupervisor:
         self._backup = UpgradeBackup(self.etcd, disk)
 
     def follow(self, wanted: Assignment) -> None:
-        if wanted.mesh.private != self.wanted.mesh.private:
+        new, old = wanted.mesh, self.wanted.mesh
+        if (new.private, new.quorum) != (old.private, old.quorum):
             self._wake.set()
         self.wanted = wanted
 
@@ -89,6 +96,21 @@ class EtcdSupervisor:
         if release_series(program.version) != release_series(running):
             await check_others(self._client)
             await self._backup.save(program)
+        await self._restart(program)
+
+    async def take_up_flags(self) -> None:
+        """Restart etcd for its changed flags, but never into another release series."""
+        if not (self._running_version and self._flags_changed()):
+            return
+        program = await etcd_programs.choose(self._running_version, may_move=False)
+        if release_series(program.version) != release_series(self._running_version):
+            raise HostError(
+                f"this host no longer has etcd {self._running_version}, so the new flags wait "
+                f"for the move to {program.version}"
+            )
+        await self._restart(program)
+
+    async def _restart(self, program: Program) -> None:
         async with self._lock:
             await check_others(self._client)
             self._disk.note_version(program.version)
@@ -140,11 +162,23 @@ class EtcdSupervisor:
         except (HostError, OSError) as error:
             return Engine(self._running_version, None, self._upgrading, one_line(str(error), 400))
         obstacle = self._backup.obstacle(program, self._running_version)
-        return Engine(self._running_version, program.version, self._upgrading, obstacle)
+        return Engine(
+            self._running_version, program.version, self._upgrading, obstacle, self._flags_changed()
+        )
+
+    def _flags_changed(self) -> bool:
+        settings, pid = self.wanted.mesh.quorum, self._daemon.pid
+        if settings is None or pid is None:
+            return False
+        flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
+        # The first release recorded no digest of the flags, so the process is asked too.
+        with contextlib.suppress(OSError):
+            return not self._daemon.runs(daemons.digest_of(flags)) and running_flags(pid) != flags
+        return False
 
     async def _keep_running(self) -> None:
         seat, settings = self.wanted.mesh.private.seat, self.wanted.mesh.quorum
-        if self._daemon.running or not (seat and settings):
+        if self._daemon.running or self._client.http.closed or not (seat and settings):
             return
         self._running_version = None
         if self._exit_unexplained:
@@ -163,12 +197,13 @@ class EtcdSupervisor:
         if fresh:
             await self._create_data(seat, settings)
         self._disk.note_version(program.version)
-        new = fresh and seat.founds
-        command = self.etcd.command(
-            program.path, self.wanted.node, self._disk.etcd, settings, seat.joins, new=new
+        first_start = self.etcd.first_start_flags(
+            self.wanted.node, seat.joins, settings.lineage, new=fresh and seat.founds
         )
+        flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
+        command = [*daemons.unprivileged(ETCD_USER), program.path, *flags, *first_start]
         await self._daemon.start(
-            [*daemons.unprivileged(ETCD_USER), *command], "1", environment=etcd_programs.ENVIRONMENT
+            command, daemons.digest_of(flags), environment=etcd_programs.ENVIRONMENT
         )
         self._exit_unexplained = True
 

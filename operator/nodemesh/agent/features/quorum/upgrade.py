@@ -1,4 +1,4 @@
-"""What must hold before a member stops to move to a newer etcd."""
+"""What must hold before a member stops, for new flags or a newer etcd."""
 
 import time
 
@@ -24,7 +24,7 @@ async def check_others(client: StatusClient) -> None:
     mine = await client.raft(client.etcd.address)
     others = [peer for peer in await client.members() if peer.id != mine.id]
     if others and mine.lead in (mine.id, "0"):
-        raise HostError("the leader has changed since the upgrade was planned")
+        raise HostError("the leader has changed since the restart was planned")
     for peer in others:
         theirs = await client.raft(peer.address) if peer.address else None
         follows = theirs and (theirs.id, theirs.lead) == (peer.id, mine.lead)
