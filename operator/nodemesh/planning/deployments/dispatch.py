@@ -34,9 +34,8 @@ from nodemesh.protocol.steps import Permission
 Hosts = Mapping[str, HostView]
 
 _LISTED_FAILURES = 20
-_LISTED_FLIGHTS = 100
-# Beyond its three commands' time, for a reboot.
-_SLACK = timedelta(minutes=5)
+_LISTED_IN_PROGRESS = 100
+_REBOOT_ALLOWANCE = timedelta(minutes=5)
 
 
 def order_for(name: str, spec: HostDeploymentSpec) -> Order:
@@ -70,7 +69,7 @@ def absorb(
             if host_run.revision == revision:
                 failures[node] = "the host did not finish in time; see its agent's log"
         elif host_run and host.report and host_run.revision not in (revision, job and job.revision):
-            del in_progress[node]  # It never heard the order, which no longer stands.
+            del in_progress[node]  # It never got the order, and the revision has changed since.
         if host.report is None or node in in_progress:
             continue
         updated.discard(node)
@@ -79,13 +78,7 @@ def absorb(
             failures.pop(node, None)
         elif job and job.revision == revision and job.stage == "failed":
             failures[node] = one_line(job.message, 1000)
-    return replace(
-        record,
-        revision=revision,
-        updated=tuple(sorted(updated)),
-        failures=failures,
-        in_progress=in_progress,
-    )
+    return DeploymentRecord(record.cluster, revision, tuple(sorted(updated)), failures, in_progress)
 
 
 @dataclass(frozen=True)
@@ -117,7 +110,7 @@ class Dispatcher:
         spec, record = self._specs[name], self.records[name]
         if spec.suspend or record.failures:
             return
-        host_run = HostRun(spec.revision, now + 3 * spec.timeout + _SLACK)
+        host_run = HostRun(spec.revision, now + 3 * spec.timeout + _REBOOT_ALLOWANCE)
         for node in sorted(self._selected[name] - set(record.updated) - record.in_progress.keys()):
             if obstacle := self._obstacle(name, node):
                 self.held_back.setdefault(name, f"{node} waits: {obstacle}")
@@ -147,7 +140,7 @@ class Dispatcher:
         return None
 
 
-def _standing(
+def _phase(
     spec: HostDeploymentSpec, record: DeploymentRecord, chosen: list[str], held_back: str | None
 ) -> tuple[DeploymentPhase, list[Finding]]:
     done = len(set(record.updated) & set(chosen))
@@ -181,14 +174,12 @@ def describe_deployment(
     *,
     unknown_nodes: Problem | None = None,
 ) -> HostDeploymentStatus:
-    generation, chosen = (
-        deployment.metadata.generation,
-        [] if deployment.invalid else selected(deployment.spec, hosts),
-    )
+    generation = deployment.metadata.generation
+    chosen = [] if deployment.invalid else selected(deployment.spec, hosts)
     if problem := problem or (None if chosen else unknown_nodes):
         phase, findings = DeploymentPhase.PENDING, problem.findings()
     else:
-        phase, findings = _standing(deployment.spec, record, chosen, held_back)
+        phase, findings = _phase(deployment.spec, record, chosen, held_back)
     findings += references.as_findings(unknown_nodes)
     failures = sorted(record.failures.items())[:_LISTED_FAILURES]
     return HostDeploymentStatus(
@@ -198,6 +189,6 @@ def describe_deployment(
         selected=len(chosen),
         updated=len(set(record.updated) & set(chosen)),
         failed=len(record.failures),
-        in_flight=tuple(sorted(record.in_progress)[:_LISTED_FLIGHTS]) or None,
+        in_flight=tuple(sorted(record.in_progress)[:_LISTED_IN_PROGRESS]) or None,
         failures=tuple(HostFailure(node=node, message=text) for node, text in failures) or None,
     )

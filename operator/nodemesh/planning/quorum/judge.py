@@ -1,6 +1,6 @@
 """Judging a quorum: its next step, its status and its condition."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -12,7 +12,7 @@ from nodemesh.planning.quorum.record import Hosts, is_candidate
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
 from nodemesh.planning.quorum.upgrade import next_upgrade
 from nodemesh.planning.status.conditions import Finding
-from nodemesh.protocol.quorum import Change, Engine, MemberState, Peer, RaftView
+from nodemesh.protocol.quorum import Change, Engine, MemberState, RaftView
 
 QUORUM_READY = "QuorumReady"
 
@@ -21,10 +21,14 @@ QUORUM_READY = "QuorumReady"
 class Watch:
     """What was timed so far. An operator's restart starts these clocks again."""
 
-    # By member ID: the last progress seen of a learner or dead voter, and since when.
-    unchanged: dict[str, tuple[str | None, datetime]] = field(default_factory=dict)
+    # By member ID: the last progress of a learner or dead voter, since when, and its deadline.
+    stalled: dict[str, tuple[str | None, datetime, datetime]] = field(default_factory=dict)
     # By node: when a learner that failed may try again.
-    resting: dict[str, datetime] = field(default_factory=dict)
+    rejoin_at: dict[str, datetime] = field(default_factory=dict)
+
+    def next_deadline(self, now: datetime) -> datetime | None:
+        deadlines = (*self.rejoin_at.values(), *(end for *_, end in self.stalled.values()))
+        return min((deadline for deadline in deadlines if deadline > now), default=None)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ def _finding(holds: bool | None, reason: str, message: str) -> Finding:
     return Finding(QUORUM_READY, holds, reason, one_line(message))
 
 
-def _advice(spec: Quorum, record: QuorumRecord, voters: int) -> list[Finding]:
+def _warnings(spec: Quorum, record: QuorumRecord, voters: int) -> list[Finding]:
     if record.formed and spec.initial_peers != record.founders:
         message = (
             f"the quorum was founded by {', '.join(record.founders)}, so the edit of initialPeers "
@@ -56,56 +60,44 @@ def _advice(spec: Quorum, record: QuorumRecord, voters: int) -> list[Finding]:
     return []
 
 
-def _state(hosts: Hosts, name: str) -> MemberState | None:
-    host = hosts.get(name)
-    return host.report.quorum if host and host.report else None
+def _states(hosts: Hosts) -> dict[str, MemberState]:
+    return {n: h.report.quorum for n, h in hosts.items() if h.report and h.report.quorum}
 
 
-def _engines(hosts: Hosts, names: Iterable[str]) -> dict[str, Engine]:
-    states = {name: _state(hosts, name) for name in names}
-    return {name: state.engine for name, state in states.items() if state and state.engine}
+def _complaints(hosts: Hosts, names: Set[str]) -> str:
+    states = sorted(_states(hosts).items())
+    return "".join(f"; {n}: {state.message}" for n, state in states if n in names and state.message)
 
 
-def _troubles(hosts: Hosts, names: Set[str]) -> str:
-    states = ((name, _state(hosts, name)) for name in sorted(names))
-    return "".join(
-        f"; {name}: {state.message}" for name, state in states if state and state.message
-    )
-
-
-class _Judge:
-    def __init__(
-        self, spec: Quorum, record: QuorumRecord, hosts: Hosts, watch: Watch, now: datetime
-    ) -> None:
-        self._spec, self._record, self._hosts, self._now, self._before = (
-            spec,
-            record,
-            hosts,
-            now,
-            watch,
-        )
-        self._names = {seat.id: name for name, seat in record.seats.items()}
-        self.watch = Watch({}, {name: end for name, end in watch.resting.items() if end > now})
-        self.deadlines = list(self.watch.resting.values())
-
-    def member(self, peer: Peer, busy: Set[str]) -> RaftMember:
-        name = self._names.get(peer.id, peer.id)
-        host, state = self._hosts.get(name), _state(self._hosts, name)
+def _members(
+    view: RaftView,
+    spec: Quorum,
+    record: QuorumRecord,
+    hosts: Hosts,
+    busy: Set[str],
+    before: Watch,
+    now: datetime,
+) -> tuple[list[RaftMember], Watch]:
+    """The leader's member list as the planner needs it, and the timers as they now stand."""
+    names, states = {seat.id: name for name, seat in record.seats.items()}, _states(hosts)
+    members, watch = [], Watch({}, {n: end for n, end in before.rejoin_at.items() if end > now})
+    for peer in view.peers:
+        name = names.get(peer.id, peer.id)
+        host, state = hosts.get(name), states.get(name)
         wiped = peer.started and not peer.healthy and state is not None and state.data is None
         upgrading = bool(state and state.engine and state.engine.upgrading)
         excused = name in busy or (host is not None and host.member.traits.maintenance)
-        patience = self._spec.learner_timeout if peer.learner else self._spec.replace_after
+        limit = spec.learner_timeout if peer.learner else spec.replace_after
         overdue = False
-        if patience and (peer.learner or not (peer.healthy or excused)):
+        if limit and (peer.learner or not (peer.healthy or excused)):
             progress = state.progress if state and peer.learner else None
-            last, since = self._before.unchanged.get(peer.id, (progress, self._now))
-            since = since if progress in (last, None) else self._now
-            self.watch.unchanged[peer.id] = (progress or last, since)
-            overdue = since + patience <= self._now
-            self.deadlines += [] if overdue else [since + patience]
+            last, since, _ = before.stalled.get(peer.id, (progress, now, now))
+            since = since if progress in (last, None) else now
+            watch.stalled[peer.id] = (progress or last, since, since + limit)
+            overdue = since + limit <= now
             if overdue and peer.learner:
-                self.watch.resting[name] = self._now + patience
-        return RaftMember(
+                watch.rejoin_at[name] = now + limit
+        member = RaftMember(
             id=peer.id,
             name=name,
             learner=peer.learner,
@@ -114,41 +106,42 @@ class _Judge:
             wanted=host is not None and is_candidate(host) and not wiped,
             caught_up=peer.caught_up,
             overdue=overdue,
-            founder=name in self._record.founders,
+            founder=name in record.founders,
         )
-
-    def spares(self, leader: str, busy: Set[str]) -> list[str]:
-        founders, report = self._record.founders, self._hosts[leader].report
-        # A dead host's connection to the gateway lingers for longer than gossip believes in it.
-        busy = {*busy, *(report.liveness.missing if report and report.liveness else ())}
-        ready = (
-            name
-            for name, host in self._hosts.items()
-            if is_candidate(host) and not host.member.traits.maintenance
-            if host.report and host.report.liveness
-            if not (name in self._record.seats or name in self.watch.resting or name in busy)
-        )
-        return sorted(ready, key=lambda name: (name not in founders, name))
+        members.append(member)
+    return members, watch
 
 
-def _standing(
-    decision: Step | Wait | None, members: list[RaftMember], hosts: Hosts, resting: Set[str]
+def _spares(record: QuorumRecord, hosts: Hosts, leader: str, excluded: Set[str]) -> list[str]:
+    """The nodes that could join now, the founders first."""
+    report = hosts[leader].report
+    # A dead host's connection to the gateway lingers for longer than gossip believes in it.
+    missing = report.liveness.missing if report and report.liveness else ()
+    ready = (
+        name
+        for name, host in hosts.items()
+        if is_candidate(host) and not host.member.traits.maintenance
+        if host.report and host.report.liveness
+        if not (name in record.seats or name in excluded or name in missing)
+    )
+    return sorted(ready, key=lambda name: (name not in record.founders, name))
+
+
+def _readiness(
+    decision: Step | Wait | None, members: list[RaftMember], hosts: Hosts, rejoin_at: Set[str]
 ) -> Finding:
-    ailing = {member.name for member in members if member.learner or not member.healthy}
+    unhealthy = {member.name for member in members if member.learner or not member.healthy}
     if isinstance(decision, Step):
         return _finding(False, "Changing", f"the next step is to {decision.verb} {decision.name}")
     if decision:
-        return _finding(False, decision.reason, decision.message + _troubles(hosts, ailing))
+        return _finding(False, decision.reason, decision.message + _complaints(hosts, unhealthy))
     if down := sorted(
-        n for n in ailing if n not in hosts or not hosts[n].member.traits.maintenance
+        n for n in unhealthy if n not in hosts or not hosts[n].member.traits.maintenance
     ):
-        return _finding(False, "VoterDown", f"down: {some(down)}{_troubles(hosts, ailing)}")
-    failed = f"; could not join, and will try again: {some(sorted(resting))}" if resting else ""
-    return _finding(
-        True,
-        "Healthy",
-        f"{len(members) - len(ailing)} of {len(members)} voters are healthy{failed}",
-    )
+        return _finding(False, "VoterDown", f"down: {some(down)}{_complaints(hosts, unhealthy)}")
+    failed = f"; could not join, and will try again: {some(sorted(rejoin_at))}" if rejoin_at else ""
+    healthy = len(members) - len(unhealthy)
+    return _finding(True, "Healthy", f"{healthy} of {len(members)} voters are healthy{failed}")
 
 
 def _upgrade(
@@ -185,7 +178,7 @@ def judge(
     if not record.formed:
         message = f"waiting for {spec.initial_peers[0]} and most of the founders to connect"
         if record.seats:
-            message = f"{min(record.seats)} is founding it{_troubles(hosts, record.seats.keys())}"
+            message = f"{min(record.seats)} is founding it{_complaints(hosts, record.seats.keys())}"
         return Verdict(
             QuorumStatus(membership_version=record.version), [_finding(False, "Forming", message)]
         )
@@ -193,44 +186,45 @@ def judge(
     listed = {name: seat for name, seat in record.seats.items() if not seat.presumed}
     voters = tuple(sorted(name for name, seat in listed.items() if not seat.learner))
     learners = tuple(sorted(listed.keys() - set(voters)))
-    engines = _engines(hosts, sorted(listed))
+    states = _states(hosts)
+    engines = {n: s.engine for n, s in sorted(states.items()) if n in listed and s.engine}
     status = QuorumStatus(
         voters=voters,
         learners=learners,
         membership_version=record.version,
         versions={name: e.running for name, e in engines.items() if e.running} or None,
     )
-    advice = _advice(spec, record, 0)
+    warnings = _warnings(spec, record, 0)
     best = quorum_record.best_view(record, hosts, mesh_id)
     if best is None:
-        heard = any(_state(hosts, name) for name in record.seats)
-        message = f"no connected member sees a leader{_troubles(hosts, record.seats.keys())}"
+        heard = states.keys() & record.seats.keys()
+        message = f"no connected member sees a leader{_complaints(hosts, record.seats.keys())}"
         return Verdict(
-            status, [_finding(False if heard else None, "NoLeader", message), *advice], watch
+            status, [_finding(False if heard else None, "NoLeader", message), *warnings], watch
         )
     view = best[1]
     leader = next((name for name, seat in record.seats.items() if seat.id == view.leader), None)
     status = status.but(leader=leader, term=view.term)
     if not view.leading:
         message = f"the agent of the leader, {leader}, has not reported the voters' health"
-        return Verdict(status, [_finding(None, "LeaderUnheard", message), *advice], watch)
+        return Verdict(status, [_finding(None, "LeaderUnheard", message), *warnings], watch)
 
-    judged = _Judge(spec, record, hosts, watch, now)
-    members = [judged.member(peer, busy) for peer in view.peers]
-    decision = next_step(members, view.leader, judged.spares(best[0], busy), spec.max_voters)
-    advice = _advice(spec, record, 0 if decision else len(voters))
+    members, watch = _members(view, spec, record, hosts, busy, watch, now)
+    spares = _spares(record, hosts, best[0], busy | watch.rejoin_at.keys())
+    decision = next_step(members, view.leader, spares, spec.max_voters)
+    warnings = _warnings(spec, record, 0 if decision else len(voters))
     if decision is None:
         decision, waiting = _upgrade(members, view.leader, engines)
-        advice = waiting or advice
+        warnings = waiting or warnings
     step = decision if isinstance(decision, Step) else None
-    standing = _standing(decision, members, hosts, judged.watch.resting.keys())
+    readiness = _readiness(decision, members, hosts, watch.rejoin_at.keys())
     return Verdict(
         status=status,
-        findings=[standing, *advice],
-        watch=judged.watch,
+        findings=[readiness, *warnings],
+        watch=watch,
         view=view,
         step=step,
         change=_change(step, hosts),
         healthy=frozenset(m.name for m in members if m.healthy and not m.learner),
-        recheck=min(judged.deadlines, default=None),
+        recheck=watch.next_deadline(now),
     )

@@ -1,4 +1,4 @@
-"""Keeping a quorum's record true: founding it exactly once, and then following etcd."""
+"""Keeping a quorum's record current: founding it exactly once, and then following etcd."""
 
 from collections.abc import Mapping
 
@@ -18,8 +18,8 @@ def is_candidate(host: HostView) -> bool:
     return host.member.traits.role == Role.CONTROL_PLANE
 
 
-def _believed(record: QuorumRecord, hosts: Hosts) -> Hosts:
-    """What any other host says of the quorum counts for nothing."""
+def _trusted(record: QuorumRecord, hosts: Hosts) -> Hosts:
+    """Members and control-plane nodes. What other hosts report of the quorum is ignored."""
     return {
         name: host for name, host in hosts.items() if name in record.seats or is_candidate(host)
     }
@@ -33,18 +33,18 @@ def data_of(hosts: Hosts, mesh_id: str) -> dict[str, Data]:
 
 
 def best_view(record: QuorumRecord, hosts: Hosts, mesh_id: str) -> tuple[str, RaftView] | None:
-    """The newest word of a member that sees a leader, and the leader's own if there is one."""
+    """The report with the highest term that names a leader; the leader's own if there is one."""
     views = [
         (name, state.view)
-        for name, host in _believed(record, hosts).items()
+        for name, host in _trusted(record, hosts).items()
         if host.report and (state := host.report.quorum) and state.view and state.data
         if state.data.lineage == Lineage(mesh_id, record.epoch) and state.view.term >= record.term
     ]
     return max(views, key=lambda entry: (entry[1].term, entry[1].leading, entry[0]), default=None)
 
 
-def _found(record: QuorumRecord, spec: Quorum, hosts: Hosts) -> QuorumRecord:
-    """Seat the first founder alone. The others join it as learners."""
+def _choose_founder(record: QuorumRecord, spec: Quorum, hosts: Hosts) -> QuorumRecord:
+    """Make the first founder the only member. The others join it as learners."""
     if record.snapshot:
         return record
     first = spec.initial_peers[0]
@@ -59,7 +59,7 @@ def _found(record: QuorumRecord, spec: Quorum, hosts: Hosts) -> QuorumRecord:
     return record if seats == record.seats else replace(record, epoch=record.epoch + 1, seats=seats)
 
 
-def _follow(
+def _follow_leader(
     record: QuorumRecord, view: RaftView, hosts: Hosts, data: dict[str, Data]
 ) -> QuorumRecord:
     names = {host.member.address: name for name, host in hosts.items()}
@@ -69,7 +69,7 @@ def _follow(
         if peer.address
     }
 
-    def roll(entries: Mapping[str, Seated]) -> set[tuple[str | None, bool]]:
+    def membership(entries: Mapping[str, Seated]) -> set[tuple[str | None, bool]]:
         return {(seat.id, seat.learner) for seat in entries.values() if not seat.presumed}
 
     ids = {peer.id for peer in view.peers}
@@ -77,7 +77,7 @@ def _follow(
         record,
         seats=seats,
         term=view.term,
-        version=record.version + (roll(seats) != roll(record.seats)),
+        version=record.version + (membership(seats) != membership(record.seats)),
         dismissed={
             name: found.id for name, found in data.items() if found.id and found.id not in ids
         },
@@ -85,19 +85,19 @@ def _follow(
 
 
 def advance(record: QuorumRecord, spec: Quorum, hosts: Hosts, mesh_id: str) -> QuorumRecord:
-    everything = data_of(_believed(record, hosts), mesh_id)
+    everything = data_of(_trusted(record, hosts), mesh_id)
     newest = max((d.lineage.epoch for d in everything.values() if d.secured), default=-1)
     if newest > record.epoch or (newest == record.epoch and not record.formed):
         founders = record.founders or spec.initial_peers
         record = QuorumRecord(newest, founders, formed=True, version=record.version)
     if not record.formed:
-        return _found(record, spec, hosts)
+        return _choose_founder(record, spec, hosts)
 
     data = {name: d for name, d in everything.items() if d.lineage.epoch == record.epoch}
     if (best := best_view(record, hosts, mesh_id)) and best[1].leading:
         # Any host can be told to set a former member's data aside.
         held = {n: d for n, d in data_of(hosts, mesh_id).items() if d.lineage.epoch == record.epoch}
-        return _follow(record, best[1], hosts, held)
+        return _follow_leader(record, best[1], hosts, held)
     # With no leader to ask, whoever has data may run: Raft itself keeps out a removed member.
     unlisted = {
         name: Seated(hosts[name].member.address, found.id, started=True, presumed=True)

@@ -47,17 +47,17 @@ def _departing(
 def _removal(
     member: RaftMember, voters: list[RaftMember], going: list[RaftMember], leader: str
 ) -> Step | Wait:
-    heirs = [other for other in voters if other.healthy and other != member]
-    if len(heirs) < majority(len(voters) - 1):
+    remaining = [other for other in voters if other.healthy and other != member]
+    if len(remaining) < majority(len(voters) - 1):
         return Wait(
             "MajorityAtRisk",
-            f"{member.name} stays a voter: without it, {len(heirs)} of {len(voters) - 1} would be "
-            "healthy, which is no majority",
+            f"{member.name} stays a voter: without it, {len(remaining)} of {len(voters) - 1} "
+            "would be healthy, which is no majority",
         )
     if member.id != leader:
         return Step("remove", member.name, member.id)
-    heir = min(heirs, key=lambda other: (other in going, other.name))
-    return Step("transfer", heir.name, heir.id)
+    successor = min(remaining, key=lambda other: (other in going, other.name))
+    return Step("transfer", successor.name, successor.id)
 
 
 def _for_learner(learner: RaftMember, room: bool) -> Step | Wait:

@@ -48,6 +48,8 @@ def next_upgrade(
     # The leader goes last and hands over first, so that the move needs no election by timeout.
     member = min(behind, key=lambda m: (m.id == leader, m.name))
     if member.id == leader and len(voters) > 1:
-        heir = min((other for other in voters if other != member), key=lambda other: other.name)
-        return Step("transfer", heir.name, heir.id)
+        successor = min(
+            (other for other in voters if other != member), key=lambda other: other.name
+        )
+        return Step("transfer", successor.name, successor.id)
     return Step("upgrade", member.name, member.id)

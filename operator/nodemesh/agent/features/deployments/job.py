@@ -16,6 +16,7 @@ from nodemesh.waiting import wait_for_event
 
 FORMAT_VERSION = 1
 DAEMON_PREFIX = "deployment-"
+RESULTS = daemons.RUN_FOLDER / "deployments"  # In /run, so they are gone after a reboot.
 # The exit status must outlive the agent, which may be restarted by the command itself.
 _SAVE_EXIT_STATUS = (
     'result=$1; shift; "$@" </dev/null; echo $? > "$result.new"; mv "$result.new" "$result"'
@@ -47,13 +48,9 @@ class JobRunner:
 
     def __init__(self, record: JobRecord, save: Callable[[JobRecord], None]) -> None:
         self._record, self._order, self._save = record, record.order, save
-        self._name = DAEMON_PREFIX + record.order.name
         self._ended = asyncio.Event()
-        self.daemon = Daemon(self._name, self._ended.set)
-        # In /run, so it is gone after a reboot.
-        self._result = (
-            daemons.private_folder(daemons.RUN_FOLDER / "deployments") / record.order.name
-        )
+        self._daemon = Daemon(DAEMON_PREFIX + record.order.name, self._ended.set)
+        self._result = daemons.private_folder(RESULTS) / record.order.name
 
     async def begin(self) -> None:
         self._result.write_text("")
@@ -116,16 +113,16 @@ class JobRunner:
             "NODEMESH_REVISION": self._order.revision,
             "NODEMESH_PREVIOUS_REVISION": self._record.previous or "",
         }
-        await self.daemon.remove()  # Its log too, which is to hold this command's output alone.
+        await self._daemon.remove()  # Its log too, which is to hold this command's output alone.
         self._result.write_text("")
         self._ended.clear()
         recorded = ["/bin/sh", "-c", _SAVE_EXIT_STATUS, "sh", str(self._result), *command]
-        await self.daemon.start(recorded, "1", environment=environment)
+        await self._daemon.start(recorded, "1", environment=environment)
 
     async def _outcome(self, timeout: float) -> str | None:
         """Wait for the command, and return how it failed."""
-        if self.daemon.running and not await wait_for_event(self._ended, timeout):
-            await self.daemon.stop()
+        if self._daemon.running and not await wait_for_event(self._ended, timeout):
+            await self._daemon.stop()
             how = f"took longer than {self._order.timeout:g} s"
         else:
             try:
@@ -136,4 +133,4 @@ class JobRunner:
             if status == "0" or (not status and applying and await _shutting_down()):
                 return None
             how = f"ended with status {status}" if status else "was killed"
-        return f"{how}: {one_line(await self.daemon.last_output(_OUTPUT_BYTES)) or 'no output'}"
+        return f"{how}: {one_line(await self._daemon.last_output(_OUTPUT_BYTES)) or 'no output'}"

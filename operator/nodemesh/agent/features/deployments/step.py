@@ -5,12 +5,8 @@ import logging
 import shutil
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
-from nodemesh.agent.features.deployments.job import (
-    DAEMON_PREFIX,
-    FORMAT_VERSION,
-    JobRecord,
-    JobRunner,
-)
+from nodemesh.agent.features.deployments import job
+from nodemesh.agent.features.deployments.job import FORMAT_VERSION, JobRecord, JobRunner
 from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.files import write_atomically
@@ -52,9 +48,8 @@ class Deployments(Subsystem):
         """A job that broke the mesh and then rebooted the host must still be rolled back."""
         unfinished = next((entry for entry in self._records.values() if entry.job.running), None)
         if unfinished and self._allowed and (self._task is None or self._task.done()):
-            self._task = self._context.tasks.create_task(
-                self._finish(JobRunner(unfinished, self._save))
-            )
+            runner = JobRunner(unfinished, self._save)
+            self._task = self._context.tasks.create_task(self._finish(runner))
 
     async def drain(self) -> None:
         """A job goes on after the boot. A health check now would judge a host that is stopping."""
@@ -64,9 +59,9 @@ class Deployments(Subsystem):
     async def remove(self) -> str:
         """A command that is running is left to end: cutting it short could break the host."""
         await end(self._task)
-        for name in (name for name in daemons.names() if name.startswith(DAEMON_PREFIX)):
+        for name in (name for name in daemons.names() if name.startswith(job.DAEMON_PREFIX)):
             daemons.forget(name)
-        for folder in (self._folder, daemons.RUN_FOLDER / "deployments"):
+        for folder in (self._folder, job.RESULTS):
             shutil.rmtree(folder, ignore_errors=True)
         self._records.clear()
         self._post()
@@ -83,23 +78,20 @@ class Deployments(Subsystem):
             return
         if any(entry.job.running for entry in self._records.values()):
             raise HostError("another deployment is running")
-        previous = (
-            (last.job.revision if last.job.stage == "done" else last.previous) if last else None
-        )
-        run = JobRunner(
-            JobRecord(FORMAT_VERSION, order, Job(order.revision, "applying"), previous), self._save
-        )
+        previous = last and (last.job.revision if last.job.stage == "done" else last.previous)
+        record = JobRecord(FORMAT_VERSION, order, Job(order.revision, "applying"), previous)
+        runner = JobRunner(record, self._save)
         self._task = asyncio.current_task()
-        await run.begin()
-        self._task = self._context.tasks.create_task(self._finish(run))
+        await runner.begin()
+        self._task = self._context.tasks.create_task(self._finish(runner))
 
     @property
     def _allowed(self) -> bool:
         return Permission.HOST_DEPLOYMENTS in self._context.allowed
 
-    async def _finish(self, run: JobRunner) -> None:
+    async def _finish(self, runner: JobRunner) -> None:
         try:
-            await run.finish()
+            await runner.finish()
         except (HostError, OSError) as error:
             log.error("a deployment was interrupted, and will go on: %s", error)
 
