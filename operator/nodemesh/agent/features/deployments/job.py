@@ -34,6 +34,10 @@ class JobRecord(Value):
     job: Job
     previous: str | None = None  # The good revision before this one.
 
+    @property
+    def good_revision(self) -> str | None:
+        return self.job.revision if self.job.stage == "done" else self.previous
+
 
 class RebootedError(Exception):
     """The command was started in an earlier boot, and so its end was not seen."""

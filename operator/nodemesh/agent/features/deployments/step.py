@@ -78,7 +78,7 @@ class Deployments(Subsystem):
             return
         if any(entry.job.running for entry in self._records.values()):
             raise HostError("another deployment is running")
-        previous = last and (last.job.revision if last.job.stage == "done" else last.previous)
+        previous = last.good_revision if last else None
         record = JobRecord(FORMAT_VERSION, order, Job(order.revision, "applying"), previous)
         runner = JobRunner(record, self._save)
         self._task = asyncio.current_task()
