@@ -9,7 +9,7 @@ import random
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -29,8 +29,8 @@ from nodemesh.agent.connection.machine import Machine
 from nodemesh.agent.core.host import Host
 from nodemesh.agent.core.repair import Repairer
 from nodemesh.agent.core.subsystem import AgentContext
+from nodemesh.agent.doctor import requests as doctor
 from nodemesh.agent.features import registry
-from nodemesh.agent.features.wireguard.keys import DeviceKey
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux import daemons, init, notify, programs
 from nodemesh.agent.linux.programs import HostError
@@ -80,11 +80,6 @@ def exclusive(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _assemble(context: AgentContext, reaches_gateway: Callable[[float], Awaitable[bool]]) -> Host:
-    key = DeviceKey(context.folder / "wireguard.json")
-    return Host(context.folder, registry.subsystems(context, key), key, reaches_gateway)
-
-
 async def leave(folder: Path = STATE_FOLDER) -> tuple[str, ...]:
     """Leave on the host's own word, with no agent running. Return what was verified."""
 
@@ -93,9 +88,8 @@ async def leave(folder: Path = STATE_FOLDER) -> tuple[str, ...]:
 
     with exclusive(folder):
         async with asyncio.TaskGroup() as tasks:
-            return await _assemble(
-                AgentContext(folder, frozenset(), tasks, offline), offline
-            ).leave()
+            context = AgentContext(folder, frozenset(), tasks, offline)
+            return await Host(folder, registry.subsystems(context), offline).leave()
 
 
 class Agent:
@@ -111,7 +105,7 @@ class Agent:
             settings.folder, settings.allowed, tasks, self._credentials.certify, engines
         )
         engines.on_arrival = self._context.repair_requested.set
-        self.host = _assemble(self._context, self._reaches_gateway)
+        self.host = Host(settings.folder, registry.subsystems(self._context), self._reaches_gateway)
         self._welcomed = asyncio.Event()
         self._machine = Machine(settings.folder)
         self._has_rival = False
@@ -129,9 +123,13 @@ class Agent:
             # Daemons are recorded under /run, which a reboot empties.
             repairer.note(await self.host.boot(rebooted=not daemons.names()))
         self._context.tasks.create_task(repairer.run())
-        self._context.tasks.create_task(repairer.watch_nftables())
         self._context.tasks.create_task(self._stay_certified())
-        await self._stay_connected(Link(self._gateway, self.host, repairer, self._context))
+        handlers = dict(doctor.handlers(self._context.folder))
+        for subsystem in self.host.subsystems:
+            handlers.update(subsystem.requests())
+            self._context.tasks.create_task(subsystem.watch(self._context.repair_requested))
+        link = Link(self._gateway, self.host, repairer, self._context, handlers)
+        await self._stay_connected(link)
 
     async def _reaches_gateway(self, seconds: float) -> bool:
         identity = self._credentials.identity

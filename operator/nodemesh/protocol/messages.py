@@ -248,8 +248,14 @@ FromAgent = (
     | Failed
     | Pong
 )
-AgentRequest = (
-    ReadLog
+FromGateway = (
+    Welcome
+    | Refusal
+    | Pause
+    | Apply
+    | Inspect
+    | Leave
+    | ReadLog
     | ChangeMembers
     | UpgradeEtcd
     | ReadSnapshot
@@ -259,7 +265,6 @@ AgentRequest = (
     | Examine
     | Ping
 )
-FromGateway = Welcome | Refusal | Pause | Apply | Inspect | Leave | AgentRequest
 
 
 def read_from_agent(data: bytes) -> FromAgent:

@@ -12,7 +12,6 @@ from nodemesh.agent import process
 from nodemesh.agent.core.host import Host
 from nodemesh.agent.core.subsystem import Observation, Subsystem
 from nodemesh.agent.features.wireguard.endpoints import Endpoints
-from nodemesh.agent.features.wireguard.keys import DeviceKey
 from nodemesh.agent.features.wireguard.wg import Device
 from nodemesh.agent.linux import kernel
 from nodemesh.agent.linux.programs import HostError
@@ -54,7 +53,7 @@ class Dial(Subsystem):
 class Machine:
     def __init__(self, folder):
         self.dials, self.proofs = [Dial("first"), Dial("second")], 0
-        self.host = Host(folder, self.dials, DeviceKey(folder / "key"), self._prove)
+        self.host = Host(folder, self.dials, self._prove)
         asyncio.run(self.host.boot())
 
     async def _prove(self, _):
@@ -172,7 +171,7 @@ def test_the_agents_command_loads_nothing_of_the_operator():
 def test_what_a_reboot_took_away_is_no_drift_even_if_it_comes_back_late(tmp_path):
     Machine(tmp_path).apply(1)
     first, second = dials = [Dial("first"), Dial("second")]
-    host = Host(tmp_path, dials, DeviceKey(tmp_path / "key"), None)
+    host = Host(tmp_path, dials, None)
     second.refuses = 1
     assert asyncio.run(host.boot(rebooted=True)) == Drift(remaining=("second: refused",))
 
@@ -184,5 +183,5 @@ def test_what_a_reboot_took_away_is_no_drift_even_if_it_comes_back_late(tmp_path
 
 def test_what_changed_while_only_the_agent_was_away_is_drift(tmp_path):
     Machine(tmp_path).apply(1)
-    host = Host(tmp_path, [Dial("first")], DeviceKey(tmp_path / "key"), None)
+    host = Host(tmp_path, [Dial("first")], None)
     assert asyncio.run(host.boot()) == Drift(repaired=("first: the port differs",))

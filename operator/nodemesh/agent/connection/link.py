@@ -17,20 +17,20 @@ from nodemesh.agent.connection.gateway import (
     UnreachableError,
 )
 from nodemesh.agent.connection.identity import Identity
-from nodemesh.agent.connection.requests import RequestHandler
 from nodemesh.agent.connection.uplinks import uplink_addresses
 from nodemesh.agent.core.host import Host, RolledBackError
 from nodemesh.agent.core.repair import Repairer
-from nodemesh.agent.core.subsystem import AgentContext
+from nodemesh.agent.core.subsystem import AgentContext, Handlers
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.errors import one_line
+from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol import codec, messages, parts
 from nodemesh.protocol.messages import (
-    AgentRequest,
     Answer,
     Apply,
     Command,
+    Done,
     Drift,
+    Failed,
     FromGateway,
     Hello,
     Inspect,
@@ -75,14 +75,19 @@ async def _receive(socket: Socket) -> FromGateway:
 
 class Link:
     def __init__(
-        self, gateway: GatewayClient, host: Host, repairer: Repairer, context: AgentContext
+        self,
+        gateway: GatewayClient,
+        host: Host,
+        repairer: Repairer,
+        context: AgentContext,
+        handlers: Handlers,
     ) -> None:
         self._gateway = gateway
         self._host = host
         self._repairer = repairer
         self._context = context
         self._tasks = context.tasks
-        self._requests = RequestHandler(host.subsystems, context.folder)
+        self._handlers = handlers
         self._told = Report()
         self._run_id = secrets.token_hex(8)
 
@@ -112,9 +117,7 @@ class Link:
         if local is None:
             raise UnreachableError("the connection to the gateway ended")
         self._context.reporter.post(
-            keys=host.key.publics,
-            addresses=uplink_addresses(local[0]),
-            proxied=self._gateway.route.proxied,
+            addresses=uplink_addresses(local[0]), proxied=self._gateway.route.proxied
         )
         return Hello(
             protocol=messages.PROTOCOL_VERSION,
@@ -123,7 +126,7 @@ class Link:
             run_id=self._run_id,
             capabilities={subsystem.name: subsystem.version for subsystem in host.subsystems}
             | {permission.value: 1 for permission in self._context.allowed},
-            public_key=host.key.public,
+            public_key=self._context.reporter.report.keys[0],
             address=local[0].partition("%")[0],
             holds=state.holds.position if state.holds else None,
             newest=state.newest.position if state.newest else None,
@@ -158,8 +161,12 @@ class Link:
             case Command():
                 self._tasks.create_task(self._run_request(socket, message))
 
-    async def _run_request(self, socket: Socket, request: AgentRequest) -> None:
-        await _send(socket, await self._requests.run(request))
+    async def _run_request(self, socket: Socket, request: Command) -> None:
+        try:
+            answer = await self._handlers[type(request)](request) or Done(request.id)
+        except (NodemeshError, OSError) as error:
+            answer = Failed(request.id, one_line(str(error)))
+        await _send(socket, answer)
 
     async def _obey(
         self, identity: Identity, socket: Socket, command: Apply | Inspect | Leave

@@ -15,7 +15,6 @@ from nodemesh import mergepatch
 from nodemesh.agent.core import last_good
 from nodemesh.agent.core.last_good import Revision, State
 from nodemesh.agent.core.subsystem import Observation, Subsystem
-from nodemesh.agent.features.wireguard.keys import DeviceKey
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import NodemeshError, one_line, some
 from nodemesh.protocol.codec import MalformedError
@@ -54,14 +53,12 @@ class Host:
         self,
         folder: Path,
         subsystems: Sequence[Subsystem],
-        key: DeviceKey,
         reaches_gateway: Callable[[float], Awaitable[bool]],
     ) -> None:
         self.lock = asyncio.Lock()
         self.rollback: Rollback | None = None  # Until the gateway has heard of it.
         self.dormant = False  # It may be a copy, whose tunnel would take the original's traffic.
         self.subsystems = subsystems
-        self.key = key
         self._reaches_gateway = reaches_gateway
         self._path = folder / last_good.FILE
         self._state_was_lost = False  # What runs here is older than all that the state remembers.
@@ -147,7 +144,8 @@ class Host:
         # Forget first, so that neither repair nor a reboot brings back what is being removed.
         self._commit(last_good.EMPTY)
         verified = [await subsystem.remove() for subsystem in reversed(self.subsystems)]
-        self.key.discard()
+        for subsystem in self.subsystems:
+            subsystem.forget()
         return _findings([*verified, "the key and the stored state are deleted"])
 
     async def drain(self) -> None:

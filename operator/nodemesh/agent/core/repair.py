@@ -4,7 +4,6 @@ import asyncio
 import logging
 
 from nodemesh.agent.core.host import Host
-from nodemesh.agent.features.firewall import step as firewall
 from nodemesh.agent.linux import kernel
 from nodemesh.logs import Complaints
 from nodemesh.protocol.messages import MAX_FINDINGS, Drift
@@ -42,16 +41,6 @@ class Repairer:
                         self.note(await self._host.repair())
                 failed = self.remaining and not self.paused
                 await asyncio.sleep(_REST_AFTER_FAILURE if failed else _REST_SECONDS)
-
-    async def watch_nftables(self) -> None:
-        announced, seen = asyncio.Event(), firewall.foreign_generation()
-        with kernel.watch(kernel.NFTABLES, announced):
-            while await announced.wait():
-                async with self._host.lock:  # By then, a change of our own is known as one.
-                    announced.clear()
-                    before, seen = seen, firewall.foreign_generation()
-                if seen != before:
-                    self._repair_requested.set()
 
     def note(self, drift: Drift) -> None:
         if drift.repaired:

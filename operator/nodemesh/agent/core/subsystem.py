@@ -1,18 +1,22 @@
-"""The shape of a subsystem."""
+"""What a feature gives the agent: a step, the steps that it needs, and the requests it answers."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from nodemesh.agent.core.reporter import Reporter
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux.ports import PortGuard
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.messages import CertifyRequest, Issued
+from nodemesh.protocol.messages import Answer, CertifyRequest, Command, Issued
 from nodemesh.protocol.steps import Permission
+
+# A handler for each kind of request. One that returns None is answered with Done.
+Handlers = Mapping[type[Command], Callable[[Any], Awaitable[Answer | None]]]
 
 
 class ReachablePeers:
@@ -39,9 +43,7 @@ class AgentContext:
     engines: Engines = field(default_factory=Engines)
     reporter: Reporter = field(default_factory=Reporter)
     reachable_peers: ReachablePeers = field(default_factory=ReachablePeers)
-    repair_requested: asyncio.Event = field(
-        default_factory=asyncio.Event
-    )  # Asks for a repair round.
+    repair_requested: asyncio.Event = field(default_factory=asyncio.Event)
 
     @cached_property
     def ports(self) -> PortGuard:
@@ -52,24 +54,41 @@ class AgentContext:
 class Observation:
     differences: list[str]
     facts: dict[str, int] = field(default_factory=dict)
-    upkeep: bool = False  # An apply is due that mends nothing, such as a renewal.
+    upkeep: bool = False  # Nothing is wrong, but an apply is due, as for a renewal.
 
 
 class Subsystem(ABC):
-    """Methods raise HostError, and judge by the host's live state alone."""
+    """One step. Its methods raise HostError, and judge by the host's live state alone.
+
+    Steps that do not need each other run at the same time.
+    """
 
     name: str
     version = 1
-    # Later subsystems are not repaired while this one is broken.
+    # It gets a new revision only after these steps, listed earlier in the registry, verified it.
+    needs: tuple[str, ...] = ()
+    # While it is broken, the steps that need it are not even repaired.
     foundation = False
+    # It makes this later step safe. So it is refused with that step, and removed only after it.
+    guards: str | None = None
+    # While it stays on an older revision, it still loses what a newer one revokes.
+    grants_access = False
     # It holds what cannot be made again, so only a leave removes it, and never a rollback.
     holds_user_data = False
 
+    def requests(self) -> Handlers:
+        """The requests that it answers. They run beside an apply, and never wait for one."""
+        return {}
+
+    def could_cut_off(self, held: Assignment | None, wanted: Assignment) -> bool:
+        """Whether this change could cost the host its way to the gateway, and so needs a proof."""
+        return False
+
     async def prepare(self, wanted: Assignment) -> None:  # noqa: B027
-        """At the agent's start, do what cannot wait until the earlier steps have been repaired."""
+        """At the agent's start, do what must be done before any step is repaired."""
 
     async def check(self, wanted: Assignment) -> None:  # noqa: B027
-        """Refuse what cannot work or would harm the host, before anything is changed."""
+        """Refuse what cannot work or would harm the host. It changes nothing."""
 
     @abstractmethod
     async def observe(self, wanted: Assignment) -> Observation: ...
@@ -80,6 +99,12 @@ class Subsystem(ABC):
 
     async def attend(self, wanted: Assignment) -> None:  # noqa: B027
         """Have any background work follow this assignment, which is now in place."""
+
+    async def revoke(self, wanted: Assignment) -> None:  # noqa: B027
+        """The step cannot be applied, so only take away the access that is no longer wanted."""
+
+    async def watch(self, repair_requested: asyncio.Event) -> None:  # noqa: B027
+        """For as long as the agent runs, ask for a repair when something else changes our state."""
 
     def settle(self, wanted: Assignment) -> None:  # noqa: B027
         """This assignment is proved in every step, so drop what only a rollback would need."""
@@ -93,6 +118,9 @@ class Subsystem(ABC):
     @abstractmethod
     async def remove(self) -> str:
         """Remove all traces with no memory of what was there, and say what was verified."""
+
+    def forget(self) -> None:  # noqa: B027
+        """The host has left its mesh, so delete what `remove` keeps, such as a key."""
 
 
 async def end(task: asyncio.Task[None] | None) -> None:

@@ -83,6 +83,7 @@ async def _protocols() -> dict[str, tuple[str, str]]:
 
 class Speaker(Subsystem):
     name = steps.BGP
+    needs = (steps.FORWARDING,)
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""The subsystems of a host, in the order in which they are applied."""
+"""The subsystems of a host, each listed after those that it needs."""
 
 from nodemesh.agent.core.subsystem import AgentContext, Subsystem
 from nodemesh.agent.features.bgp import Speaker
@@ -13,14 +13,13 @@ from nodemesh.agent.features.firewall.step import Firewall
 from nodemesh.agent.features.proxy.step import Ingress, MtlsProxy
 from nodemesh.agent.features.quorum.step import Quorum
 from nodemesh.agent.features.services.step import Instances
-from nodemesh.agent.features.wireguard.keys import DeviceKey
 from nodemesh.agent.features.wireguard.step import WireGuard
 
 
-def subsystems(context: AgentContext, key: DeviceKey) -> list[Subsystem]:
+def subsystems(context: AgentContext) -> list[Subsystem]:
     return [
-        Firewall(),  # It stands before the tunnel carries anything.
-        WireGuard(context, key),
+        Firewall(),
+        WireGuard(context),
         ForeignFirewalls(context),
         Forwarding(),
         Discovery(context),

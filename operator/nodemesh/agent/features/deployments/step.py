@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shutil
 
-from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
+from nodemesh.agent.core.subsystem import AgentContext, Handlers, Observation, Subsystem, end
 from nodemesh.agent.features.deployments import job
 from nodemesh.agent.features.deployments.job import FORMAT_VERSION, JobRecord, JobRunner
 from nodemesh.agent.linux import daemons, versioned_files
@@ -13,6 +13,7 @@ from nodemesh.files import write_atomically
 from nodemesh.protocol import codec, steps
 from nodemesh.protocol.deployments import Job, Order
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.messages import Deploy
 from nodemesh.protocol.report import MAX_JOBS
 from nodemesh.protocol.steps import Permission
 
@@ -34,6 +35,9 @@ class Deployments(Subsystem):
             if record := versioned_files.salvage(path, JobRecord, FORMAT_VERSION, loss):
                 self._records[path.stem] = record
         self._post()
+
+    def requests(self) -> Handlers:
+        return {Deploy: lambda request: self.take(request.order)}
 
     async def observe(self, wanted: Assignment) -> Observation:
         return Observation([])

@@ -35,6 +35,7 @@ async def _members(wanted: Assignment) -> dict[str, serf.GossipMember]:
 
 class Discovery(Subsystem):
     name = steps.DISCOVERY
+    needs = (steps.WIREGUARD,)
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context

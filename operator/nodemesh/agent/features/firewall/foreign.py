@@ -127,6 +127,7 @@ def _edits(tables: Sequence[Table], flows: Sequence[Flow]) -> Iterator[_Edit]:
 
 class ForeignFirewalls(Subsystem):
     name = steps.FOREIGN_FIREWALLS
+    needs = (steps.FIREWALL,)
 
     def __init__(self, context: AgentContext) -> None:
         self._may_edit = Permission.HOST_FIREWALL in context.allowed

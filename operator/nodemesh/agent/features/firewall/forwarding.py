@@ -60,6 +60,7 @@ def own_traffic() -> OwnTraffic | None:
 
 class Forwarding(Subsystem):
     name = steps.FORWARDING
+    needs = (steps.WIREGUARD,)
 
     async def observe(self, wanted: Assignment) -> Observation:
         if not wanted.forwards:

@@ -1,5 +1,6 @@
 """The table `inet nodemesh`, replaced in one transaction. No other table is touched."""
 
+import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
@@ -53,10 +54,12 @@ class _OwnChanges:
 
     def __init__(self) -> None:
         self._count = 0
+        self.lock = asyncio.Lock()
 
     async def make(self, commands: list[Json]) -> None:
-        await nft.transact(commands)
-        self._count += 1
+        async with self.lock:
+            await nft.transact(commands)
+            self._count += 1
 
     def others(self) -> int:
         return kernel.nftables_generation() - self._count
@@ -91,6 +94,8 @@ async def pausing(ports: Iterable[int]) -> AsyncIterator[None]:
 
 class Firewall(Subsystem):
     name = steps.FIREWALL
+    guards = steps.WIREGUARD
+    grants_access = True
     foundation = True
 
     def __init__(self) -> None:
@@ -108,6 +113,16 @@ class Firewall(Subsystem):
 
     async def apply(self, wanted: Assignment) -> None:
         await _own.make([*_CLEAR, *({"add": entry} for entry in self._render(wanted))])
+
+    async def watch(self, repair_requested: asyncio.Event) -> None:
+        announced, seen = asyncio.Event(), foreign_generation()
+        with kernel.watch(kernel.NFTABLES, announced):
+            while await announced.wait():
+                async with _own.lock:  # By then, a change of our own is known as one.
+                    announced.clear()
+                    before, seen = seen, foreign_generation()
+                if seen != before:
+                    repair_requested.set()
 
     async def remove(self) -> str:
         if not programs.installed("nft"):

@@ -4,16 +4,16 @@ import asyncio
 
 from msgspec.structs import replace
 
-from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
+from nodemesh.agent.core.subsystem import AgentContext, Handlers, Observation, Subsystem, end
 from nodemesh.agent.features.quorum.data import DataFolder
 from nodemesh.agent.features.quorum.supervisor import EtcdSupervisor
 from nodemesh.agent.features.quorum.watchdog import HUNG_AFTER, Watchdog
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.protocol import steps
+from nodemesh.protocol import messages, steps
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.quorum import SNAPSHOT_CHUNK, Change, Chunk, MemberState, RaftView
+from nodemesh.protocol.quorum import SNAPSHOT_CHUNK, MemberState
 from nodemesh.waiting import wait_for_event
 
 _FIRST_POLL_SECONDS = 2
@@ -22,6 +22,7 @@ _SNAPSHOT_TIMEOUT = 24
 
 class Quorum(Subsystem):
     name = steps.QUORUM
+    needs = (steps.WIREGUARD, steps.CERTIFICATES)
     holds_user_data = True
 
     def __init__(self, context: AgentContext) -> None:
@@ -89,23 +90,30 @@ class Quorum(Subsystem):
         self._context.reporter.post(quorum=None)
         return f"etcd's data is set aside in {place}" if place else "no etcd runs"
 
-    async def change(self, change: Change, expected: RaftView) -> None:
-        member = self._supervisor()
+    def requests(self) -> Handlers:
+        return {
+            messages.ChangeMembers: self._change_members,
+            messages.UpgradeEtcd: self._upgrade,
+            messages.ReadSnapshot: self._read_snapshot,
+            messages.WriteSnapshot: self._write_snapshot,
+        }
+
+    async def _change_members(self, request: messages.ChangeMembers) -> None:
+        member, expected = self._supervisor(), request.expected
         seat = member.wanted.mesh.private.seat
         # While it may still found a quorum, a wiped disk would make it found a second one.
         if seat is None or seat.founds:
             raise HostError("the host has yet to hear that the quorum has formed")
         if not expected.leading or await member.poll() != expected:
             raise HostError("the quorum has changed since the step was planned")
-        await member.change(change)
+        await member.change(request.change)
 
-    async def upgrade(self) -> None:
-        await self._supervisor().upgrade()
+    async def _upgrade(self, request: messages.UpgradeEtcd) -> None:
+        member = self._supervisor()
+        await (member.take_up_flags() if request.flags_only else member.upgrade())
 
-    async def take_up_flags(self) -> None:
-        await self._supervisor().take_up_flags()
-
-    async def read_snapshot(self, asked: Chunk) -> Chunk:
+    async def _read_snapshot(self, request: messages.ReadSnapshot) -> messages.SnapshotChunk:
+        asked = request.chunk
         path = self._disk.transfer(asked.transfer)
         if asked.offset == 0:
             await self._supervisor().etcd.control(
@@ -116,9 +124,10 @@ class Quorum(Subsystem):
             data = file.read(SNAPSHOT_CHUNK)
         if last := len(data) < SNAPSHOT_CHUNK:
             path.unlink()
-        return replace(asked, data=data, last=last)
+        return messages.SnapshotChunk(request.id, replace(asked, data=data, last=last))
 
-    def write_snapshot(self, given: Chunk) -> None:
+    async def _write_snapshot(self, request: messages.WriteSnapshot) -> None:
+        given = request.chunk
         path = self._disk.transfer(given.transfer)
         with path.open("ab") as file:
             if file.tell() < given.offset:

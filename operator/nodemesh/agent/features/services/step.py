@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
+from nodemesh.agent.core.subsystem import AgentContext, Handlers, Observation, Subsystem, end
 from nodemesh.agent.features.services import sandbox
 from nodemesh.agent.features.services.supervisor import DAEMON_PREFIX, InstanceSupervisor
 from nodemesh.agent.linux import daemons, programs
@@ -12,6 +12,7 @@ from nodemesh.agent.linux.links import Topology, read_topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.messages import MAX_LOG_BYTES, LogText, ReadLog
 from nodemesh.protocol.services import STOP_SECONDS
 from nodemesh.protocol.steps import Permission
 
@@ -26,13 +27,22 @@ def _started() -> set[str]:
     return {n.removeprefix(DAEMON_PREFIX) for n in daemons.names() if n.startswith(DAEMON_PREFIX)}
 
 
+async def _read_log(request: ReadLog) -> LogText:
+    name, limit = DAEMON_PREFIX + request.instance, min(request.limit, MAX_LOG_BYTES)
+    return LogText(request.id, *daemons.read_log(name, limit, request.after))
+
+
 class Instances(Subsystem):
     name = steps.INSTANCES
+    needs = (steps.FORWARDING, steps.CERTIFICATES)
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
         self._supervisors: dict[str, tuple[InstanceSupervisor, asyncio.Task[None]]] = {}
         self._stopping: dict[str, InstanceSupervisor] = {}
+
+    def requests(self) -> Handlers:
+        return {ReadLog: _read_log}
 
     async def check(self, wanted: Assignment) -> None:
         for program in ("nsenter", "unshare", "setpriv", "mount") if wanted.contained else ():

@@ -76,17 +76,19 @@ def _compare_routes(
 
 class WireGuard(Subsystem):
     name = steps.WIREGUARD
+    needs = (steps.FIREWALL,)
+    grants_access = True
     foundation = True
 
-    def __init__(self, context: AgentContext, key: DeviceKey) -> None:
-        self._context, self._key = context, key
+    def __init__(self, context: AgentContext) -> None:
+        self._context, self._key = context, DeviceKey(context.folder / "wireguard.json")
         self._devices = Devices(context.repair_requested.set, context.ports)
         self._endpoints = Endpoints()
         self._lock = asyncio.Lock()
         self._monitor = PathMonitor(context.reachable_peers, self._lock, self._change_paths)
         self._wanted: Assignment | None = None
         self._task: asyncio.Task[None] | None = None
-        context.reporter.post(keys=key.publics)
+        context.reporter.post(keys=self._key.publics)
 
     async def check(self, wanted: Assignment) -> None:
         programs.locate("wg")
@@ -148,6 +150,10 @@ class WireGuard(Subsystem):
         if remaining := ours(await read_topology()):
             raise HostError(f"the interface {min(remaining)} is still there")
         return "the interface and its routes are gone"
+
+    def forget(self) -> None:
+        self._key.discard()
+        self._context.reporter.post(keys=self._key.publics)
 
     async def _change_paths(self, names: set[str]) -> None:
         """Put the monitor's decisions into effect, and leave any drift for repair to report."""
