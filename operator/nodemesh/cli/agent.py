@@ -100,12 +100,8 @@ def mask_idle_services() -> None:
         print("==>", line)
 
 
-@app.command(
-    "exec", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True}
-)
-def execute(
-    command: Annotated[list[str], typer.Argument(metavar="PROGRAM [ARGUMENT]...")],
-) -> None:
+@app.command("exec", context_settings=options.PASS_THROUGH)
+def execute(command: Annotated[list[str], typer.Argument(metavar="PROGRAM [ARGUMENT]...")]) -> None:
     """Run the agent's own wg, nft, ip, etcdctl or birdc, which may be on no PATH."""
     from nodemesh.agent.linux import programs
 
@@ -113,16 +109,12 @@ def execute(
     os.execv(programs.locate(command[0]), command)
 
 
-@app.command(
-    context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False},
-    add_help_option=False,
-)
+@app.command(context_settings=options.PASS_THROUGH, add_help_option=False)
 def etcdctl(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     """Run the bundled etcdctl, or else the host's own, as a client of this host's quorum."""
     from nodemesh.agent.features.quorum import etcd_programs
 
-    command = etcd_programs.client_command(arguments or [])
-    os.execv(command[0], command)
+    execute(etcd_programs.client_command(arguments or []))
 
 
 @app.command()

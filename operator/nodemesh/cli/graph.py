@@ -1,9 +1,9 @@
 """`nodemesh graph`."""
 
-import asyncio
 from collections.abc import Iterator
 
 from nodemesh.cli import options
+from nodemesh.cli.coroutines import run_async
 from nodemesh.cli.output import paint, print_data
 from nodemesh.errors import one_line, some
 from nodemesh.protocol.diagnosis import GraphNode
@@ -60,7 +60,8 @@ def draw(nodes: list[GraphNode]) -> Iterator[str]:
     yield f"{direct} of {len(nodes) * (len(nodes) - 1)} directions are direct"
 
 
-def graph(
+@run_async
+async def graph(
     cluster: options.Cluster = None,
     output: options.Output = None,
     namespace: options.Namespace = None,
@@ -71,12 +72,9 @@ def graph(
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async def ask() -> list[GraphNode]:
-        async with requests.connect(kubeconfig, context) as api:
-            name = (await requests.choose_cluster(api, namespace, cluster)).metadata.name
-            return await requests.ask(api, namespace, RequestAction.GRAPH, name, list[GraphNode])
-
-    nodes = asyncio.run(ask())
+    async with requests.connect(kubeconfig, context) as api:
+        name = (await requests.choose_cluster(api, namespace, cluster)).metadata.name
+        nodes = await requests.ask(api, namespace, RequestAction.GRAPH, name, list[GraphNode])
     if output:
         print_data(nodes, output)
     else:

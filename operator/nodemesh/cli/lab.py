@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from nodemesh.cli import options
 from nodemesh.errors import NodemeshError
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ app = typer.Typer(no_args_is_help=True)
 
 HostName = Annotated[str, typer.Argument(metavar="HOST")]
 Part = Annotated[str, typer.Argument(metavar="operator|apiserver|HOST")]
-_PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 
 @app.callback()
@@ -95,7 +95,7 @@ def down() -> None:
     _open(running=False).down()
 
 
-@app.command(context_settings=_PASS_THROUGH)
+@app.command(context_settings=options.PASS_THROUGH)
 def kubectl(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="-- ARGS")] = None,
 ) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from nodemesh.cli import options
+from nodemesh.cli.coroutines import run_async
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.logs import InstanceLog, LogQuery
 
@@ -20,7 +21,8 @@ def _show(log: InstanceLog, last: int | None) -> None:
         print(f"[{log.node}/{log.instance}] {shown}", flush=True)
 
 
-def logs(
+@run_async
+async def logs(
     service: Annotated[str, typer.Argument(help="A NodeService.")],
     node: Annotated[str | None, typer.Option(help="Only the instance on this node.")] = None,
     tail: Annotated[int | None, typer.Option(min=0, help="Only this many lines of each.")] = None,
@@ -33,29 +35,22 @@ def logs(
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async def read() -> None:
-        cursors: dict[str, str] = {}
-        failed: set[str] = set()
-        async with requests.connect(kubeconfig, context) as api:
-            while True:
-                found = await requests.ask(
-                    api,
-                    namespace,
-                    RequestAction.LOGS,
-                    service,
-                    list[InstanceLog],
-                    LogQuery(node, cursors),
-                )
-                for log in found:
-                    _show(log, None if log.instance in cursors else tail)
-                    cursors |= {log.instance: log.cursor} if log.cursor else {}
-                    if log.error and log.instance not in failed:
-                        print(f"nodemesh: {one_line(log.error)}", file=sys.stderr)
-                failed = {log.instance for log in found if log.error}
-                if not follow:
-                    break
-                await asyncio.sleep(_FOLLOW_EVERY)
-        if len(failed) == len(found):
-            raise NodemeshError("no instance's host could be asked")
-
-    asyncio.run(read())
+    cursors: dict[str, str] = {}
+    failed: set[str] = set()
+    async with requests.connect(kubeconfig, context) as api:
+        while True:
+            query = LogQuery(node, cursors)
+            found = await requests.ask(
+                api, namespace, RequestAction.LOGS, service, list[InstanceLog], query
+            )
+            for log in found:
+                _show(log, None if log.instance in cursors else tail)
+                cursors |= {log.instance: log.cursor} if log.cursor else {}
+                if log.error and log.instance not in failed:
+                    print(f"nodemesh: {one_line(log.error)}", file=sys.stderr)
+            failed = {log.instance for log in found if log.error}
+            if not follow:
+                break
+            await asyncio.sleep(_FOLLOW_EVERY)
+    if len(failed) == len(found):
+        raise NodemeshError("no instance's host could be asked")

@@ -1,17 +1,18 @@
 """`nodemesh node`."""
 
-import asyncio
 from typing import Annotated
 
 import typer
 
 from nodemesh.cli import join_line, options
+from nodemesh.cli.coroutines import run_async
 
 app = typer.Typer(no_args_is_help=True, help="Act on one node.")
 
 
 @app.command()
-def forget(
+@run_async
+async def forget(
     name: Annotated[str, typer.Argument(help="The node. Its Node object may be gone.")],
     namespace: options.Namespace = None,
     kubeconfig: options.Kubeconfig = None,
@@ -21,15 +22,13 @@ def forget(
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async def ask() -> str:
-        async with requests.connect(kubeconfig, context) as api:
-            return await requests.ask(api, namespace, RequestAction.FORGET, name, str)
-
-    print(asyncio.run(ask()))
+    async with requests.connect(kubeconfig, context) as api:
+        print(await requests.ask(api, namespace, RequestAction.FORGET, name, str))
 
 
 @app.command("upgrade-command")
-def upgrade_command(
+@run_async
+async def upgrade_command(
     gateway: options.LineGateway = None,
     operator_namespace: options.OperatorNamespace = options.OPERATOR_NAMESPACE,
     kubeconfig: options.Kubeconfig = None,
@@ -38,11 +37,7 @@ def upgrade_command(
     """Print the line that moves any enrolled host to the operator's release. It is no secret."""
     from nodemesh.kube import authority, client
 
-    async def compose() -> str:
-        async with client.connect(kubeconfig, context) as api:
-            pem = await authority.published_certificate(api, operator_namespace)
-            return join_line.compose(
-                await join_line.find_gateway(api, operator_namespace, gateway), pem
-            )
-
-    print(asyncio.run(compose()))
+    async with client.connect(kubeconfig, context) as api:
+        pem = await authority.published_certificate(api, operator_namespace)
+        url = await join_line.find_gateway(api, operator_namespace, gateway)
+    print(join_line.compose(url, pem))

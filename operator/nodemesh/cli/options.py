@@ -11,6 +11,8 @@ from nodemesh.cli.output import Format
 from nodemesh.logs import LogFormat
 
 OPERATOR_NAMESPACE = "nodemesh-system"
+# The settings of a command that passes its arguments on to another program.
+PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 LineGateway = Annotated[
     str | None,

@@ -1,6 +1,5 @@
 """`nodemesh peer-config`."""
 
-import asyncio
 import base64
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 import typer
 
 from nodemesh.cli import options
+from nodemesh.cli.coroutines import run_async
 from nodemesh.errors import NodemeshError
 
 
@@ -25,7 +25,8 @@ def _read_key(path: Path, public: str | None) -> str:
     return text
 
 
-def peer_config(
+@run_async
+async def peer_config(
     name: Annotated[str, typer.Argument(help="A Node with spec.external.")],
     private_key_file: Annotated[
         Path | None, typer.Option(help="Put this key in the file, as phone and desktop apps need.")
@@ -40,19 +41,14 @@ def peer_config(
     from nodemesh.kube import requests
     from nodemesh.planning.network.peer_config import render
 
-    async def make() -> str:
-        async with requests.connect(kubeconfig, context) as api:
-            node = await requests.fetch(api, Node, namespace, name)
-            if node.spec.cluster is None:
-                raise NodemeshError(f"{name} names no cluster; set its spec.cluster")
-            cluster = await requests.fetch(api, NodeCluster, namespace, node.spec.cluster)
-            nodes = await requests.fetch_all(api, Node, namespace)
-        external = node.spec.external
-        key = (
-            _read_key(private_key_file, external.public_key)
-            if private_key_file and external
-            else None
-        )
-        return render(node, cluster, (n for n in nodes if n.spec.cluster == node.spec.cluster), key)
-
-    print(asyncio.run(make()), end="")
+    async with requests.connect(kubeconfig, context) as api:
+        node = await requests.fetch(api, Node, namespace, name)
+        if node.spec.cluster is None:
+            raise NodemeshError(f"{name} names no cluster; set its spec.cluster")
+        cluster = await requests.fetch(api, NodeCluster, namespace, node.spec.cluster)
+        nodes = await requests.fetch_all(api, Node, namespace)
+    key = None
+    if private_key_file and node.spec.external:
+        key = _read_key(private_key_file, node.spec.external.public_key)
+    members = (other for other in nodes if other.spec.cluster == node.spec.cluster)
+    print(render(node, cluster, members, key), end="")

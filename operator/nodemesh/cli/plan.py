@@ -1,6 +1,5 @@
 """`nodemesh plan`."""
 
-import asyncio
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 from msgspec.structs import replace
 
 from nodemesh.cli import options
+from nodemesh.cli.coroutines import run_async
 from nodemesh.cli.manifests import Files
 from nodemesh.cli.output import paint, print_data
 from nodemesh.errors import NodemeshError, one_line, some
@@ -61,7 +61,8 @@ def _proposals(arguments: list[str], namespace: str, *, prune: bool) -> dict[str
     return proposals
 
 
-def plan(
+@run_async
+async def plan(
     files: Files,
     prune: Annotated[
         bool, typer.Option("--prune", help="As if the namespace's other objects were deleted.")
@@ -75,18 +76,15 @@ def plan(
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async def ask() -> list[Forecast]:
-        async with requests.connect(kubeconfig, context) as api:
-            proposals = _proposals(files, namespace or api.namespace, prune=prune)
-            return [
-                replace(forecast, cluster=f"{where}/{forecast.cluster}")
-                for where, proposal in sorted(proposals.items())
-                for forecast in await requests.ask(
-                    api, where, RequestAction.PLAN, where, list[Forecast], proposal
-                )
-            ]
-
-    forecasts = asyncio.run(ask())
+    async with requests.connect(kubeconfig, context) as api:
+        proposals = _proposals(files, namespace or api.namespace, prune=prune)
+        forecasts = [
+            replace(forecast, cluster=f"{where}/{forecast.cluster}")
+            for where, proposal in sorted(proposals.items())
+            for forecast in await requests.ask(
+                api, where, RequestAction.PLAN, where, list[Forecast], proposal
+            )
+        ]
     if output:
         print_data(forecasts, output)
     else:

@@ -11,6 +11,7 @@ import typer
 from msgspec.structs import replace
 
 from nodemesh.cli import options
+from nodemesh.cli.coroutines import run_async
 from nodemesh.cli.output import print_data, print_table
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.quorum import MAX_SNAPSHOT, SNAPSHOT_CHUNK, Chunk
@@ -38,7 +39,8 @@ def _check_whole(file: BinaryIO, name: Path) -> int:
 
 
 @app.command()
-def status(
+@run_async
+async def status(
     cluster: options.Cluster = None,
     output: options.Output = None,
     namespace: options.Namespace = None,
@@ -46,14 +48,10 @@ def status(
     context: options.Context = None,
 ) -> None:
     """Show the members, their roles and their etcd. Exit with 1 unless the quorum is healthy."""
-    from nodemesh.api.cluster import NodeCluster
     from nodemesh.kube import requests
 
-    async def read() -> NodeCluster:
-        async with requests.connect(kubeconfig, context) as api:
-            return await requests.choose_cluster(api, namespace, cluster)
-
-    chosen = asyncio.run(read())
+    async with requests.connect(kubeconfig, context) as api:
+        chosen = await requests.choose_cluster(api, namespace, cluster)
     found = chosen.status
     if (quorum := found.quorum) is None:
         raise NodemeshError(f"{chosen.metadata.name} has no quorum; give it spec.quorum")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nodemesh.cli import options
+from nodemesh.cli.coroutines import run_async
 from nodemesh.cli.output import print_data
 from nodemesh.errors import NodemeshError, one_line, some
 
@@ -24,10 +25,8 @@ def _outcome(before: "Node", now: "Node", stamp: str) -> dict[str, object] | Non
     if ready is None or status.last_handled_reconcile_at != stamp or ready.reason == "Applying":
         return None
     retrying = status.failed_attempt and status.holds("Reachable")
-    if retrying and (status.attempts, status.failed_attempt) == (
-        before.status.attempts,
-        before.status.failed_attempt,
-    ):
+    old = before.status
+    if retrying and (status.attempts, status.failed_attempt) == (old.attempts, old.failed_attempt):
         return None
     return {"ready": status.holds("Ready"), "reason": ready.reason, "message": ready.message}
 
@@ -50,7 +49,8 @@ async def _choose(
     raise NodemeshError(f"no Node names {found.key}; see `kubectl get meshnodes`")
 
 
-def reconcile(
+@run_async
+async def reconcile(
     cluster: options.Cluster = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this Node.")] = None,
     timeout: timedelta = options.duration("5m", "How long to wait."),
@@ -80,25 +80,22 @@ def reconcile(
                     line = f"[{len(outcomes)}/{len(asked)}] {name}: {outcome['message']}"
                     print(one_line(line), file=sys.stderr if output else sys.stdout, flush=True)
 
-    async def run() -> list[str]:
-        async with requests.connect(kubeconfig, context) as api:
-            asked = await _choose(api, namespace, cluster, node)
-            # Only a Node's own status tells when its host is done, so each is asked by itself.
-            for found in asked.values():
-                await api.patch(client.Kind.of(Node), found.key, request)
-            try:
-                await asyncio.wait_for(wait(api, asked), timeout.total_seconds())
-            except TimeoutError:
-                late = some(sorted(asked.keys() - outcomes.keys()))
-                raise NodemeshError(
-                    f"no outcome yet for {late}; check that the operator runs, or raise --timeout"
-                ) from None
-        counted = (name for name in sorted(asked) if node or not asked[name].spec.maintenance)
-        return [name for name in counted if not outcomes[name]["ready"]]
-
     if cluster and node:
         raise NodemeshError("name a cluster or pass --node, not both")
-    unready = asyncio.run(run())
+    async with requests.connect(kubeconfig, context) as api:
+        asked = await _choose(api, namespace, cluster, node)
+        # Only a Node's own status tells when its host is done, so each Node is annotated.
+        for found in asked.values():
+            await api.patch(client.Kind.of(Node), found.key, request)
+        try:
+            await asyncio.wait_for(wait(api, asked), timeout.total_seconds())
+        except TimeoutError:
+            late = some(sorted(asked.keys() - outcomes.keys()))
+            raise NodemeshError(
+                f"no outcome yet for {late}; check that the operator runs, or raise --timeout"
+            ) from None
+    counted = (name for name in sorted(asked) if node or not asked[name].spec.maintenance)
+    unready = [name for name in counted if not outcomes[name]["ready"]]
     if output:
         print_data(outcomes, output)
     if unready:

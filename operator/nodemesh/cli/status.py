@@ -8,13 +8,15 @@ from typing import Annotated
 import typer
 
 from nodemesh.cli import options
+from nodemesh.cli.coroutines import run_async
 from nodemesh.cli.output import print_data
 
 _WATCH_EVERY = 2
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
-def status(
+@run_async
+async def status(
     cluster: options.Cluster = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Print each change.")] = False,
     output: options.Output = None,
@@ -50,20 +52,17 @@ def status(
             print(f"{start}{datetime.now().astimezone():%X}")
         return print(view, flush=True)
 
-    async def follow() -> None:
-        name, shown = cluster, None
-        async with requests.connect(kubeconfig, context) as api:
-            while watch or shown is None:
-                await asyncio.sleep(0 if shown is None else _WATCH_EVERY)
-                try:
-                    overview = await read(api, name)
-                    name = overview.cluster.metadata.name
-                    view = overview.document() if output else "\n".join(overview.lines())
-                except client.ApiError as error:
-                    if shown is None or not error.transient:
-                        raise
-                    view = {"error": str(error)} if output else f"{error}; trying again"
-                if view != shown:
-                    show(shown := view)
-
-    asyncio.run(follow())
+    name, shown = cluster, None
+    async with requests.connect(kubeconfig, context) as api:
+        while watch or shown is None:
+            await asyncio.sleep(0 if shown is None else _WATCH_EVERY)
+            try:
+                overview = await read(api, name)
+                name = overview.cluster.metadata.name
+                view = overview.document() if output else "\n".join(overview.lines())
+            except client.ApiError as error:
+                if shown is None or not error.transient:
+                    raise
+                view = {"error": str(error)} if output else f"{error}; trying again"
+            if view != shown:
+                show(shown := view)

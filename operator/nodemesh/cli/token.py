@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nodemesh.cli import join_line, options
+from nodemesh.cli.coroutines import run_async
+from nodemesh.cli.output import print_table
 from nodemesh.errors import NodemeshError, one_line, some
+from nodemesh.files import write_atomically
 from nodemesh.protocol.steps import Permission
 
 if TYPE_CHECKING:
@@ -101,7 +104,6 @@ def create(
     """Make a token for one Node, or for the hosts that match a cluster's enrollment rules."""
     import yaml
 
-    from nodemesh.files import write_atomically
     from nodemesh.kube import authority, client
     from nodemesh.pki import tokens
 
@@ -144,13 +146,13 @@ def create(
 
 
 @app.command("list")
-def list_tokens(
+@run_async
+async def list_tokens(
     namespace: options.Namespace = None,
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
     """List the namespace's tokens, used or not."""
-    from nodemesh.cli.output import print_table
     from nodemesh.kube import client
     from nodemesh.pki import tokens
 
@@ -166,16 +168,15 @@ def list_tokens(
             return [token_id, target, "-", "-", "1", expires]
         return [token_id, "-", target.cluster, ",".join(target.rules), str(target.uses), expires]
 
-    async def rows() -> list[list[str]]:
-        async with client.connect(kubeconfig, context) as api:
-            where, selector = namespace or api.namespace, f"type={tokens.SECRET_TYPE}"
-            return [row(s) async for s in api.list(client.SECRETS, where, fieldSelector=selector)]
-
-    print_table(["ID", "NODE", "CLUSTER", "RULES", "USES", "EXPIRES"], asyncio.run(rows()))
+    async with client.connect(kubeconfig, context) as api:
+        where, selector = namespace or api.namespace, f"type={tokens.SECRET_TYPE}"
+        rows = [row(s) async for s in api.list(client.SECRETS, where, fieldSelector=selector)]
+    print_table(["ID", "NODE", "CLUSTER", "RULES", "USES", "EXPIRES"], rows)
 
 
 @app.command()
-def revoke(
+@run_async
+async def revoke(
     token_id: Annotated[str, typer.Argument(metavar="ID", help="As `token list` shows it.")],
     namespace: options.Namespace = None,
     kubeconfig: options.Kubeconfig = None,
@@ -186,17 +187,14 @@ def revoke(
     from nodemesh.kube import client
     from nodemesh.pki import tokens
 
-    async def delete() -> None:
-        async with client.connect(kubeconfig, context) as api:
-            key = Key(namespace or api.namespace, tokens.secret_name(token_id))
-            try:
-                await api.delete(client.SECRETS, key)
-            except client.NotFoundError:
-                raise NodemeshError(
-                    f"there is no such token in {key.namespace}; see `nodemesh token list`"
-                ) from None
-
     if not token_id.isalnum():
         raise NodemeshError("that is no token's ID; see `nodemesh token list`")
-    asyncio.run(delete())
+    async with client.connect(kubeconfig, context) as api:
+        key = Key(namespace or api.namespace, tokens.secret_name(token_id))
+        try:
+            await api.delete(client.SECRETS, key)
+        except client.NotFoundError:
+            raise NodemeshError(
+                f"there is no such token in {key.namespace}; see `nodemesh token list`"
+            ) from None
     print(f"revoked {one_line(token_id)}")
