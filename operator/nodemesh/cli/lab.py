@@ -146,9 +146,7 @@ def add(
     if server:
         debian = debian or server_image.NEWEST
         server_image.install(debian, progress)
-        lab.add_server(host, debian, behind, ipv4=ipv4, ipv6=ipv6)
-    else:
-        lab.add_host(host, behind, ipv4=ipv4, ipv6=ipv6)
+    lab.add_host(host, behind, ipv4=ipv4, ipv6=ipv6, debian=debian)
 
 
 @app.command()

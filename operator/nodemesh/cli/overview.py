@@ -49,12 +49,6 @@ class Overview:
     services: Sequence[NodeService]
     deployments: Sequence[HostDeployment]
 
-    def problems(self) -> list[dict[str, object]]:
-        return [
-            {"kind": kind, "reason": reason, "message": message, "names": names}
-            for (kind, reason, message), names in self._problems()
-        ]
-
     def _problems(self) -> list[tuple[tuple[str, str, str], list[str]]]:
         """Objects with the same trouble share one entry."""
         found: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
@@ -87,7 +81,10 @@ class Overview:
 
         return {
             "cluster": brief(self.cluster),
-            "problems": self.problems(),
+            "problems": [
+                {"kind": kind, "reason": reason, "message": message, "names": names}
+                for (kind, reason, message), names in self._problems()
+            ],
             "nodes": [*map(brief, self.nodes)],
             "services": [*map(brief, self.services)],
             "deployments": [*map(brief, self.deployments)],

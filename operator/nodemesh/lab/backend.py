@@ -1,20 +1,22 @@
 """The network behind the hosts' router, which holds the registry and the Kubernetes node."""
 
-from nodemesh.lab import processes
+from collections.abc import Mapping
+
 from nodemesh.lab.host import Host, Uplink
 from nodemesh.lab.site import BACKEND, BACKEND_ROUTER
-from nodemesh.protocol import codec
 
 
 class BackendHost(Host):
     """It has a fixed address, runs containers, and runs no agent."""
 
-    def create_at(self, address: str) -> None:
-        if BACKEND_ROUTER not in processes.run([*self._site.init.enter("net"), "ip", "address"]):
+    def create_at(self, address: str, files: Mapping[str, str]) -> None:
+        """Make its disk, with these files in /etc/nodemesh."""
+        if BACKEND_ROUTER not in self._site.run("ip", "address"):
             self._create_network()
-        self._fill_disk()
-        (self.disk / "number").write_text(address.rpartition(".")[2])
-        (self.disk / "uplink.json").write_bytes(codec.encode(Uplink(nat=BACKEND)))
+        self._create_disk(int(address.rpartition(".")[2]), Uplink(nat=BACKEND))
+        for name, text in files.items():
+            (self.etc / name).parent.mkdir(exist_ok=True)
+            (self.etc / name).write_text(text)
 
     @property
     def runs_containers(self) -> bool:
@@ -26,5 +28,4 @@ class BackendHost(Host):
             f"link add {segment} address 02:00:00:00:00:02 up type bridge",
             f"address add {BACKEND_ROUTER}/24 dev {segment}",
         )
-        forward = "echo 1 > /proc/sys/net/ipv4/ip_forward"
-        processes.run([*self._site.init.enter("net"), "sh", "-c", forward])
+        self._site.run("sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")

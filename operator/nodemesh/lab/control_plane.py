@@ -6,7 +6,6 @@ import os
 import secrets
 import signal
 from datetime import timedelta
-from pathlib import Path
 
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
@@ -30,7 +29,7 @@ _CONTROLLERS = (
 )
 
 
-def _kubeconfig(address: str, authority: Authority, token: str) -> bytes:
+def _kubeconfig(address: str, authority: Authority, token: str) -> str:
     trust = base64.b64encode(authority.pem.encode()).decode()
     cluster = {"server": f"https://{address}", "certificate-authority-data": trust}
     config = {
@@ -41,7 +40,7 @@ def _kubeconfig(address: str, authority: Authority, token: str) -> bytes:
         "users": [{"name": "lab", "user": {"token": token}}],
         "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
     }
-    return json.dumps(config, indent=2).encode()
+    return json.dumps(config, indent=2)
 
 
 class ControlPlane:
@@ -54,18 +53,18 @@ class ControlPlane:
 
     def create(self) -> None:
         self._write_credentials()
-        store = ["--data-dir", self._path("etcd"), "--logger=zap", "--log-level=warn"]
+        store = [f"--data-dir={self._folder}/etcd", "--logger=zap", "--log-level=warn"]
         self._site.start("etcd", ["etcd", *store], {"ETCD_UNSUPPORTED_ARCH": "arm64"})
         self.start_apiserver()
-        common = [f"--kubeconfig={self._path('kubeconfig')}", "--leader-elect=false"]
+        common = [f"--kubeconfig={self._folder}/kubeconfig", "--leader-elect=false"]
         common += ["--secure-port=0"]
         controllers = [f"--controllers={','.join(_CONTROLLERS)}"]
         if self._site.has(Feature.KUBELET):
             self._site.start("scheduler", ["kube-scheduler", *common])
             controllers = [  # All the usual ones run.
                 f"--root-ca-file={self.authority_file}",
-                f"--service-account-private-key-file={self._path('accounts.key')}",
-                f"--flex-volume-plugin-dir={self._path('volume-plugins')}",
+                f"--service-account-private-key-file={self._folder}/accounts.key",
+                f"--flex-volume-plugin-dir={self._folder}/volume-plugins",
             ]
         self._site.start("controller-manager", ["kube-controller-manager", *common, *controllers])
 
@@ -79,12 +78,12 @@ class ControlPlane:
                 f"--secure-port={API_PORT}",
                 f"--service-cluster-ip-range={_SERVICE_PREFIX}.0/24",
                 "--feature-gates=WatchList=false",  # It needs a newer etcd than 3.4.16.
-                f"--token-auth-file={self._path('tokens.csv')}",
-                f"--tls-cert-file={self._path('server.crt')}",
-                f"--tls-private-key-file={self._path('server.key')}",
+                f"--token-auth-file={self._folder}/tokens.csv",
+                f"--tls-cert-file={self._folder}/server.crt",
+                f"--tls-private-key-file={self._folder}/server.key",
                 "--service-account-issuer=https://kubernetes.default.svc",
-                f"--service-account-key-file={self._path('accounts.key')}",
-                f"--service-account-signing-key-file={self._path('accounts.key')}",
+                f"--service-account-key-file={self._folder}/accounts.key",
+                f"--service-account-signing-key-file={self._folder}/accounts.key",
             ],
         )
         self.apiserver.wait_until(self._ready)
@@ -96,12 +95,12 @@ class ControlPlane:
         return [tools.path("kubectl"), f"--kubeconfig={self.kubeconfig}"]
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
-        cache = f"--cache-dir={self._path('cache')}"
+        cache = f"--cache-dir={self._folder}/cache"
         return processes.run([*self.kubectl_command(), cache, *arguments], stdin)
 
     def node_kubeconfig(self, user: str) -> str:
         """For `kubelet` or `proxy`."""
-        return Path(self._path(f"{user}.kubeconfig")).read_text()
+        return (self._folder / f"{user}.kubeconfig").read_text()
 
     def _reach(self) -> list[str]:
         """The flags that say who reaches the API server, and whom it reaches."""
@@ -116,8 +115,8 @@ class ControlPlane:
             "--authorization-mode=Node,RBAC",
             f"--advertise-address={BACKEND_ROUTER}",
             "--kubelet-preferred-address-types=InternalIP",
-            f"--kubelet-client-certificate={self._path('client.crt')}",
-            f"--kubelet-client-key={self._path('server.key')}",
+            f"--kubelet-client-certificate={self._folder}/client.crt",
+            f"--kubelet-client-key={self._folder}/server.key",
         ]
 
     def _ready(self) -> bool:
@@ -128,9 +127,6 @@ class ControlPlane:
             return False
         return True
 
-    def _path(self, name: str) -> str:
-        return str(self._folder / name)
-
     def _write_credentials(self) -> None:
         self._folder.mkdir(mode=0o700)
         authority, key = Authority.create("nodemesh lab"), certificates.new_key()
@@ -139,24 +135,23 @@ class ControlPlane:
         serving = authority.issue("apiserver", key.public_key(), names, [SERVER], lifetime)
         client = authority.issue("apiserver", key.public_key(), [], [CLIENT], lifetime)
         token = secrets.token_hex(24)
-        users = [f"{token},admin,admin,system:masters\n"]
-        for user, identity in _NODE_USERS.items():
-            own = secrets.token_hex(24)
-            users.append(f"{own},{identity}\n")
-            config = _kubeconfig(f"{BACKEND_ROUTER}:{API_PORT}", authority, own)
-            Path(self._path(f"{user}.kubeconfig")).write_bytes(config)
-        for name, text in {
+        files = {
             "ca.crt": authority.pem,
             "server.crt": certificates.certificate_pem(serving),
             "client.crt": certificates.certificate_pem(client),
             "server.key": certificates.key_pem(key),
             "accounts.key": certificates.key_pem(certificates.new_key()),
-            "tokens.csv": "".join(users),
-        }.items():
-            Path(self._path(name)).write_text(text)
-        inside = _kubeconfig(f"127.0.0.1:{API_PORT}", authority, token)
-        Path(self._path("kubeconfig")).write_bytes(inside)
-        write_atomically(
-            self.kubeconfig, _kubeconfig(self._site.forwarded("api"), authority, token)
-        )
+            "kubeconfig": _kubeconfig(f"127.0.0.1:{API_PORT}", authority, token),
+            "tokens.csv": f"{token},admin,admin,system:masters\n",
+        }
+        for user, identity in _NODE_USERS.items():
+            own = secrets.token_hex(24)
+            files["tokens.csv"] += f"{own},{identity}\n"
+            files[f"{user}.kubeconfig"] = _kubeconfig(
+                f"{BACKEND_ROUTER}:{API_PORT}", authority, own
+            )
+        for name, text in files.items():
+            (self._folder / name).write_text(text)
+        outside = _kubeconfig(self._site.forwarded("api"), authority, token)
+        write_atomically(self.kubeconfig, outside.encode())
         os.chown(self.kubeconfig, int(os.environ.get("SUDO_UID", 0)), -1)

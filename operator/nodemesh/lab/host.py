@@ -102,11 +102,14 @@ class Host:
         number = next((n for n in range(FIRST_NUMBER, LAST_NUMBER + 1) if n not in taken), None)
         if number is None:
             raise NodemeshError(f"the lab holds at most {len(taken)} hosts")
+        self._create_disk(number, uplink or Uplink())
+        self.power_on()
+
+    def _create_disk(self, number: int, uplink: Uplink) -> None:
         self.disk.mkdir(parents=True)
         (self.disk / "number").write_text(str(number))
-        (self.disk / "uplink.json").write_bytes(codec.encode(uplink or Uplink()))
+        (self.disk / "uplink.json").write_bytes(codec.encode(uplink))
         self._fill_disk()
-        self.power_on()
 
     def _fill_disk(self) -> None:
         for folder in (self.etc, self.state):
@@ -166,7 +169,7 @@ class Host:
         )
         table = f"table netdev {self.cable}"
         rules = "\n".join([table, f"delete {table}", f"{table} {{", *chains, "}\n"])
-        processes.run([*self._site.init.enter("net"), "nft", "-f-"], rules)
+        self._site.run("nft", "-f-", stdin=rules)
 
     def _ip(self, *commands: str) -> None:
         processes.run(self.command(["ip", "-batch", "-"]), "\n".join(commands) + "\n")
@@ -178,9 +181,7 @@ class Host:
     def power_off(self) -> None:
         # First, since the kernel frees a dead namespace's interfaces only some time later.
         with contextlib.suppress(NodemeshError):
-            processes.run(
-                [*self._site.init.enter("net"), "nft", "delete", "table", "netdev", self.cable]
-            )
+            self._site.run("nft", "delete", "table", "netdev", self.cable)
         with contextlib.suppress(NodemeshError):
             self._site.ip(f"link delete {self.cable}")
         self.init.stop(signal.SIGKILL)

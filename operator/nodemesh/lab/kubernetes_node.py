@@ -1,7 +1,6 @@
 """A Kubernetes node: containerd, a kubelet and kube-proxy on a host of their own."""
 
 import json
-import shutil
 from typing import Any
 
 from nodemesh.errors import NodemeshError
@@ -114,10 +113,9 @@ class KubernetesNode(BackendHost):
     def start(self, registry: Registry) -> None:
         if not self.disk.exists():
             registry.push_dockerfile(_PAUSE_DOCKERFILE, _PAUSE_IMAGE)
-            self.create_at(KUBERNETES_NODE_ADDRESS)
-            self._write_settings()
+            self.create_at(KUBERNETES_NODE_ADDRESS, self._settings())
             self._site.ip(f"route add {_POD_RANGE} via {KUBERNETES_NODE_ADDRESS}")
-            processes.run([*self._site.init.enter("net"), "nft", "-f-"], _ROUTER_RULES)
+            self._site.run("nft", "-f-", stdin=_ROUTER_RULES)
         if self.init.pid is None:
             self.power_on()
         self.start_agent()
@@ -147,14 +145,12 @@ class KubernetesNode(BackendHost):
                 f"run `nodemesh lab reboot {self.name}`"
             )
 
-    def _write_settings(self) -> None:
-        (self.etc / "cni").mkdir()
-        shutil.copy(self._control_plane.authority_file, self.etc / "ca.crt")
-        for name, text in {
+    def _settings(self) -> dict[str, str]:
+        return {
+            "ca.crt": self._control_plane.authority_file.read_text(),
             "cni/pods.conflist": json.dumps(_POD_NETWORK),
             "containerd.toml": _CONTAINERD,
             "kubelet.json": json.dumps(_KUBELET),
             "kubelet.kubeconfig": self._control_plane.node_kubeconfig("kubelet"),
             "proxy.kubeconfig": self._control_plane.node_kubeconfig("proxy"),
-        }.items():
-            (self.etc / name).write_text(text)
+        }

@@ -127,26 +127,16 @@ class Lab:
             return KubernetesNode(self.site)
         return (nat.Nat if name.startswith(nat.PREFIX) else Host)(self.site, name)
 
-    def add_host(self, name: str, behind: str | None, *, ipv4: bool, ipv6: bool) -> None:
-        """Add a host with an agent, and the NAT router that it is behind if that is new."""
+    def add_host(
+        self, name: str, behind: str | None, *, ipv4: bool, ipv6: bool, debian: int | None = None
+    ) -> None:
+        """Add a host with an agent or, with `debian`, a bare server that runs that release."""
         uplink = self._prepare_uplink(name, behind, ipv4=ipv4, ipv6=ipv6)
-        Host(self.site, name).create(uplink)
-        self._start_hosts([name])
-
-    def add_server(
-        self,
-        name: str,
-        debian: int,
-        behind: str | None = None,
-        *,
-        ipv4: bool = True,
-        ipv6: bool = False,
-    ) -> Server:
-        """Add a bare server, and return when it has booted."""
-        uplink = self._prepare_uplink(name, behind, ipv4=ipv4, ipv6=ipv6)
-        server = Server(self.site, name, debian)
-        server.create(uplink)
-        return server
+        if debian:
+            Server(self.site, name, debian).create(uplink)
+        else:
+            Host(self.site, name).create(uplink)
+            self._start_hosts([name])
 
     def _prepare_uplink(self, name: str, behind: str | None, *, ipv4: bool, ipv6: bool) -> Uplink:
         """Check the names of a new host and its NAT router, and make the router if it is new."""

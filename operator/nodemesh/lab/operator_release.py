@@ -16,6 +16,7 @@ from nodemesh.lab.tools import Progress
 RELEASE = "nodemesh"
 
 _CONDA = {"helm": "kubernetes-helm=4"}
+_DEPLOYMENT = "deployment/nodemesh"
 _PODS = "--selector=app.kubernetes.io/name=nodemesh"
 _REPLICAS = 2
 _VALUES = {
@@ -41,7 +42,7 @@ class OperatorRelease:
 
     def start(self) -> None:
         """Install the chart if it is not installed, and wait until the gateway answers."""
-        new = not self._kubectl("get", "deployment/nodemesh", "--ignore-not-found")
+        new = not self._kubectl("get", _DEPLOYMENT, "--ignore-not-found")
         if new:
             chart = str((MANIFESTS / "deploy/chart").resolve())
             install = ["install", RELEASE, chart, "--create-namespace", "--values=-"]
@@ -52,10 +53,8 @@ class OperatorRelease:
         def ready() -> bool:
             if new:  # Older Pods also crash for a good reason, such as a stopped API server.
                 self._refuse_failed_pods()
-            ready = self._kubectl(
-                "get", "deployment/nodemesh", "-ojsonpath={.status.readyReplicas}"
-            )
-            return ready == str(_REPLICAS) and self._gateway_answers()
+            count = self._kubectl("get", _DEPLOYMENT, "-ojsonpath={.status.readyReplicas}")
+            return count == str(_REPLICAS) and self._gateway_answers()
 
         self._site.process("kubelet").wait_until(ready, "operator's Pods", pause=0.5)
 
@@ -75,7 +74,7 @@ class OperatorRelease:
         return self._control_plane.kubectl(f"--namespace={NAMESPACE}", *arguments)
 
     def _scale(self, replicas: int) -> None:
-        self._kubectl("scale", "deployment/nodemesh", f"--replicas={replicas}")
+        self._kubectl("scale", _DEPLOYMENT, f"--replicas={replicas}")
 
     def _refuse_failed_pods(self) -> None:
         for pod in json.loads(self._kubectl("get", "pods", _PODS, "--output=json"))["items"]:

@@ -52,8 +52,7 @@ class Registry(BackendHost):
 
     def start(self) -> None:
         if not self.disk.exists():
-            self.create_at(REGISTRY_ADDRESS)
-            self._write_settings()
+            self.create_at(REGISTRY_ADDRESS, self._settings())
         if self.init.pid is None:
             self.power_on()
         self.start_agent()
@@ -125,15 +124,14 @@ class Registry(BackendHost):
         url = f"https://{REGISTRY}/v2/{path}"
         return processes.attempt(self.command([*curl, url])).returncode == 0
 
-    def _write_settings(self) -> None:
+    def _settings(self) -> dict[str, str]:
         authority, key = Authority.create("nodemesh lab registry"), certificates.new_key()
         serving = authority.issue(
             REGISTRY, key.public_key(), host_names([REGISTRY]), [SERVER], timedelta(days=365)
         )
-        for name, text in {
+        return {
             "ca.crt": authority.pem,
             "server.crt": certificates.certificate_pem(serving),
             "server.key": certificates.key_pem(key),
             "config.json": json.dumps(_CONFIG),
-        }.items():
-            (self.etc / name).write_text(text)
+        }

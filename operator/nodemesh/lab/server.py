@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import subprocess
 import uuid
 from collections.abc import Sequence
 
@@ -78,14 +77,10 @@ class Server(Host):
     def _network_file(self) -> str:
         lines = ["[Match]", "Name=eth0", "[Network]", "IPv6AcceptRA=no"]
         if self.uplink.ipv4:
-            lines += [
-                f"Address={self.address}/24",
-                f"Gateway={self.router}",
-                "LinkLocalAddressing=no",
-            ]
+            lines += [f"Address={self.address}/24", f"Gateway={self.router}"]
         if self.uplink.ipv6:
             lines += [f"Address={LAN_PREFIX_6}:{self.number}/64", f"Gateway={LAN_PREFIX_6}:1"]
-            lines += ["LinkLocalAddressing=ipv6"]
+        lines.append(f"LinkLocalAddressing={'ipv6' if self.uplink.ipv6 else 'no'}")
         return "\n".join(lines)
 
     def power_on(self) -> None:
@@ -118,14 +113,7 @@ class Server(Host):
     def _answer(self, *question: str) -> str:
         """What systemctl prints, which is nothing while systemd is not running."""
         with contextlib.suppress(NodemeshError):
-            return subprocess.run(
-                self.command(["systemctl", *question]),
-                env=processes.environment(),
-                capture_output=True,
-                text=True,
-                timeout=processes.PATIENCE,
-                check=False,
-            ).stdout.strip()
+            return processes.attempt(self.command(["systemctl", *question])).stdout.strip()
         return ""
 
     def power_off(self) -> None:

@@ -46,18 +46,13 @@ def install(debian: int, progress: Progress) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Labs that run side by side share the tools.
         if not (_folder() / "nspawn").exists():
             progress("Unpacking systemd-nspawn")
-            _unpack_nspawn()
+            tools.install_libraries(["libsystemd-shared"])
+            with tools.making(_folder() / "nspawn") as root:
+                tools.unpack(_NSPAWN_PACKAGES, root)
         if not archive(debian).exists():
             tools.install(progress, {"debootstrap": "debootstrap"}, {})
             progress(f"Building a Debian {debian} system, which takes about a minute")
             _bootstrap(debian)
-
-
-def _unpack_nspawn() -> None:
-    tools.install_libraries(["libsystemd-shared"])
-    with tempfile.TemporaryDirectory(dir=_folder()) as scratch:
-        tools.unpack(_NSPAWN_PACKAGES, Path(scratch, "nspawn"))
-        Path(scratch, "nspawn").rename(_folder() / "nspawn")
 
 
 def _bootstrap(debian: int) -> None:

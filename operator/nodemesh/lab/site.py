@@ -73,13 +73,14 @@ class Site:
 
     def start(
         self, name: str, command: Sequence[str], variables: Mapping[str, str] | None = None
-    ) -> Process:
-        process = self.process(name)
-        process.start([*self.init.enter("net", "pid"), *command], variables=variables)
-        return process
+    ) -> None:
+        self.process(name).start([*self.init.enter("net", "pid"), *command], variables=variables)
+
+    def run(self, *command: str, stdin: str = "") -> str:
+        return processes.run([*self.init.enter("net"), *command], stdin)
 
     def ip(self, *commands: str) -> None:
-        processes.run([*self.init.enter("net"), "ip", "-batch", "-"], "\n".join(commands) + "\n")
+        self.run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")
 
     def forwarded(self, name: str) -> str:
         """The loopback HOST:PORT at which the machine reaches `api`, `gateway` or `metrics`."""

@@ -37,6 +37,7 @@ CONDA = {
     "kube-apiserver": "kubernetes-server=1.34",
     "kubectl": "kubernetes-client=1.34",
 }
+_attempt = partial(subprocess.run, capture_output=True, text=True, check=False)
 
 
 def folder() -> Path:
@@ -66,7 +67,7 @@ def install(
         _apt("install", packages)
     if not all((folder() / "bin" / program).exists() for program in conda):
         progress(f"Downloading {', '.join(conda.values())} from conda-forge")
-        asyncio.run(_conda(sorted(set(conda.values()))))
+        asyncio.run(install_conda(sorted(set(conda.values())), folder()))
     if packages := sorted(
         {p for name, p in UNPACKED.items() if not (folder() / "debian" / name).exists()}
     ):
@@ -87,12 +88,18 @@ def install(
 def _unpack_bundled_etcd(progress: Progress) -> None:
     """conda-forge has nothing newer than 3.4, which stays on the PATH behind this one."""
     progress("Unpacking Debian 13's etcd")
-    with making(folder() / "etcd") as draft, tempfile.TemporaryDirectory(dir=folder()) as work:
-        repository = Repository(bundle.SUITE, bundle.NATIVE, Path(work))
+    with making(folder() / "etcd") as draft, bundle_repository() as repository:
         for package in repository.fetch(["etcd-server", "etcd-client"]):
             for program in package.root.glob("usr/bin/etcd*"):
                 shutil.copy(program, draft)
         draft.chmod(0o755)
+
+
+@contextlib.contextmanager
+def bundle_repository() -> Iterator[Repository]:
+    """The Debian release of the bundle. What was fetched from it is deleted at the end."""
+    with tempfile.TemporaryDirectory(dir=folder()) as cache:
+        yield Repository(bundle.SUITE, bundle.NATIVE, Path(cache))
 
 
 @contextlib.contextmanager
@@ -109,19 +116,14 @@ def making(target: Path) -> Iterator[Path]:
 
 def fetch(what: str, command: list[str]) -> None:
     """Run a program that downloads. Unlike the lab's processes, it gets the caller's proxy."""
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = _attempt(command)
     if done.returncode:
         raise NodemeshError(f"cannot download {what}: {one_line(done.stderr[-400:])}")
 
 
 def install_libraries(packages: list[str]) -> None:
     """Install the shared libraries that these packages need, but not the packages."""
-    listing = subprocess.run(
-        ["apt-cache", "depends", "--important", *packages],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    listing = _attempt(["apt-cache", "depends", "--important", *packages])
     _apt("install", re.findall(r": (lib\S+)", listing.stdout))
 
 
@@ -138,32 +140,25 @@ def _apt(verb: str, packages: list[str], where: Path | None = None) -> None:
         raise NodemeshError(f"this system has no apt; install {', '.join(packages)} yourself")
     sudo = [] if os.geteuid() == 0 else ["sudo"]
     apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDPkg::Lock::Timeout=120"]
-    command = [
-        *(sudo if verb == "install" else []),
-        *apt,
-        verb,
-        "--yes",
-        "--no-install-recommends",
-        "--no-upgrade",
-    ]
-    attempt = partial(subprocess.run, cwd=where, capture_output=True, text=True, check=False)
-    done = attempt([*command, *packages])
+    options = ["--yes", "--no-install-recommends", "--no-upgrade"]
+    command = [*(sudo if verb == "install" else []), *apt, verb, *options, *packages]
+    done = _attempt(command, cwd=where)
     if done.returncode:  # The package lists may be old, or missing.
-        attempt([*sudo, *apt, "update"])
-        done = attempt([*command, *packages])
+        _attempt([*sudo, *apt, "update"])
+        done = _attempt(command, cwd=where)
     if done.returncode:
         raise NodemeshError(f"apt could not {verb} {', '.join(packages)}: {one_line(done.stderr)}")
 
 
-async def _conda(specs: list[str]) -> None:
+async def install_conda(specs: list[str], prefix: Path) -> None:
     import rattler
 
     # rattler removes whatever it is not asked for. A record is named NAME-VERSION-BUILD.json.
-    kept = [record.name.rsplit("-", 2)[0] for record in folder().glob("conda-meta/*.json")]
+    kept = [record.name.rsplit("-", 2)[0] for record in prefix.glob("conda-meta/*.json")]
     try:
         virtual = rattler.VirtualPackage.detect()
         records = await rattler.solve(["conda-forge"], specs + kept, virtual_packages=virtual)
-        await rattler.install(records, folder(), show_progress=False)
+        await rattler.install(records, prefix, show_progress=False)
     except Exception as error:  # noqa: BLE001 - rattler's errors share no base class.
         raise NodemeshError(
             f"cannot install from conda-forge ({one_line(str(error), 300)}); "

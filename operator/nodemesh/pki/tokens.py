@@ -16,11 +16,8 @@ SECRET_TYPE = "nodemesh.io/join-token"
 MAX_USES = 2000  # Each is recorded, and one ConfigMap holds them all.
 _FORMAT = "1"
 _LABEL = "[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
-_NAMESPACE = _LABEL
 _NODE_NAME = rf"(?=.{{1,63}}$){_LABEL}(\.{_LABEL})*"
-_TOKEN = re.compile(
-    rf"nodemesh1\.({_NAMESPACE})\.([0-9a-f]{{12}})\.([0-9a-f]{{48}})\.([0-9a-f]{{64}})"
-)
+_TOKEN = re.compile(rf"nodemesh1\.({_LABEL})\.([0-9a-f]{{12}})\.([0-9a-f]{{48}})\.([0-9a-f]{{64}})")
 
 
 def secret_name(token_id: str) -> str:
@@ -134,7 +131,7 @@ def create(
 ) -> tuple[Token, dict[str, Any]]:
     """Return a new token, and the Secret that makes it valid."""
     _check(target)
-    if not re.fullmatch(_NAMESPACE, namespace):
+    if not re.fullmatch(_LABEL, namespace):
         raise NodemeshError(f"{namespace!r} cannot name a namespace")
     authority = certificates.fingerprint(certificates.read_certificate(authority_pem))
     token = Token(namespace, secrets.token_hex(6), secrets.token_hex(24), authority)
