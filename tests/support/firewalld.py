@@ -1,10 +1,8 @@
 """Debian 13's firewalld on one lab host, in a root of its own with a private D-Bus."""
 
-import tempfile
 from pathlib import Path
 
 from nodemesh.lab import tools
-from nodemesh.release.debian import Repository
 from tests.support.project import run
 from tests.support.waiting import eventually
 
@@ -42,14 +40,11 @@ chroot . dbus-daemon --config-file=/etc/bus.conf --fork
 """
 
 
-def fetch():
-    with tempfile.TemporaryDirectory(dir=FILES.parent) as work:
-        root = Path(work, "root")
-        architecture = run("dpkg", "--print-architecture").strip()
-        packages = ["base-files", "base-passwd", "dbus-daemon", "firewalld", "nftables"]
-        for package in Repository("trixie", architecture, Path(work)).fetch(packages):
+def fetch(repository):
+    packages = ["base-files", "base-passwd", "dbus-daemon", "firewalld", "nftables"]
+    with tools.making(FILES) as root:
+        for package in repository.fetch(packages):
             run("cp", "--archive", "--link", "--force", f"{package.root}/.", root)
-        root.rename(FILES)
 
 
 def install(machine):

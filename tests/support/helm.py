@@ -1,10 +1,10 @@
 """Runs Helm on the checkout's chart."""
 
-import subprocess
 import tempfile
 
 from nodemesh.lab import processes, tools
 from nodemesh.lab.operator_pod import NAMESPACE
+from tests.support.commands import execute
 from tests.support.project import DEPLOY, documents
 
 CHART = DEPLOY / "chart"
@@ -14,15 +14,8 @@ REQUIRED = {"image.repository": "nodemesh", "gateway.url": "https://mesh.example
 def helm(*arguments, values=None, namespace=NAMESPACE, check=True):
     settings = [f"--set={key}={value}" for key, value in (values or {}).items()]
     with tempfile.TemporaryDirectory() as home:
-        done = subprocess.run(
-            [tools.path("helm"), f"--namespace={namespace}", *map(str, arguments), *settings],
-            env=processes.environment(HOME=home),
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
-    assert done.returncode == 0 or not check, done.stderr
-    return done
+        command = [tools.path("helm"), f"--namespace={namespace}", *arguments, *settings]
+        return execute(command, env=processes.environment(HOME=home), check=check)
 
 
 def render(values, chart=CHART, **options):

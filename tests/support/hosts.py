@@ -6,7 +6,6 @@ import json
 import re
 import secrets
 import signal
-import subprocess
 import sys
 
 from nodemesh.errors import NodemeshError
@@ -14,6 +13,7 @@ from nodemesh.lab import processes
 from nodemesh.lab.host import Host
 from nodemesh.lab.nat import Nat
 from nodemesh.lab.server import Server
+from tests.support.commands import execute
 from tests.support.software import Software
 from tests.support.waiting import SLOWDOWN, eventually
 
@@ -59,16 +59,8 @@ class Machine(Host):
         return super().command(self.software.command(command))
 
     def run(self, *command, stdin=None, check=True):
-        done = subprocess.run(
-            self.command([str(word) for word in command]),
-            input=stdin,
-            env=processes.environment(),
-            capture_output=True,
-            text=True,
-            timeout=120 * SLOWDOWN,
-        )
-        assert done.returncode == 0 or not check, f"{command}: {done.stdout}{done.stderr}"
-        return done
+        command, env = self.command([str(word) for word in command]), processes.environment()
+        return execute(command, stdin=stdin, env=env, check=check, timeout=120 * SLOWDOWN)
 
     def sh(self, script):
         return self.run("sh", "-ec", script).stdout

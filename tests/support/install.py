@@ -6,8 +6,7 @@ import tempfile
 from pathlib import Path
 
 from nodemesh.lab import containers, tools
-from nodemesh.release.bundle import MACHINES, NATIVE, SUITE
-from nodemesh.release.debian import Repository
+from nodemesh.release.bundle import MACHINES, NATIVE
 from tests.support import databases, firewalld, firewalls, python313
 
 DEBIAN = {"git": "git", "openssl": "openssl", "pebble": "pebble", "systemd-analyze": "systemd"}
@@ -23,46 +22,42 @@ def say(step):
     print(f"==> {step}", flush=True)
 
 
-def _fetch_promtool():
+def _unpack_program(package, name, target):
+    say(f"Unpacking Debian's {name}")
+    with tempfile.TemporaryDirectory() as files:
+        tools.unpack([package], Path(files))
+        shutil.copy(Path(files, "usr/bin", name), target)
+
+
+def _promtool_package():
     """conda-forge's prometheus lacks it. Newer Debian releases give it a package of its own."""
-    say("Unpacking promtool")
     known = subprocess.check_output(["apt-cache", "pkgnames", "promtool"], text=True).split()
-    with tempfile.TemporaryDirectory() as files:
-        tools.unpack(["promtool" if "promtool" in known else "prometheus"], Path(files))
-        shutil.copy(Path(files, "usr/bin/promtool"), tools.folder() / "bin")
+    return "promtool" if "promtool" in known else "prometheus"
 
 
-def _fetch_old_caddy():
-    say("Unpacking Debian's Caddy")
-    with tempfile.TemporaryDirectory() as files:
-        tools.unpack(["caddy"], Path(files))
-        shutil.copy(Path(files, "usr/bin/caddy"), OLD_CADDY)
-
-
-def _fetch_emulator():
-    """Installing it would change how the whole machine runs foreign programs."""
-    say(f"Unpacking {EMULATOR.name}")
-    with tempfile.TemporaryDirectory() as cache:
-        packages = Repository(SUITE, NATIVE, Path(cache)).fetch(["qemu-user"])
-        (qemu,) = (package for package in packages if package.name == "qemu-user")
+def _unpack_from_debian_13(repository):
+    if not EMULATOR.exists():
+        # Installing it would change how the whole machine runs foreign programs.
+        (qemu,) = (p for p in repository.fetch(["qemu-user"]) if p.name == "qemu-user")
         shutil.copy(qemu.root / "usr/bin" / EMULATOR.name, EMULATOR)
+    if not firewalld.FILES.exists():
+        firewalld.fetch(repository)
 
 
 if __name__ == "__main__":
     tools.install(say, tools.DEBIAN | DEBIAN, tools.CONDA | CONDA)
     containers.install(say)
     if not OLD_CADDY.exists():
-        _fetch_old_caddy()
-    if not EMULATOR.exists():
-        _fetch_emulator()
+        _unpack_program("caddy", "caddy", OLD_CADDY)
     if not (tools.folder() / "bin/promtool").exists():
-        _fetch_promtool()
+        _unpack_program(_promtool_package(), "promtool", tools.folder() / "bin")
     if not (firewalls.FILES / "usr/sbin/ufw").exists():
         say("Unpacking iptables and ufw")
         tools.unpack(firewalls.PACKAGES, firewalls.FILES)
-    if not firewalld.FILES.exists():
-        say("Unpacking Debian 13's firewalld")
-        firewalld.fetch()
+    if not (EMULATOR.exists() and firewalld.FILES.exists()):
+        say(f"Unpacking Debian 13's {EMULATOR.name} and firewalld")
+        with tools.bundle_repository() as repository:
+            _unpack_from_debian_13(repository)
     if not python313.is_current():
         say("Installing Python 3.13, and nodemesh's dependencies for it")
         python313.install()

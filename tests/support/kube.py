@@ -1,7 +1,6 @@
 """A synchronous Kubernetes client that shares no code with the product's."""
 
 import json
-import subprocess
 import threading
 from collections import defaultdict
 
@@ -10,6 +9,7 @@ from kubernetes import client, config
 
 from nodemesh.api.crds import KINDS
 from nodemesh.lab import tools
+from tests.support.commands import execute
 
 OURS = [kind.plural for kind in KINDS]
 _ROOTS = {
@@ -58,10 +58,8 @@ class Kube:
         return answer.json()
 
     def kubectl(self, *arguments, stdin=None, check=True):
-        command = [tools.path("kubectl"), "--kubeconfig", self.kubeconfig, *map(str, arguments)]
-        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=240)
-        assert done.returncode == 0 or not check, done.stderr
-        return done
+        command = [tools.path("kubectl"), "--kubeconfig", self.kubeconfig, *arguments]
+        return execute(command, stdin=stdin, check=check)
 
 
 class History:

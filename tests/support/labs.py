@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from nodemesh.lab.lab import Lab
+from tests.support.commands import execute
 from tests.support.janitor import janitor
 from tests.support.waiting import SLOWDOWN, eventually
 
@@ -20,16 +20,8 @@ class CommandLab(Lab):
 
     def nodemesh(self, *arguments, stdin=None, check=True):
         variables = {"NODEMESH_LAB_DIR": self.folder, "KUBECONFIG": self.control_plane.kubeconfig}
-        done = subprocess.run(
-            [sys.executable, "-B", "-m", "nodemesh", *map(str, arguments)],
-            input=stdin,
-            env=os.environ | variables,
-            capture_output=True,
-            text=True,
-            timeout=600 * SLOWDOWN,
-        )
-        assert done.returncode == 0 or not check, f"{arguments}: {done.stdout}{done.stderr}"
-        return done
+        command, env = [sys.executable, "-B", "-m", "nodemesh", *arguments], os.environ | variables
+        return execute(command, stdin=stdin, env=env, check=check, timeout=600 * SLOWDOWN)
 
     def take_down_and_find_nothing_left(self):
         started, cgroups = processes_in(self), self._cgroups_of_processes()

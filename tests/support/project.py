@@ -2,12 +2,12 @@
 
 import os
 import socket
-import subprocess
 from pathlib import Path
 
 import yaml
 
 from nodemesh.lab import tools
+from tests.support.commands import execute
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -15,17 +15,8 @@ RELEASE = "95a3378"
 
 
 def run(*command, cwd=ROOT, stdin=None, **variables):
-    done = subprocess.run(
-        [str(word) for word in command],
-        input=stdin,
-        cwd=cwd,
-        env=os.environ | {"PATH": tools.search_path(), **variables},
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    env = os.environ | {"PATH": tools.search_path(), **variables}
+    return execute(command, stdin=stdin, cwd=cwd, env=env).stdout
 
 
 def documents(text):
@@ -48,9 +39,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def released(folder):
-    """Write the files of the first release into a folder, from the checkout's history."""
+def released(folder, commit=RELEASE):
+    """Write the files of a release into a folder, from the checkout's history."""
     archive = folder / "release.tar"
-    run("git", "-c", f"safe.directory={ROOT}", "archive", f"--output={archive}", RELEASE)
+    git = ["git", "-c", f"safe.directory={ROOT}", "archive", f"--output={archive}", commit]
+    done = execute(git, cwd=ROOT, check=False)
+    assert done.returncode == 0, f"run `git fetch --unshallow`: {done.stderr}"
     run("tar", "--extract", "--file", archive, cwd=folder)
     return folder

@@ -3,8 +3,6 @@
 import asyncio
 import tomllib
 
-import rattler
-
 from nodemesh.lab import tools
 from tests.support.project import ROOT, run
 
@@ -19,14 +17,8 @@ def is_current():
     return _INSTALLED.exists() and _INSTALLED.read_text() == _CONSTRAINTS.read_text()
 
 
-async def _fetch():
-    virtual = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], ["python=3.13", "pip"], virtual_packages=virtual)
-    await rattler.install(records, PREFIX, show_progress=False)
-
-
 def install():
-    asyncio.run(_fetch())
+    asyncio.run(tools.install_conda(["python=3.13", "pip"], PREFIX))
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     run(PYTHON, "-m", "pip", "install", "--no-compile", "--constraint", _CONSTRAINTS, *needed)
     _INSTALLED.write_text(_CONSTRAINTS.read_text())

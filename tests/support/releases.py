@@ -1,8 +1,6 @@
 """The released commits, unpacked from git history so that tests can run them."""
 
 import contextlib
-import os
-import subprocess
 import sysconfig
 import tempfile
 import venv
@@ -10,8 +8,9 @@ from pathlib import Path
 
 from nodemesh.lab import processes, tools
 from nodemesh.lab.lab import Lab
+from tests.support.commands import execute
 from tests.support.janitor import janitor
-from tests.support.project import ROOT
+from tests.support.project import ROOT, released
 
 # A folder for each, named for its commit. docs/contributing.md says how to add one.
 FOLDER = ROOT / "tests/releases"
@@ -35,10 +34,7 @@ class Release:
         self.python = str(folder / "venv/bin/python")
         folder.chmod(0o755)  # The daemons do not run as root.
         (tree := folder / "tree").mkdir()
-        git = ["git", "-c", f"safe.directory={ROOT}", "archive", commit]
-        archive = subprocess.run(git, cwd=ROOT, capture_output=True)
-        assert archive.returncode == 0, f"run `git fetch --unshallow`: {archive.stderr.decode()}"
-        subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
+        released(tree, commit)
         venv.create(folder / "venv", symlinks=True)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
         paths = (tree / "operator", sysconfig.get_path("purelib"))
@@ -46,15 +42,8 @@ class Release:
         assert self.run("-c", "import nodemesh; print(nodemesh.__file__)").startswith(str(tree))
 
     def run(self, *arguments):
-        done = subprocess.run(
-            [self.python, *map(str, arguments)],
-            env=processes.environment(NODEMESH_TOOLS_DIR=os.fspath(tools.folder())),
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
-        assert done.returncode == 0, f"{arguments}: {done.stdout}{done.stderr}"
-        return done.stdout
+        env = processes.environment(NODEMESH_TOOLS_DIR=str(tools.folder()))
+        return execute([self.python, *arguments], env=env).stdout
 
     @contextlib.contextmanager
     def lab(self):

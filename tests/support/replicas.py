@@ -8,7 +8,6 @@ import sys
 import threading
 from datetime import datetime
 
-from nodemesh.lab import processes
 from nodemesh.lab.operator_pod import NAMESPACE, OperatorPod
 from nodemesh.lab.site import API_PORT, GATEWAY_HOST, GATEWAY_PORT, METRICS_PORT
 from tests.support.waiting import eventually
@@ -20,7 +19,7 @@ _WORKER = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "worker"}}
 
 
 def _nft(lab, script):
-    processes.run([*lab.site.init.enter("net"), "nft", "-f-"], script)
+    lab.site.run("nft", "-f-", stdin=script)
 
 
 class Replica(OperatorPod):
@@ -62,7 +61,7 @@ class Replica(OperatorPod):
 
     def fetch(self, path):
         url = f"http://{self.address}:{METRICS_PORT}{path}"
-        return processes.run([*self._site.init.enter("net"), sys.executable, "-c", _FETCH, url])
+        return self._site.run(sys.executable, "-c", _FETCH, url)
 
     def logged(self, text):
         """When it logged this, since it was last started."""

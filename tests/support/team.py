@@ -1,12 +1,12 @@
 """One test's namespace, with the verbs in which scenarios are written."""
 
 import secrets
-import subprocess
 import sys
 from datetime import timedelta
 
 from nodemesh.pki import tokens
 from tests.support import invariants
+from tests.support.commands import execute
 from tests.support.kube import OURS
 from tests.support.simulated import SimulatedAgent
 from tests.support.waiting import eventually
@@ -15,10 +15,8 @@ CLUSTER = "mesh"
 
 
 def nodemesh(*arguments, stdin=None, env=None):
-    command = [sys.executable, "-m", "nodemesh", *map(str, arguments)]
-    return subprocess.run(
-        command, input=stdin, env=env, capture_output=True, text=True, timeout=240
-    )
+    command = [sys.executable, "-m", "nodemesh", *arguments]
+    return execute(command, stdin=stdin, env=env, check=False)
 
 
 def one_line_error(done):
