@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from nodemesh.errors import NodemeshError
-from nodemesh.lab import containers
-from nodemesh.lab.registry import full_name
+from nodemesh.lab.containers import engines
+from nodemesh.lab.containers.registry import full_name
 from tests.support.labs import command_lab
 from tests.support.team import nodemesh, one_line_error
 from tests.support.waiting import SLOWDOWN
@@ -30,7 +30,7 @@ def check_push(lab, folder):
     context.mkdir()
     (context / "Dockerfile").write_text(f"FROM {BUSYBOX}\nRUN echo built > /origin\n")
     (root / "bin").mkdir(parents=True)
-    shutil.copy(next(containers.files().glob("**/bin/busybox")), root / "bin/sh")
+    shutil.copy(next(engines.files().glob("**/bin/busybox")), root / "bin/sh")
     (root / "origin").write_text("root\n")
 
     def origin(source, name):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from nodemesh.errors import NodemeshError
+from nodemesh.lab.containers.operator_release import RELEASE
 from nodemesh.lab.operator_pod import BUNDLES, NAMESPACE
-from nodemesh.lab.operator_release import RELEASE
 from tests.support.hosts import PingStream, ServerMachine
 from tests.support.kube import History, Kube
 from tests.support.labs import command_lab

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from nodemesh import __version__
-from nodemesh.lab import image
-from nodemesh.lab.containers import REGISTRY
+from nodemesh.lab.containers import image
+from nodemesh.lab.containers.engines import REGISTRY
+from nodemesh.lab.containers.registry import Registry
 from nodemesh.lab.lab import Lab
-from nodemesh.lab.registry import Registry
 from nodemesh.lab.site import Feature
 from tests.support.janitor import janitor
 from tests.support.project import ROOT, documents, only, run

@@ -5,7 +5,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from nodemesh.lab import containers, tools
+from nodemesh.lab import tools
+from nodemesh.lab.containers import engines
 from nodemesh.release.bundle import MACHINES, NATIVE
 from tests.support import databases, firewalld, firewalls, python313
 
@@ -46,7 +47,7 @@ def _unpack_from_debian_13(repository):
 
 if __name__ == "__main__":
     tools.install(say, tools.DEBIAN | DEBIAN, tools.CONDA | CONDA)
-    containers.install(say)
+    engines.install(say)
     if not OLD_CADDY.exists():
         _unpack_program("caddy", "caddy", OLD_CADDY)
     if not (tools.folder() / "bin/promtool").exists():

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
-from nodemesh.lab import containers, processes
+from nodemesh.lab import processes
 from nodemesh.lab.cgroups import Cgroups
+from nodemesh.lab.containers import engines
 from nodemesh.lab.processes import INIT
 from nodemesh.lab.site import (
     GATEWAY_HOST_6,
@@ -143,8 +144,8 @@ class Host:
 
     def _prepare_for_containers(self) -> None:
         self._container_cgroups.create(with_limits=True)
-        authority = self.disk.with_name(containers.REGISTRY) / "etc/ca.crt"
-        setup = containers.setup_command(REGISTRY_ADDRESS)
+        authority = self.disk.with_name(engines.REGISTRY) / "etc/ca.crt"
+        setup = engines.setup_command(REGISTRY_ADDRESS)
         enter = [*self._container_cgroups.enter(), *self.init.enter(*_NAMESPACES)]
         processes.run([*enter, *setup], authority.read_text())
 
@@ -213,6 +214,6 @@ class Host:
     def command(self, command: Sequence[str]) -> list[str]:
         if not self.runs_containers:
             return [*self.init.enter(*_NAMESPACES), *command]
-        cgroup = f"cgroup=/proc/{self.init.pid}/root{containers.CGROUP_NAMESPACE}"
-        join = self._container_cgroups.join(containers.OWN_CGROUP)
+        cgroup = f"cgroup=/proc/{self.init.pid}/root{engines.CGROUP_NAMESPACE}"
+        join = self._container_cgroups.join(engines.OWN_CGROUP)
         return [*join, *self.init.enter(*_NAMESPACES, cgroup), *command]

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from nodemesh.errors import NodemeshError, some
 from nodemesh.kube.authority import PUBLIC_CONFIG_MAP
-from nodemesh.lab import cgroups, containers, image, nat, operator_pod, router
+from nodemesh.lab import cgroups, nat, operator_pod, router
+from nodemesh.lab.containers import engines, image
+from nodemesh.lab.containers.kubernetes_node import KubernetesNode
+from nodemesh.lab.containers.operator_release import OperatorRelease, install_helm
+from nodemesh.lab.containers.registry import Registry
 from nodemesh.lab.control_plane import NODE_NAME, ControlPlane
 from nodemesh.lab.host import Host, Uplink
-from nodemesh.lab.kubernetes_node import KubernetesNode
 from nodemesh.lab.operator_pod import OperatorPod
-from nodemesh.lab.operator_release import OperatorRelease, install_helm
-from nodemesh.lab.registry import Registry
 from nodemesh.lab.router import Router
 from nodemesh.lab.server import Server
 from nodemesh.lab.site import Feature, Site
@@ -38,7 +39,7 @@ def install_for(features: Collection[Feature], progress: Progress) -> None:
         image.download(progress)
         install_helm(progress)
     if features:
-        containers.install(progress)
+        engines.install(progress)
 
 
 class Lab:
@@ -121,7 +122,7 @@ class Lab:
             return Router(self.site)
         if (server := Server(self.site, name)).root.exists():
             return server
-        if name == containers.REGISTRY:
+        if name == engines.REGISTRY:
             return Registry(self.site)
         if name == NODE_NAME:
             return KubernetesNode(self.site)

@@ -6,9 +6,10 @@ import socket
 import ssl
 
 from nodemesh.errors import NodemeshError, one_line
-from nodemesh.lab import image, processes, tools
+from nodemesh.lab import processes, tools
+from nodemesh.lab.containers import image
+from nodemesh.lab.containers.kubernetes_node import NODE_PORT
 from nodemesh.lab.control_plane import ControlPlane
-from nodemesh.lab.kubernetes_node import NODE_PORT
 from nodemesh.lab.operator_pod import MANIFESTS, NAMESPACE
 from nodemesh.lab.site import GATEWAY_HOST, GATEWAY_URL, Site
 from nodemesh.lab.tools import Progress

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from nodemesh.errors import NodemeshError
 from nodemesh.lab import tools
-from nodemesh.lab.containers import REGISTRY
-from nodemesh.lab.registry import Registry
+from nodemesh.lab.containers.engines import REGISTRY
+from nodemesh.lab.containers.registry import Registry
 from nodemesh.lab.tools import Progress
 
 REPOSITORY = f"{REGISTRY}/nodemesh"
 TAG = "lab"
 
-_CHECKOUT = Path(__file__).parents[3]
+_CHECKOUT = Path(__file__).parents[4]
 _PYTHON = "3.11"
 _BASE_IMAGE = f"python:{_PYTHON}-slim"
 _BASE_SUITE = "bookworm"  # The Debian release that has this Python.

@@ -5,10 +5,10 @@ from typing import Any
 
 from nodemesh.errors import NodemeshError
 from nodemesh.lab import processes
-from nodemesh.lab.backend import BackendHost
-from nodemesh.lab.containers import REGISTRY
+from nodemesh.lab.containers.backend import BackendHost
+from nodemesh.lab.containers.engines import REGISTRY
+from nodemesh.lab.containers.registry import Registry
 from nodemesh.lab.control_plane import NODE_NAME, ControlPlane
-from nodemesh.lab.registry import Registry
 from nodemesh.lab.site import (
     API_PORT,
     GATEWAY_HOST,

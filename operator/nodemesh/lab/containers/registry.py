@@ -9,9 +9,10 @@ from datetime import timedelta
 from pathlib import Path
 
 from nodemesh.errors import NodemeshError, one_line
-from nodemesh.lab import containers, processes
-from nodemesh.lab.backend import BackendHost
-from nodemesh.lab.containers import REGISTRY
+from nodemesh.lab import processes
+from nodemesh.lab.containers import engines
+from nodemesh.lab.containers.backend import BackendHost
+from nodemesh.lab.containers.engines import REGISTRY
 from nodemesh.lab.site import REGISTRY_ADDRESS, Site
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import SERVER, Authority, host_names
@@ -57,7 +58,7 @@ class Registry(BackendHost):
             self.power_on()
         self.start_agent()
         if not self._answers("busybox/tags/list"):
-            program = next(containers.files().glob("**/bin/busybox"))
+            program = next(engines.files().glob("**/bin/busybox"))
             self.push_dockerfile(_BUSYBOX_DOCKERFILE, f"{REGISTRY}/busybox", [program])
 
     def start_agent(self, allow: object = ()) -> None:

@@ -1,0 +1,1 @@
+"""What `lab up --registry` and `lab up --kubelet` add to the lab."""
