@@ -11,10 +11,10 @@ from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
 from nodemesh.api.selector import Role
 from nodemesh.api.service import NodeService
-from nodemesh.manifests import clashes
-from nodemesh.manifests.draft import closest
+from nodemesh.manifests import conflicts
 from nodemesh.manifests.faults import Fault
 from nodemesh.manifests.objects import Manifest
+from nodemesh.manifests.validation import closest
 from nodemesh.planning.core import addresses, documents, references, traits
 from nodemesh.planning.core.documents import Described, Json
 from nodemesh.planning.core.records import Traits
@@ -121,8 +121,8 @@ def _check(cluster: Cluster, *, whole: bool) -> Iterator[Fault]:
     manifest, spec, sound = cluster.manifest, cluster.spec, cluster.manifest.draft.sound
     if sound("spec", "network"):
         yield from _among(cluster, Node, _unplaced(cluster.all(Node), cluster.spec.network))
-        yield from _among(cluster, Node, clashes.of_nodes(cluster.all(Node), spec.network))
-    yield from _among(cluster, NodeService, clashes.of_services(cluster.all(NodeService)))
+        yield from _among(cluster, Node, conflicts.of_nodes(cluster.all(Node), spec.network))
+    yield from _among(cluster, NodeService, conflicts.of_services(cluster.all(NodeService)))
     if sound("spec", "pools") and sound("spec", "nodeClasses"):
         yield from _located(manifest, references.to_groups(spec, spec))
         for member in cluster.members:

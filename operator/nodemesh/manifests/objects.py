@@ -8,9 +8,9 @@ from typing import Any
 from nodemesh.api.base import API_VERSION, GROUP, Key, Resource
 from nodemesh.api.crds import KINDS, Schema, schema_of
 from nodemesh.manifests import metadata
-from nodemesh.manifests.draft import Draft, closest
 from nodemesh.manifests.faults import Fault, FieldPath, dotted
 from nodemesh.manifests.syntax import Document, Map
+from nodemesh.manifests.validation import Draft, closest
 
 _KINDS = {kind.__name__: kind for kind in KINDS}
 
