@@ -130,7 +130,7 @@ spec:
                     type: integer
                   soak:
                     default: 30s
-                    description: How long their links must hold.
+                    description: How long the canaries' links must stay up before the rest get the change.
                     maxLength: 32
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
                     type: string
@@ -220,7 +220,8 @@ spec:
                     - Deny
                     type: string
                     default: Deny
-                    description: The fate of traffic that no rule allows. Ping between nodes always passes.
+                    description: What happens to traffic that no rule allows. Ping between nodes always
+                      passes.
                   rules:
                     description: What is allowed. Order does not matter.
                     items:
@@ -618,7 +619,7 @@ spec:
                   rule: self.all(key, size(key) <= 63 && key.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'))
               enrollmentRules:
                 additionalProperties:
-                  description: Makes a Node for a host that brings a cluster token.
+                  description: Makes a Node for a host that enrolls with a cluster token.
                   properties:
                     priority:
                       default: 0
@@ -627,7 +628,8 @@ spec:
                       minimum: -1000000
                       type: integer
                     match:
-                      description: All given keys must hold. A host only claims its name and MAC addresses.
+                      description: All given keys must hold. A host reports its own name and MAC addresses,
+                        unverified.
                       properties:
                         hostnamePrefix:
                           maxLength: 63
@@ -672,7 +674,7 @@ spec:
                   required:
                   - match
                   type: object
-                description: Which hosts become which Nodes when they bring a cluster token.
+                description: Which hosts become which Nodes when they enroll with a cluster token.
                 maxProperties: 64
                 type: object
                 x-kubernetes-validations:
@@ -721,8 +723,8 @@ spec:
                       rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
                   retention:
                     default: 1h
-                    description: How much history etcd keeps before it compacts. A member takes it up
-                      at its next start.
+                    description: How much history etcd keeps before it compacts. A member applies it at
+                      its next start.
                     maxLength: 32
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
                     type: string
@@ -995,7 +997,7 @@ spec:
                 type: integer
                 description: Rises when what some node must do changes.
               nodes:
-                description: How many members there are, and how they stand.
+                description: How many members there are, and how many are converged and reachable.
                 properties:
                   total:
                     description: Nodes that name this cluster and are not in maintenance.
@@ -1020,7 +1022,7 @@ spec:
                 properties:
                   leader:
                     type: string
-                    description: The node that leads; absent while none is seen to.
+                    description: The leader's node; absent while no leader is observed.
                   term:
                     type: integer
                     description: The Raft term of that leader.
@@ -1150,8 +1152,8 @@ spec:
                 - control-plane
                 - worker
                 type: string
-                description: What selectors know the node as. The default is its pool's, its class's,
-                  or `worker`.
+                description: The role that selectors match. The default is its pool's, its class's, or
+                  `worker`.
               pool:
                 maxLength: 63
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
@@ -1168,8 +1170,8 @@ spec:
                   or its class's.
               maintenance:
                 default: false
-                description: Hands its instances over and stops counting toward the cluster. The tunnel
-                  stays.
+                description: Moves its instances away, and leaves it out of the cluster's counts. The
+                  tunnel stays.
                 type: boolean
               services:
                 description: A NodeService with one of these names runs here, whatever its placement.
@@ -1199,7 +1201,7 @@ spec:
                   it forwards.
                 type: boolean
               routes:
-                description: LANs behind this host, for whom a firewall rule's `cidrs` allow.
+                description: LANs behind this host. A firewall rule's `to.cidrs` says who may reach them.
                 items:
                   maxLength: 18
                   type: string
@@ -1311,7 +1313,7 @@ spec:
                 description: The node's WireGuard public key.
               endpoint:
                 type: string
-                description: The most public of the places at which its peers try it.
+                description: The most public of the addresses at which its peers try to reach it.
               appliedRevision:
                 type: integer
                 description: The last revision that the host applied and verified.
@@ -1362,7 +1364,7 @@ spec:
                 - workloadCIDR
                 type: object
               agent:
-                description: The host's agent, as it last introduced itself.
+                description: The host's agent, as it described itself when it last connected.
                 properties:
                   version:
                     description: Its release.
@@ -1912,7 +1914,7 @@ spec:
                     - Recreate
                     - RollingUpdate
                     type: string
-                    description: The way that is taken.
+                    description: The strategy that is used.
                   reason:
                     description: '`Specified`, `SpecifiedDespiteData`, `HoldsData`, `NoDataSeen` or `AgentTooOld`.'
                     type: string
@@ -2115,7 +2117,7 @@ spec:
                   rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
               suspend:
                 default: false
-                description: Start on no further host.
+                description: 'Pauses the rollout: it starts on no further host.'
                 type: boolean
             required:
             - cluster
@@ -2189,7 +2191,7 @@ spec:
                 description: How many of them have this revision, and passed its health check.
               failed:
                 type: integer
-                description: On how many it failed.
+                description: On how many of them this revision failed.
               inFlight:
                 items:
                   type: string

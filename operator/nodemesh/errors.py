@@ -1,4 +1,4 @@
-"""The errors that reach a person, and the rule for text that comes from elsewhere."""
+"""Errors that are shown to users, and helpers that keep their messages short and printable."""
 
 import contextlib
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 class NodemeshError(Exception):
-    """A failure that one line explains: its cause and, where there is one, its remedy."""
+    """A failure whose one-line message gives the cause and, where there is one, the remedy."""
 
 
 def one_line(text: str, limit: int = 1000) -> str:
@@ -24,7 +24,7 @@ def some(names: list[str], limit: int = 10) -> str:
 
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
-    """End the program with one line, and no traceback."""
+    """On an expected error, print its message as one line, with no traceback, and exit with 1."""
     try:
         yield
     except* (NodemeshError, OSError) as group:

@@ -20,24 +20,24 @@ _SOCKET_UNIT = "a socket unit that `systemctl list-sockets` names"
 class Port:
     protocol: Literal["tcp", "udp"]
     number: int
-    address: IPv4Address | None = None  # Every address of both families, if absent.
+    address: IPv4Address | None = None  # None means every IPv4 and IPv6 address.
 
     def taken(self) -> bool:
-        """Bind it for a moment as a server would, since only the kernel knows what conflicts."""
-        both = self.address is None and socket.has_dualstack_ipv6()
+        """Bind the port briefly as a server would, since only the kernel knows what conflicts."""
+        dual_stack = self.address is None and socket.has_dualstack_ipv6()
         kind = socket.SOCK_STREAM if self.protocol == "tcp" else socket.SOCK_DGRAM
-        with socket.socket(socket.AF_INET6 if both else socket.AF_INET, kind) as trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, self.protocol == "tcp")
-            if both:
-                trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        with socket.socket(socket.AF_INET6 if dual_stack else socket.AF_INET, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, self.protocol == "tcp")
+            if dual_stack:
+                probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
             try:
-                trial.bind((str(self.address or ""), self.number))
+                probe.bind((str(self.address or ""), self.number))
             except OSError as error:
                 return error.errno == errno.EADDRINUSE
         return False
 
     def held_by(self) -> str:
-        """Say who holds it. This reads every process's open files, so it may take a while."""
+        """Name the port's owner. This reads every process's open files, so it may take a while."""
         for _, inode, address in sorted(self._sockets(), key=lambda found: found[0]):
             if process := _owner(inode):
                 where = f"{self.protocol.upper()} on {address}"
@@ -48,7 +48,7 @@ class Port:
         )
 
     def _sockets(self) -> Iterator[tuple[bool, str, IPv4Address | IPv6Address]]:
-        """For each socket in the way: whether it is a mere connection, its inode, its address."""
+        """Yield each conflicting socket as (is not listening, inode, address)."""
         everywhere = self.address is None or self.address.is_unspecified
         for table in (self.protocol, f"{self.protocol}6"):
             with contextlib.suppress(FileNotFoundError), Path("/proc/net", table).open() as rows:
@@ -74,7 +74,7 @@ def _address(digits: str) -> IPv4Address | IPv6Address:
 
 
 def _owner(inode: str) -> str | None:
-    """Process 1 comes last, since systemd also holds the sockets that it hands to a service."""
+    """Find the socket's process. PID 1 is tried last: systemd also holds activated sockets."""
     pids = (int(folder.name) for folder in Path("/proc").iterdir() if folder.name.isdecimal())
     for pid in sorted(pids, key=lambda pid: (pid == 1, pid)):
         with contextlib.suppress(OSError):

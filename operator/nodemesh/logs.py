@@ -22,7 +22,7 @@ def configure(log_format: LogFormat) -> None:
     # Libraries report every request and handler call at INFO.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("nodemesh").setLevel(logging.INFO)
-    logging.getLogger("kubernetes").setLevel(logging.ERROR)  # It warns of what it then raises.
+    logging.getLogger("kubernetes").setLevel(logging.ERROR)  # It logs the errors it also raises.
 
 
 class Complaints:

@@ -1,4 +1,4 @@
-"""JSON merge patches (RFC 7386): the deltas on the agents' wire and in status writes.
+"""JSON merge patches (RFC 7386), used for the deltas sent to agents and for status writes.
 
 A null in a patch removes its key, so documents themselves hold no nulls.
 """

@@ -1,4 +1,4 @@
-"""Recognising a process again, in a later run of the program that started it."""
+"""Reads /proc, so that a program recognises its child processes after its own restart."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def identity(pid: int) -> str | None:
-    """Tells a live process from any other that has had, or will have, its number."""
+    """The boot ID and start time, which differ when a PID is reused. None if it has ended."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

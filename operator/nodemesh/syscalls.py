@@ -24,6 +24,7 @@ def pidfd_open(pid: int, flags: int = 0) -> int:
 
 
 def supply_missing() -> None:
+    """Add these functions to `os` if it lacks them."""
     for function in (memfd_create, pidfd_open):
         if not hasattr(os, function.__name__):
             setattr(os, function.__name__, function)

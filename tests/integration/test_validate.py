@@ -47,7 +47,7 @@ def test_both_accept_the_same_files_and_read_the_same_values(team, tmp_path):
     disagreements = []
     for number, case in enumerate(CORPUS):
         found, *_ = files.read([str(tmp_path / f"{number}.yaml")], team.namespace)
-        good = isinstance(found, Manifest) and not found.draft.faults
+        good = isinstance(found, Manifest) and not found.validation.faults
         body = accepted.get(f"case-{number}")
         stored = body and found.kind.model_validate(body) if good else None
         ours = good and (found.resource.spec, found.resource.metadata.labels)

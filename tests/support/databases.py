@@ -9,7 +9,7 @@ from nodemesh.lab import tools
 from tests.support.waiting import eventually
 
 FILES = tools.folder() / "databases"
-# Where a host has them. The checkout may be in a folder that a service's user cannot enter.
+# A host mounts them here, since a service's user may be unable to enter the checkout.
 _MOUNTED = "/run/databases"
 REDIS_SERVER, REDIS_CLI = f"{_MOUNTED}/usr/bin/redis-server", f"{_MOUNTED}/usr/bin/redis-cli"
 

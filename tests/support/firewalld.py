@@ -42,7 +42,7 @@ chroot . dbus-daemon --config-file=/etc/bus.conf --fork
 
 def fetch(repository):
     packages = ["base-files", "base-passwd", "dbus-daemon", "firewalld", "nftables"]
-    with tools.making(FILES) as root:
+    with tools.staging(FILES) as root:
         for package in repository.fetch(packages):
             run("cp", "--archive", "--link", "--force", f"{package.root}/.", root)
 
@@ -63,7 +63,7 @@ def start(machine):
 
 
 def settings(machine):
-    """The rules that accept, in no order, and the saved configuration."""
+    """The accept rules, sorted, and the saved configuration."""
     listing = machine.run("nft", "list table inet firewalld", check=False).stdout
     accepting = sorted(line for line in listing.splitlines() if line.endswith("accept"))
     return accepting, machine.sh(f"grep -r '' {ROOT}/etc/firewalld | sort")

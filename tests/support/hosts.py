@@ -32,9 +32,9 @@ while True: threading.Thread(target=stream, args=[tcp.accept()[0]]).start()
 
 _DIAL = """
 import socket, sys
-protocol, address, port, patience = sys.argv[1:]
+protocol, address, port, timeout = sys.argv[1:]
 client = socket.socket(type=socket.SOCK_DGRAM if protocol == "udp" else socket.SOCK_STREAM)
-client.settimeout(float(patience)); client.connect((address, int(port))); client.send(b"hello")
+client.settimeout(float(timeout)); client.connect((address, int(port))); client.send(b"hello")
 assert client.recv(100) == b"hello"
 """
 
@@ -88,8 +88,8 @@ class Machine(Host):
 
     def fetch(self, url, *options):
         """The body of a successful GET, or else the HTTP status, which is 000 for no answer."""
-        patience = f"--connect-timeout {SLOWDOWN:g} --max-time {8 * SLOWDOWN:g}".split()
-        done = self.run("curl", "-s", "-w%{http_code}", *patience, *options, url, check=False)
+        timeout = f"--connect-timeout {SLOWDOWN:g} --max-time {8 * SLOWDOWN:g}".split()
+        done = self.run("curl", "-s", "-w%{http_code}", *timeout, *options, url, check=False)
         return done.stdout[:-3] if done.stdout.endswith("200") else done.stdout[-3:]
 
     def lookup(self, name, kind="A", server=None, tcp=False):
@@ -114,7 +114,7 @@ class Machine(Host):
         return set(self.run("wg", "show", "mesh0", "peers", check=False).stdout.split())
 
     def listener(self, where):
-        """The host's own number for the process that listens at this path or ADDRESS:PORT."""
+        """The PID, as the host sees it, of the listener at this path or ADDRESS:PORT."""
         kinds = "-x" if where.startswith("/") else "-tu"
         found = re.search(r"pid=(\d+)", self.run("ss", "-Hlnp", kinds, "src", where).stdout)
         return found and int(found[1])
@@ -207,18 +207,18 @@ def in_contact(*machines):
 
 
 class Rack:
-    """Makes a test's hosts, and takes them away afterwards."""
+    """Creates a test's hosts, and destroys them afterwards."""
 
     def __init__(self, lab, team):
         self._lab, self._team = lab, team
-        self.machines, self._boxes = [], []
+        self.machines, self._routers = [], []
         self.software = Software()  # For the hosts that are made from now on.
 
     def nat(self, name):
-        box = Nat(self._lab.site, name)
-        box.create()
-        self._boxes.append(box)
-        return box
+        router = Nat(self._lab.site, name)
+        router.create()
+        self._routers.append(router)
+        return router
 
     def bare(self, name, uplink=None):
         machine = Machine(self._lab.site, name)
@@ -260,5 +260,5 @@ class Rack:
         return machines
 
     def close(self):
-        for machine in (*self.machines, *self._boxes):
+        for machine in (*self.machines, *self._routers):
             machine.destroy()

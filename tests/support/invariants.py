@@ -43,7 +43,7 @@ def _check_node(node):
     if phase == "Converged":
         assert "DiscoveryReady" in subsystems
         assert {"address", "workloadCIDR", "publicKey", "appliedRevision"} <= status.keys()
-        # A session or a leader depends on others, and is no part of converging.
+        # A BGP session or an etcd leader depends on other hosts, so convergence does not need it.
         own = {v for kind, v in subsystems.items() if kind not in ("BGPReady", "QuorumMemberReady")}
         assert own == {"True" if reachable else "Unknown"}
     if not reachable:
@@ -85,7 +85,7 @@ def _check_cluster(cluster):
         assert nodes["converged"] > 0
 
 
-def _check_succession(before, after):
+def _check_transition(before, after):
     old, new = before["status"], after["status"]
     assert old["observedGeneration"] <= new["observedGeneration"]
     assert old.get("desiredRevision", 0) <= new.get("desiredRevision", 0)
@@ -103,17 +103,17 @@ _BY_KIND = {"Node": _check_node, "NodeCluster": _check_cluster, "NodeService": _
 
 
 def check(versions):
-    lives = defaultdict(list)
+    by_uid = defaultdict(list)
     for resource in versions:
         if resource["status"]["observedGeneration"] != -1:
-            lives[resource["metadata"]["uid"]].append(resource)
-    for life in lives.values():
-        for resource in life:
+            by_uid[resource["metadata"]["uid"]].append(resource)
+    for history in by_uid.values():
+        for resource in history:
             try:
                 _check_any(resource)
                 _BY_KIND.get(resource["kind"], lambda _: None)(resource)
             except AssertionError as error:
                 error.add_note(f"in {resource['metadata']['name']}: {resource['status']}")
                 raise
-        for before, after in pairwise(life):
-            _check_succession(before, after)
+        for before, after in pairwise(history):
+            _check_transition(before, after)

@@ -33,7 +33,7 @@ class CommandLab(Lab):
         assert not self.folder.exists()
 
     def _cgroups_of_processes(self):
-        """Those that the kernel names, and this process is not in, with all above them."""
+        """The cgroups of the lab's processes and their ancestors, except this process's own."""
         theirs = {path for process in processes_in(self) for path in _cgroups(process.pid)}
         return theirs - _cgroups(os.getpid())
 
@@ -68,7 +68,7 @@ def alive(process):
 
 @contextlib.contextmanager
 def command_lab():
-    """It is not up yet, and is taken down at the end."""
+    """Yield a lab that has not been started, and take it down at the end."""
     assert os.geteuid() == 0, "these tests make network namespaces; run them with make"
     lab = CommandLab(Path(tempfile.mkdtemp(prefix="nodemesh-lab-")))
     with janitor(lab.folder):

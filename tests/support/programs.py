@@ -102,7 +102,7 @@ class Load:
         return self
 
     def __exit__(self, *_):
-        self._process.stop(signal.SIGINT, patience=15)
+        self._process.stop(signal.SIGINT, grace=15)
         self.seen = json.loads(self._process.log.read_text().splitlines()[-1])
 
 

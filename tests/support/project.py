@@ -1,4 +1,4 @@
-"""The checkout's own files, and the programs that judge them."""
+"""The checkout's own files, and the programs that check them."""
 
 import os
 import socket

@@ -33,4 +33,5 @@ class Tinyproxy:
 
 
 def confine(machine):
+    """Block the host's direct route to the gateway."""
     machine.sh(f"ip route add unreachable {GATEWAY_HOST}")

@@ -83,7 +83,7 @@ def wait_quorum(team, voters, reason="Healthy", learners="", timeout=90):
 
 
 def found(team, rack, names="abc", others="", **quorum):
-    """An Active cluster whose quorum has these founders. `others` are workers."""
+    """Bootstrap an Active cluster whose quorum has these members. `others` are workers."""
     nodes = dict.fromkeys(names, CONTROL_PLANE)
     machines = rack.mesh(
         names + others, nodes=nodes, quorum={"initialPeers": list(names), **quorum}

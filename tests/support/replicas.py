@@ -26,7 +26,7 @@ class Replica(OperatorPod):
     def __init__(self, lab, kube, number):
         super().__init__(lab.site, lab.control_plane, f"replica-{number}")
         self.address = f"198.51.100.{number}"
-        self.api_port = API_PORT + number  # Its own way to the API server, which can be cut.
+        self.api_port = API_PORT + number  # A port of its own, so that it can be blocked alone.
         self._lab, self._kube = lab, kube
 
     def schedule(self):

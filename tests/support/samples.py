@@ -16,7 +16,7 @@ _FOLDERS = ("etc/nodemesh", "var/lib/nodemesh", "run/nodemesh")
 _LEFT_OUT = (
     *("log", "log.1", "applied"),
     *("etcd", "ingress", "mtls", "bgp", "resolv.conf"),  # These have their engines' formats.
-    *("quorum-*", "site-*"),  # One folder of certificates is like another.
+    *("quorum-*", "site-*"),  # All certificate folders have the same format.
 )
 
 

@@ -1,4 +1,4 @@
-"""One test's namespace, with the verbs in which scenarios are written."""
+"""One test's namespace, with the actions and waits that scenarios use."""
 
 import secrets
 import sys
@@ -200,7 +200,7 @@ class Team:
         return agent
 
     def simulated_mesh(self, names="abc", **spec):
-        """An Active cluster, whose agents have forgotten how it came about."""
+        """An Active cluster of simulated agents, whose lists of received commands are cleared."""
         agents = [self.agent(name).connect() for name in names]
         self.add_cluster(**spec)
         for name in names:

@@ -8,7 +8,7 @@ SLOWDOWN = float(os.environ.get("NODEMESH_TEST_SLOWDOWN", "1"))
 
 
 def eventually(check, timeout=45):
-    """Return the first true result of `check`. A failed assertion or a missing field is not yet."""
+    """Poll `check` until its result is true. An AssertionError or LookupError counts as false."""
     deadline = time.monotonic() + timeout * SLOWDOWN
     while True:
         late = time.monotonic() > deadline
@@ -23,7 +23,7 @@ def eventually(check, timeout=45):
 
 
 def throughout(check, seconds):
-    """Assert that something stays true, where no event marks the end of the danger."""
+    """Assert that something stays true for a while, where there is no event to wait for."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         assert check()

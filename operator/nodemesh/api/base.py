@@ -17,7 +17,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 LEAVE_FINALIZER = f"{GROUP}/leave"
 TIMER_FINALIZER = f"{GROUP}/timer"
 RECONCILE_ANNOTATION = f"{GROUP}/reconcile-requested-at"
-# As the context of a validation, this skips the rules that span fields.
+# Passed as pydantic's validation context, this skips the rules that span fields.
 LENIENT = object()
 
 
@@ -59,6 +59,7 @@ class Model(BaseModel):
         return self.model_dump(mode="json", exclude_none=True)
 
     def but(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed."""
         return self.model_copy(update=changes)
 
 
@@ -153,7 +154,7 @@ class Resource(Model):
         except ValidationError as error:
             problems = error.errors()
         if any(problem["loc"][0] == "status" for problem in problems):
-            return cls.read({**body, "status": {}})  # It is written anew.
+            return cls.read({**body, "status": {}})  # The operator writes a new status.
         broken = {p["loc"][1] for p in problems if p["loc"][0] == "spec" and p["loc"][1:]}
         spec = {name: value for name, value in body["spec"].items() if name not in broken}
         first = problems[0]

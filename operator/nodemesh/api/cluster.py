@@ -20,7 +20,7 @@ from nodemesh.api.values import NAMED_KEYS, Duration, Port, Range
 _SPECIAL = ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")
 
 
-def _usable(longest_prefix: int) -> Rule:
+def _usable_range(longest_prefix: int) -> Rule:
     return Rule(
         f"!isCIDR(self) || (cidr(self).prefixLength() >= 8"
         f" && cidr(self).prefixLength() <= {longest_prefix}"
@@ -46,9 +46,9 @@ class Network(Model):
         ),
     )
 
-    cidr: Annotated[Range, _usable(30), IMMUTABLE] = IPv4Network("10.240.0.0/16")
+    cidr: Annotated[Range, _usable_range(30), IMMUTABLE] = IPv4Network("10.240.0.0/16")
     """Each node gets one address from this range. Immutable."""
-    workload_cidr: Annotated[Range, _usable(24), IMMUTABLE] = Field(
+    workload_cidr: Annotated[Range, _usable_range(24), IMMUTABLE] = Field(
         default=IPv4Network("10.208.0.0/12"), alias="workloadCIDR"
     )
     """Each node gets one /24 from this range. Immutable."""
@@ -94,7 +94,7 @@ class Rollout(Model):
             "must be at least 15s, which a broken link takes to show",
         ),
     ] = timedelta(seconds=30)
-    """How long their links must hold."""
+    """How long the canaries' links must stay up before the rest get the change."""
 
 
 class DeletionPolicy(StrEnum):
@@ -102,7 +102,7 @@ class DeletionPolicy(StrEnum):
     ORPHAN = "Orphan"
 
 
-def _refers(section: str, field: str, to: str) -> Rule:
+def _must_name_a_key(section: str, field: str, to: str) -> Rule:
     def holds(spec: "NodeClusterSpec") -> bool:
         named = {getattr(e, to_snake(field)) for e in getattr(spec, to_snake(section)).values()}
         return named <= {None, *getattr(spec, to_snake(to))}
@@ -123,9 +123,9 @@ class NodeClusterSpec(Model):
     """The desired cluster."""
 
     checks = (
-        _refers("pools", "nodeClass", "nodeClasses"),
-        _refers("enrollmentRules", "nodeClass", "nodeClasses"),
-        _refers("enrollmentRules", "pool", "pools"),
+        _must_name_a_key("pools", "nodeClass", "nodeClasses"),
+        _must_name_a_key("enrollmentRules", "nodeClass", "nodeClasses"),
+        _must_name_a_key("enrollmentRules", "pool", "pools"),
     )
 
     cluster_id: Label | None = Field(default=None, alias="clusterID")
@@ -152,7 +152,7 @@ class NodeClusterSpec(Model):
     pools: Annotated[dict[str, Pool], Field(max_length=256), NAMED_KEYS] = {}
     """Groups of machines, by name."""
     enrollment_rules: Annotated[dict[str, EnrollmentRule], Field(max_length=64), NAMED_KEYS] = {}
-    """Which hosts become which Nodes when they bring a cluster token."""
+    """Which hosts become which Nodes when they enroll with a cluster token."""
     quorum: Quorum | None = None
     bgp: Bgp | None = None
 
@@ -166,7 +166,7 @@ class ClusterPhase(StrEnum):
 
 
 class NodeCounts(Model):
-    """How many members there are, and how they stand."""
+    """How many members there are, and how many are converged and reachable."""
 
     total: int
     """Nodes that name this cluster and are not in maintenance."""

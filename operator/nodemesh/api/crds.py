@@ -66,7 +66,7 @@ def schema_of(kind: type[Resource]) -> Schema:
         part: _structural(generated["properties"][part], generated["$defs"])
         for part in ("spec", "status")
     }
-    # Flux takes an object with no observedGeneration for healthy.
+    # Flux treats an object with no observedGeneration as healthy.
     parts["status"]["default"] = {"observedGeneration": -1}
     return {
         "description": generated["description"],

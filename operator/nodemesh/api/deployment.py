@@ -32,7 +32,7 @@ class HostDeploymentSpec(Model):
     timeout: Duration = timedelta(minutes=10)
     """How long each of `apply`, the health check and `rollback` may take."""
     suspend: StrictBool = False
-    """Start on no further host."""
+    """Pauses the rollout: it starts on no further host."""
 
 
 class DeploymentPhase(StrEnum):
@@ -62,7 +62,7 @@ class HostDeploymentStatus(Status):
     updated: int | None = None
     """How many of them have this revision, and passed its health check."""
     failed: int | None = None
-    """On how many it failed."""
+    """On how many of them this revision failed."""
     in_flight: tuple[str, ...] | None = None
     """The hosts that are being updated; the first 100."""
     failures: tuple[HostFailure, ...] | None = None

@@ -86,7 +86,7 @@ class Firewall(Model):
     """Governs traffic on the mesh, never a host's other traffic."""
 
     default_action: Action = Action.DENY
-    """The fate of traffic that no rule allows. Ping between nodes always passes."""
+    """What happens to traffic that no rule allows. Ping between nodes always passes."""
     rules: Annotated[tuple[FirewallRule, ...], Field(max_length=256), KeyedBy("name")] = ()
     """What is allowed. Order does not matter."""
     container_interfaces: Annotated[

@@ -33,7 +33,7 @@ MacPrefix = Annotated[str, Field(pattern="^[0-9a-fA-F]{2}(:[0-9a-fA-F]{2}){0,5}:
 
 
 class HostMatch(Model):
-    """All given keys must hold. A host only claims its name and MAC addresses."""
+    """All given keys must hold. A host reports its own name and MAC addresses, unverified."""
 
     checks = (
         Rule(
@@ -56,7 +56,7 @@ class HostMatch(Model):
 
 
 class EnrollmentRule(Model):
-    """Makes a Node for a host that brings a cluster token."""
+    """Makes a Node for a host that enrolls with a cluster token."""
 
     priority: Annotated[int, Field(ge=-1000000, le=1000000, strict=True)] = 0
     """Of the rules that match, the highest wins, and then the first by name."""

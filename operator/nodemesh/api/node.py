@@ -54,7 +54,7 @@ class NodeSpec(Model):
     cluster: ObjectName | None = None
     """The NodeCluster in this namespace that the host belongs to. Clear it to leave."""
     role: Role | None = None
-    """What selectors know the node as. The default is its pool's, its class's, or `worker`."""
+    """The role that selectors match. The default is its pool's, its class's, or `worker`."""
     pool: Name | None = None
     """One of the cluster's pools."""
     node_class: Name | None = None
@@ -62,7 +62,7 @@ class NodeSpec(Model):
     ingress: StrictBool | None = None
     """Whether it serves ingress on ports 80 and 443. The default is its pool's or its class's."""
     maintenance: StrictBool = False
-    """Hands its instances over and stops counting toward the cluster. The tunnel stays."""
+    """Moves its instances away, and leaves it out of the cluster's counts. The tunnel stays."""
     services: Annotated[tuple[Name, ...], Field(max_length=64)] = ()
     """A NodeService with one of these names runs here, whatever its placement."""
     address: Address | None = None
@@ -73,7 +73,7 @@ class NodeSpec(Model):
     relay: StrictBool = False
     """Forwards for peers that cannot reach each other. It can read and forge what it forwards."""
     routes: Annotated[tuple[Annotated[Range, _NO_DEFAULT_ROUTE], ...], Field(max_length=16)] = ()
-    """LANs behind this host, for whom a firewall rule's `cidrs` allow."""
+    """LANs behind this host. A firewall rule's `to.cidrs` says who may reach them."""
     external: External | None = None
 
 
@@ -99,7 +99,7 @@ class PendingLeave(Model):
 
 
 class AgentInfo(Model):
-    """The host's agent, as it last introduced itself."""
+    """The host's agent, as it described itself when it last connected."""
 
     version: str
     """Its release."""
@@ -134,7 +134,7 @@ class NodeStatus(Status):
     public_key: str | None = None
     """The node's WireGuard public key."""
     endpoint: str | None = None
-    """The most public of the places at which its peers try it."""
+    """The most public of the addresses at which its peers try to reach it."""
     applied_revision: int | None = None
     """The last revision that the host applied and verified."""
     error: str | None = None

@@ -39,7 +39,7 @@ class Quorum(Model):
     learner_timeout: Duration = timedelta(minutes=5)
     """Remove a learner that has made no progress for this long, so that others can join."""
     retention: Duration = timedelta(hours=1)
-    """How much history etcd keeps before it compacts. A member takes it up at its next start."""
+    """How much history etcd keeps before it compacts. A member applies it at its next start."""
     clients: Selector | None = None
     """Who gets a client certificate and may connect, beside the members."""
 
@@ -48,7 +48,7 @@ class QuorumStatus(Model):
     """The quorum's committed membership, as etcd last reported it."""
 
     leader: str | None = None
-    """The node that leads; absent while none is seen to."""
+    """The leader's node; absent while no leader is observed."""
     term: int | None = None
     """The Raft term of that leader."""
     voters: tuple[str, ...] = ()

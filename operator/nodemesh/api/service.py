@@ -218,7 +218,7 @@ class StrategyStatus(Model):
     """How the instances would be replaced now."""
 
     type: Strategy
-    """The way that is taken."""
+    """The strategy that is used."""
     reason: str
     """`Specified`, `SpecifiedDespiteData`, `HoldsData`, `NoDataSeen` or `AgentTooOld`."""
     message: str

@@ -23,7 +23,7 @@ Port = Annotated[int, Field(ge=1, le=65535, strict=True)]
 Labels = Annotated[dict[str, Annotated[str, Field(max_length=63)]], Field(max_length=64)]
 
 ENDS = "with a letter or digit at each end"
-# What the patterns that people most often miss mean.
+# Plain descriptions, for error messages, of the patterns that users most often get wrong.
 PATTERN_WORDS = {
     f"^{LABEL}$": f"lower-case letters, digits and '-', {ENDS}",
     **{
@@ -59,7 +59,7 @@ def _duration(value: Any) -> Any:
         return value
     if not isinstance(value, str) or len(value) > 32 or not re.fullmatch(_DURATION, value):
         raise ValueError("must be a duration such as 90s or 1h30m")
-    # Finer than that it could not be written back in this form.
+    # Round to milliseconds, since the pattern could not express a finer value when it is written.
     return timedelta(milliseconds=round(durationpy.from_str(value).total_seconds() * 1000))
 
 

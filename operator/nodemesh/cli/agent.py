@@ -68,7 +68,7 @@ def install(
     """Run the agent as a systemd service. Run this again to change its options."""
     from nodemesh.agent.install import systemd
 
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A lost terminal must not leave it stopped.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A hangup must not leave the agent stopped.
     asyncio.run(systemd.install(_settings(gateway, token_file, allow), check=check))
     print(f"{systemd.UNIT} is started and enabled; see `journalctl -u {systemd.UNIT}`")
 
@@ -93,7 +93,7 @@ def join(
 
 @app.command(hidden=True)
 def mask_idle_services() -> None:
-    """scripts/install-agent runs this."""
+    """Mask Debian's unused serf and bird services. scripts/install-agent runs this."""
     from nodemesh.agent.install import packaged_services
 
     for line in asyncio.run(packaged_services.mask_idle()):
@@ -105,7 +105,7 @@ def execute(command: Annotated[list[str], typer.Argument(metavar="PROGRAM [ARGUM
     """Run the agent's own wg, nft, ip, etcdctl or birdc, which may be on no PATH."""
     from nodemesh.agent.linux import programs
 
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would too.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The program would inherit Python's SIG_IGN.
     os.execv(programs.locate(command[0]), command)
 
 

@@ -24,7 +24,7 @@ def _show(findings: list[Finding]) -> None:
             print(f"{'':{width + 18}}-> {one_line(finding.remedy)}")
 
 
-def _here(node: str | None) -> list[Finding]:
+def _examine_this_host(node: str | None) -> list[Finding]:
     from nodemesh.agent.doctor import checkup
     from nodemesh.agent.process import STATE_FOLDER
 
@@ -75,7 +75,7 @@ def doctor(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Find what ails a node, or what stops a connection. Exit with 1 if a check fails."""
+    """Diagnose a node, or find what blocks a connection. Exit with 1 if a check fails."""
     cluster = (namespace, kubeconfig, context)
     if source and to and port and not (node or local):
         query = DoctorQuery(Connection(to, port, "udp" if udp else "tcp"))
@@ -83,7 +83,7 @@ def doctor(
     elif source or to or port or udp:
         raise NodemeshError("--from, --to and --port go together, and without NODE or --local")
     elif local or node is None or (not any(cluster) and _is_this_host(node)):
-        findings = _here(node)
+        findings = _examine_this_host(node)
     else:
         findings = asyncio.run(_ask(node, DoctorQuery(), *cluster))
     if output:

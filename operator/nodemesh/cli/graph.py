@@ -9,7 +9,7 @@ from nodemesh.errors import one_line, some
 from nodemesh.protocol.diagnosis import GraphNode
 
 _LARGEST_GRID = 24
-_LISTED = 20
+_MAX_PROBLEMS = 20
 _MARKS = {"direct": ("o", "green"), "relayed": ("~", "yellow"), "down": ("X", "red")}
 _MARKS |= {"unknown": ("?", "yellow")}
 
@@ -34,7 +34,7 @@ def _grid(nodes: list[GraphNode]) -> Iterator[str]:
     yield ""
 
 
-def _troubles(node: GraphNode) -> Iterator[str]:
+def _problems(node: GraphNode) -> Iterator[str]:
     if node.links is None:
         yield f"{node.name}: unknown, since {one_line(node.error or '')}"
         return
@@ -48,14 +48,14 @@ def _troubles(node: GraphNode) -> Iterator[str]:
 
 
 def draw(nodes: list[GraphNode]) -> Iterator[str]:
-    """Each row is one agent's view. A mesh too large for a grid gets only its exceptions."""
+    """Each row is one agent's view. A mesh too large for a grid shows only its problems."""
     if 0 < len(nodes) <= _LARGEST_GRID:
         yield from _grid(nodes)
     worst = sorted(nodes, key=lambda node: node.links.direct if node.links else -1)
-    troubles = [line for node in worst for line in _troubles(node)]
-    yield from troubles[:_LISTED]
-    if troubles[_LISTED:]:
-        yield f"and {len(troubles) - _LISTED} more lines; see -o json"
+    problems = [line for node in worst for line in _problems(node)]
+    yield from problems[:_MAX_PROBLEMS]
+    if problems[_MAX_PROBLEMS:]:
+        yield f"and {len(problems) - _MAX_PROBLEMS} more lines; see -o json"
     direct = sum(node.links.direct for node in nodes if node.links)
     yield f"{direct} of {len(nodes) * (len(nodes) - 1)} directions are direct"
 

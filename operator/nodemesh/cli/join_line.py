@@ -49,9 +49,9 @@ def compose(
     node: str | None = None,
     check: bool = True,
 ) -> str:
-    """It holds the authority's certificate, and curl trusts nothing else.
+    """Build the line. It holds the authority's certificate, and curl trusts no other.
 
-    `echo` is part of every shell, so the token is in no process's arguments. The script has no
+    `echo` is a shell builtin, so the token is in no process's arguments. The script has no
     backslash and no single quote, so that every shell, fish too, passes it on unchanged.
     """
     from cryptography.hazmat.primitives.serialization import Encoding

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True)
 
 HostName = Annotated[str, typer.Argument(metavar="HOST")]
-Part = Annotated[str, typer.Argument(metavar="operator|apiserver|HOST")]
+Component = Annotated[str, typer.Argument(metavar="operator|apiserver|HOST")]
 
 
 @app.callback()
@@ -33,7 +33,7 @@ def progress(message: str) -> None:
     print(f"==> {message}", file=sys.stderr, flush=True)
 
 
-def _become(command: list[str], environment: dict[str, str] | None = None) -> NoReturn:
+def _exec(command: list[str], environment: dict[str, str] | None = None) -> NoReturn:
     sys.stdout.flush()
     os.execvpe(command[0], command, environment or os.environ)
 
@@ -49,7 +49,7 @@ def _open(*, as_root: bool = True, running: bool = True) -> "Lab":
         if shutil.which("sudo") is None:
             raise NodemeshError("the lab makes network namespaces, so run it as root")
         folders = [f"NODEMESH_LAB_DIR={lab.folder}", f"NODEMESH_TOOLS_DIR={tools.folder()}"]
-        _become(["sudo", "env", *folders, sys.executable, "-B", "-m", "nodemesh", *sys.argv[1:]])
+        _exec(["sudo", "env", *folders, sys.executable, "-B", "-m", "nodemesh", *sys.argv[1:]])
     return lab
 
 
@@ -100,7 +100,7 @@ def kubectl(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="-- ARGS")] = None,
 ) -> None:
     """Run kubectl against the lab."""
-    _become([*_open(as_root=False).control_plane.kubectl_command(), *(arguments or [])])
+    _exec([*_open(as_root=False).control_plane.kubectl_command(), *(arguments or [])])
 
 
 @app.command("exec", context_settings={"ignore_unknown_options": True})
@@ -111,7 +111,7 @@ def execute(
     from nodemesh.lab import processes
 
     terminal = os.environ.get("TERM", "dumb")
-    _become(_open().host(host).command(command), processes.environment(TERM=terminal))
+    _exec(_open().host(host).command(command), processes.environment(TERM=terminal))
 
 
 class Families(StrEnum):
@@ -198,27 +198,27 @@ def enroll(host: HostName) -> None:
 
 
 @app.command()
-def stop(part: Part) -> None:
+def stop(component: Component) -> None:
     """Stop the operator, the API server or a host's agent."""
     lab = _open()
-    if part == "operator":
+    if component == "operator":
         lab.stop_operator()
-    elif part == "apiserver":
+    elif component == "apiserver":
         lab.control_plane.stop_apiserver()
     else:
-        lab.host(part).stop_agent()
+        lab.host(component).stop_agent()
 
 
 @app.command()
-def start(part: Part) -> None:
+def start(component: Component) -> None:
     """Start the operator, the API server or a host's agent."""
     lab = _open()
-    if part == "apiserver":
+    if component == "apiserver":
         lab.control_plane.start_apiserver()
-    elif part == "operator":
+    elif component == "operator":
         lab.start_operator()
     else:
-        lab.host(part).start_agent()
+        lab.host(component).start_agent()
 
 
 @app.command()

@@ -65,7 +65,7 @@ def main(name: str = "nodemesh") -> None:
     logging.getLogger("kubernetes").setLevel(logging.ERROR)  # Its warnings repeat our errors.
     with exit_on_error():
         try:
-            app(plugin.hoist(sys.argv[1:]), prog_name=name)
+            app(plugin.move_global_options(sys.argv[1:]), prog_name=name)
         except ModuleNotFoundError as error:
             if bundle.own() is None:
                 raise

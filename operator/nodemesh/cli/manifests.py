@@ -56,7 +56,7 @@ def render(
     ] = None,
     namespace: Namespace = "default",
 ) -> None:
-    """Print a cluster's state, less what only the running cluster knows."""
+    """Print a cluster's state, without the parts that only a running cluster knows."""
     from nodemesh.api.node import Node
 
     chosen = {

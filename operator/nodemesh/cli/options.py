@@ -52,7 +52,7 @@ def _parse_duration(text: str) -> timedelta:
 
 
 def duration(default: str, meaning: str, envvar: str | None = None) -> Any:
-    """The default value of a `timedelta` parameter."""
+    """Declare an option for a `timedelta` parameter. Use the result as that parameter's default."""
     return typer.Option(
         default, parser=_parse_duration, metavar="DURATION", help=meaning, envvar=envvar
     )

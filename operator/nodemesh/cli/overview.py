@@ -13,13 +13,13 @@ from nodemesh.cli.output import paint, table
 from nodemesh.errors import one_line, some
 from nodemesh.planning.status.conditions import READY
 
-_ROWS = 12
-# A NodeCluster's reasons that only sum up its Nodes' or its quorum's.
-_SUMS = ("NodesFailed", "NodesPending", "Applying", "Unreachable", "QuorumNotReady")
+_MAX_ROWS = 12
+# These reasons of a NodeCluster only repeat what its Nodes or its quorum report.
+_SUMMARY_REASONS = ("NodesFailed", "NodesPending", "Applying", "Unreachable", "QuorumNotReady")
 
 
-def trouble(resource: Resource) -> tuple[str, str] | None:
-    """Why it is not ready: a reason and a message."""
+def _why_not_ready(resource: Resource) -> tuple[str, str] | None:
+    """Return a reason and a message, or None if the object is ready."""
     ready = resource.status.condition(READY)
     if ready is None or resource.status.observed_generation != resource.metadata.generation:
         return (
@@ -30,14 +30,14 @@ def trouble(resource: Resource) -> tuple[str, str] | None:
 
 
 def _section(header: list[str], rows: list[tuple[Resource, list[object]]]) -> Iterator[str]:
-    rows = sorted(rows, key=lambda row: (trouble(row[0]) is None, row[0].metadata.name))
+    rows = sorted(rows, key=lambda row: (_why_not_ready(row[0]) is None, row[0].metadata.name))
     cells = [
         [found.metadata.name, *("-" if cell is None else str(cell) for cell in rest)]
-        for found, rest in rows[:_ROWS]
+        for found, rest in rows[:_MAX_ROWS]
     ]
     if rows:
         yield from ["", *table(header, cells)]
-    if rest := Counter((trouble(found) or ["ready"])[0] for found, _ in rows[_ROWS:]):
+    if rest := Counter((_why_not_ready(found) or ["ready"])[0] for found, _ in rows[_MAX_ROWS:]):
         counts = ", ".join(f"{count} {one_line(reason)}" for reason, count in rest.most_common())
         yield f"and {rest.total()} more: {counts}"
 
@@ -50,10 +50,10 @@ class Overview:
     deployments: Sequence[HostDeployment]
 
     def _problems(self) -> list[tuple[tuple[str, str, str], list[str]]]:
-        """Objects with the same trouble share one entry."""
+        """Objects with the same problem share one entry."""
         found: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
         status, name = self.cluster.status, self.cluster.metadata.name
-        own = [trouble(self.cluster)] + [
+        own = [_why_not_ready(self.cluster)] + [
             (c.reason, c.message)
             for c in status.conditions
             if c.type not in (READY, "Reconciling", "Stalled")
@@ -67,11 +67,11 @@ class Overview:
             )
             own.append(("Absent", message))
         for why in own:
-            if why and why[0] not in _SUMS:
+            if why and why[0] not in _SUMMARY_REASONS:
                 found["NodeCluster", *why] = [name]
         members = (node for node in self.nodes if not node.spec.maintenance)
         for resource in (*members, *self.services, *self.deployments):
-            if why := trouble(resource):
+            if why := _why_not_ready(resource):
                 found[type(resource).__name__, *why].append(resource.metadata.name)
         return list(found.items())
 
@@ -97,10 +97,10 @@ class Overview:
         yield f"{self.cluster.key}: {phase}, revision {status.desired_revision or 0}{counts}"
         if problems:
             yield from ["", paint("PROBLEMS", "red")]
-        for (kind, reason, message), names in problems[:_ROWS]:
+        for (kind, reason, message), names in problems[:_MAX_ROWS]:
             yield one_line(f"{kind} {some(names, 5)}: {reason}: {message}", 400)
-        if problems[_ROWS:]:
-            yield f"and {len(problems) - _ROWS} more; see -o yaml"
+        if problems[_MAX_ROWS:]:
+            yield f"and {len(problems) - _MAX_ROWS} more; see -o yaml"
         if quorum := status.quorum:
             learners = f"; learners {some(list(quorum.learners))}" if quorum.learners else ""
             voters = some(list(quorum.voters)) or "none"
@@ -118,17 +118,17 @@ class Overview:
 
 
 def _node(node: Node) -> tuple[Resource, list[object]]:
-    status, contact = node.status, node.status.condition("Reachable")
+    status, reachable = node.status, node.status.condition("Reachable")
     phase = f"{status.phase} (maintenance)" if node.spec.maintenance else status.phase
-    return node, [phase, contact and contact.reason, status.address, status.applied_revision]
+    return node, [phase, reachable and reachable.reason, status.address, status.applied_revision]
 
 
 def _service(service: NodeService) -> tuple[Resource, list[object]]:
     instances = service.status.instances or ()
     ready, updated = sum(i.ready for i in instances), sum(i.updated for i in instances)
     nodes = some(sorted({instance.node for instance in instances}), 4)
-    counts, way = [f"{n}/{len(instances)}" for n in (ready, updated)], service.status.strategy
-    return service, [*counts, nodes or None, way and f"{way.type} ({way.reason})"]
+    counts, strategy = [f"{n}/{len(instances)}" for n in (ready, updated)], service.status.strategy
+    return service, [*counts, nodes or None, strategy and f"{strategy.type} ({strategy.reason})"]
 
 
 def _deployment(found: HostDeployment) -> tuple[Resource, list[object]]:

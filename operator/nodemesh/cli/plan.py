@@ -29,7 +29,7 @@ def _lines(forecast: Forecast) -> Iterator[str]:
 
 
 def _proposals(arguments: list[str], namespace: str, *, prune: bool) -> dict[str, Proposal]:
-    """By namespace. Names that the files leave open are the operator's to resolve."""
+    """Group the objects by namespace. The operator resolves references to objects in no file."""
     from nodemesh.api.request import MAX_ARGUMENTS
     from nodemesh.manifests import files
     from nodemesh.manifests.faults import Fault
@@ -39,8 +39,8 @@ def _proposals(arguments: list[str], namespace: str, *, prune: bool) -> dict[str
     for found in files.read(arguments, namespace):
         if isinstance(found, Fault):
             faults.append(found)
-        elif found.draft.faults or found.resource is None:
-            faults += (found.fault(*fault) for fault in found.draft.faults)
+        elif found.validation.faults or found.resource is None:
+            faults += (found.fault(*fault) for fault in found.validation.faults)
         elif (identity := (type(found.resource), found.key)) in seen:
             faults.append(found.fault((), "is given twice; keep one"))
         else:

@@ -1,16 +1,16 @@
-"""What kubectl expects of a plugin: its own options in front, and completion by its own rules."""
+"""What a kubectl plugin needs: global options before the command, and kubectl's completion."""
 
 from typing import Any
 
-_SHARED = ("-n", "--namespace", "--context", "--kubeconfig")
-_NO_FILES, _FILES = ":4", ":0"
+_GLOBAL_OPTIONS = ("-n", "--namespace", "--context", "--kubeconfig")
+_NO_FILES, _FILES = ":4", ":0"  # Cobra's directives: whether the shell also candidates file names.
 
 
-def hoist(arguments: list[str]) -> list[str]:
-    """Move the options that stand before the command behind it."""
+def move_global_options(arguments: list[str]) -> list[str]:
+    """Move options such as `-n` from before the command to after it, where Typer expects them."""
     count = 0
-    while count < len(arguments) and arguments[count].startswith(_SHARED):
-        count += 2 if arguments[count] in _SHARED else 1
+    while count < len(arguments) and arguments[count].startswith(_GLOBAL_OPTIONS):
+        count += 2 if arguments[count] in _GLOBAL_OPTIONS else 1
     return arguments[count:] + arguments[:count]
 
 
@@ -20,10 +20,10 @@ def completions(command: Any, arguments: list[str]) -> list[str]:
     for word in words:
         command = getattr(command, "commands", {}).get(word, command)
     if partial.startswith("-"):
-        offers = [name for parameter in command.params for name in parameter.opts]
+        candidates = [name for parameter in command.params for name in parameter.opts]
     elif words[-1:] in (["-o"], ["--output"]):
-        offers = ["json", "yaml"]
+        candidates = ["json", "yaml"]
     else:
-        offers = list(getattr(command, "commands", ()))
-    matching = sorted(offer for offer in offers if offer.startswith(partial))
-    return [*matching, _NO_FILES if offers else _FILES]
+        candidates = list(getattr(command, "commands", ()))
+    matching = sorted(candidate for candidate in candidates if candidate.startswith(partial))
+    return [*matching, _NO_FILES if candidates else _FILES]

@@ -22,8 +22,8 @@ Cluster = Annotated[str, typer.Argument(help="A NodeCluster.")]
 _DIGEST_BYTES = 32
 
 
-def _check_whole(file: BinaryIO, name: Path) -> int:
-    """Return the size of a snapshot, which ends with the SHA-256 of the rest."""
+def _verify_snapshot(file: BinaryIO, name: Path) -> int:
+    """Check the SHA-256 with which a snapshot ends, and return the snapshot's size."""
     size, digest = file.seek(0, 2), hashlib.sha256()
     if size > MAX_SNAPSHOT:
         raise NodemeshError(f"{name} is larger than the limit of 4 GiB")
@@ -82,22 +82,22 @@ def snapshot(
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async def download(draft: BinaryIO) -> None:
+    async def download(partial: BinaryIO) -> None:
         chunk = Chunk(secrets.token_hex(8), node=node)
         async with requests.connect(kubeconfig, context) as api:
             while not chunk.last:
-                asked = replace(chunk, offset=draft.tell(), data=b"")
+                asked = replace(chunk, offset=partial.tell(), data=b"")
                 chunk = await requests.ask(
                     api, namespace, RequestAction.SNAPSHOT, cluster, Chunk, asked
                 )
-                draft.write(chunk.data)
+                partial.write(chunk.data)
 
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         path = Path(folder, "snapshot")
         path.touch(0o600)
-        with path.open("r+b") as draft:
-            asyncio.run(download(draft))
-            size = _check_whole(draft, file)
+        with path.open("r+b") as partial:
+            asyncio.run(download(partial))
+            size = _verify_snapshot(partial, file)
         path.replace(file)
     print(f"saved {size} bytes in {file}")
 
@@ -128,5 +128,5 @@ def restore(
         return chunk
 
     with file.open("rb") as source:
-        done = asyncio.run(upload(source, _check_whole(source, file)))
+        done = asyncio.run(upload(source, _verify_snapshot(source, file)))
     print(f"{done.node} is founding the quorum anew; follow it with `nodemesh quorum status`")

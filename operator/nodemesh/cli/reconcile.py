@@ -20,7 +20,7 @@ _POLL = 0.5
 
 
 def _outcome(before: "Node", now: "Node", stamp: str) -> dict[str, object] | None:
-    """None while the node is still at it. An error from before the request is no answer to it."""
+    """Return None until the node has handled the request. An older error does not count."""
     status, ready = now.status, now.status.condition("Ready")
     if ready is None or status.last_handled_reconcile_at != stamp or ready.reason == "Applying":
         return None

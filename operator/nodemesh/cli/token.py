@@ -109,7 +109,7 @@ def create(
 
     target = _target(node, cluster, rules, uses)
 
-    def shown(token: tokens.Token, pem: str, url: str | None) -> str:
+    def token_or_line(token: tokens.Token, pem: str, url: str | None) -> str:
         if url is None:
             return token.reveal()
         # An offline token's Secret may reach the cluster only after the server has booted.
@@ -124,7 +124,7 @@ def create(
             if isinstance(target, tokens.ClusterTarget):
                 await _check_rules(api, token.namespace, target)
             await api.create(client.SECRETS, secret)
-            return shown(token, pem, url)
+            return token_or_line(token, pem, url)
 
     if offline != (ca_file is not None):
         raise NodemeshError("--offline and --ca-file go together")
@@ -135,7 +135,7 @@ def create(
     if ca_file:
         pem = ca_file.read_text(encoding="utf-8-sig", errors="replace")
         token, secret = tokens.create(pem, namespace or "default", target, ttl)
-        text = shown(token, pem, join_line.gateway_url(gateway) if gateway else None)
+        text = token_or_line(token, pem, join_line.gateway_url(gateway) if gateway else None)
         print("---", yaml.safe_dump(secret, sort_keys=False), sep="\n", end="")
     else:
         text = asyncio.run(create_online())

@@ -1,6 +1,6 @@
-"""Cgroups for the lab's parts that manage cgroups themselves, such as systemd or a kubelet.
+"""Cgroups for lab components that manage cgroups themselves, such as systemd or a kubelet.
 
-A part gets a child of the caller's cgroup in every hierarchy, so the caller's limits still hold.
+Each gets a child of the caller's cgroup in every hierarchy, so the caller's limits still hold.
 It sees that child as the root, and cannot reach a cgroup of the machine.
 """
 
@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from nodemesh.errors import NodemeshError
-from nodemesh.lab.processes import PATIENCE
+from nodemesh.lab.processes import TIMEOUT
 
 _ROOT = Path("/sys/fs/cgroup")
 _JOIN = 'until [ "$1" = -- ]; do echo 0 > "$1/cgroup.procs"; shift; done; shift; exec "$@"'
@@ -46,7 +46,7 @@ def _hierarchies() -> list[_Hierarchy]:
 def mount_script() -> str:
     """Shell lines that mount the hierarchies as the machine has them.
 
-    Run them after `Cgroups.enter`, in a mount namespace of the part's own.
+    Run them after `Cgroups.enter`, in a mount namespace of the component's own.
     """
     lines = [f"mount -t tmpfs -o mode=755 tmpfs {_ROOT}"]
     for hierarchy in _hierarchies():
@@ -57,7 +57,7 @@ def mount_script() -> str:
 
 
 class Cgroups:
-    """The cgroups of one part. They are listed in the lab's folder before they are made."""
+    """The cgroups of one component. They are recorded in the lab's folder before they are made."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._record = folder / "cgroups" / name
@@ -65,8 +65,8 @@ class Cgroups:
     def create(self, *, with_limits: bool = False) -> None:
         """Make them anew. Whatever ran in the old ones must have been stopped.
 
-        `with_limits` is for a part that needs the controllers. With cgroup v2 it is put at the
-        top, since the caller's cgroup holds processes, and such a cgroup passes on no controller.
+        `with_limits` is for a component that needs the controllers. With cgroup v2 it is put under
+        the root, since the caller's cgroup holds processes, and so cannot delegate controllers.
         """
         self.remove()
         name = f"nodemesh-lab-{self._record.name}-{secrets.token_hex(4)}"
@@ -78,19 +78,19 @@ class Cgroups:
         self._record.write_text("".join(f"{group}\n" for group in groups))
         for group, hierarchy in groups.items():
             group.mkdir()
-            if "cpuset" in hierarchy.controllers.split(","):  # It starts with none of either.
+            if "cpuset" in hierarchy.controllers.split(","):  # It starts with no CPUs or memory.
                 for setting in ("cpuset.cpus", "cpuset.mems"):
                     (group / setting).write_text((group.parent / setting).read_text())
 
     def enter(self) -> list[str]:
-        """The start of a command line that runs in them, in a new cgroup namespace.
+        """A command prefix that runs the command in these cgroups, in a new cgroup namespace.
 
         It does not fork, and needs the machine's own /sys/fs/cgroup.
         """
         return ["sh", "-ec", _JOIN, "sh", *self._groups(), "--", "unshare", "--cgroup", "--"]
 
     def join(self, child: str) -> list[str]:
-        """As `enter`, but with no new namespace, and in `child` of each that has this child."""
+        """Like `enter`, but with no new namespace, and in the cgroup `child` where that exists."""
         groups = [
             f"{group}/{child}" if Path(group, child).exists() else group for group in self._groups()
         ]
@@ -98,7 +98,7 @@ class Cgroups:
 
     def remove(self) -> None:
         """Remove them and all below them, once the processes that were killed have gone."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         for group in self._groups():
             while not _removed(group):
                 if time.monotonic() > deadline:

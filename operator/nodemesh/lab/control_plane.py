@@ -74,7 +74,7 @@ class ControlPlane:
             [
                 "kube-apiserver",
                 "--etcd-servers=http://127.0.0.1:2379",
-                *self._reach(),
+                *self._access_flags(),
                 f"--secure-port={API_PORT}",
                 f"--service-cluster-ip-range={_SERVICE_PREFIX}.0/24",
                 "--feature-gates=WatchList=false",  # It needs a newer etcd than 3.4.16.
@@ -99,11 +99,11 @@ class ControlPlane:
         return processes.run([*self.kubectl_command(), cache, *arguments], stdin)
 
     def node_kubeconfig(self, user: str) -> str:
-        """For `kubelet` or `proxy`."""
+        """`user` is `kubelet` or `proxy`."""
         return (self._folder / f"{user}.kubeconfig").read_text()
 
-    def _reach(self) -> list[str]:
-        """The flags that say who reaches the API server, and whom it reaches."""
+    def _access_flags(self) -> list[str]:
+        """The API server's flags for its address, authorization and connection to the kubelet."""
         if not self._site.has(Feature.KUBELET):
             return [
                 "--authorization-mode=RBAC",

@@ -91,7 +91,7 @@ class Host:
 
     @property
     def cable(self) -> str:
-        """The switch's end of it."""
+        """The name of the switch's end of the host's veth pair."""
         return f"port{self.number}"
 
     @property
@@ -150,12 +150,12 @@ class Host:
         processes.run([*enter, *setup], authority.read_text())
 
     def _plug_in(self, namespace: str) -> list[str]:
-        """The site's `ip` commands that lay a cable from the switch to this network namespace."""
+        """The `ip` commands that connect this network namespace to the switch by a veth pair."""
         nat = self.uplink.nat
         switch = self.segment_name(nat) if nat else SWITCH
-        hardware = f"02:00:00:00:01:{self.number:02x}"
+        mac = f"02:00:00:00:01:{self.number:02x}"
         return [
-            f"link add {self.cable} type veth peer eth0 address {hardware} netns {namespace}",
+            f"link add {self.cable} type veth peer eth0 address {mac} netns {namespace}",
             f"link set {self.cable} master {switch} up",
         ]
 
@@ -180,7 +180,7 @@ class Host:
         return f"lan{nat}"
 
     def power_off(self) -> None:
-        # First, since the kernel frees a dead namespace's interfaces only some time later.
+        # Delete the link first: the kernel frees a dead namespace's interfaces only later.
         with contextlib.suppress(NodemeshError):
             self._site.run("nft", "delete", "table", "netdev", self.cable)
         with contextlib.suppress(NodemeshError):

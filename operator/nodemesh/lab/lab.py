@@ -72,16 +72,16 @@ class Lab:
             (self.folder / "complete").touch()
         except BaseException:
             if fresh:
-                self._end_everything()
+                self._kill_all()
             raise
 
     def add_router(self) -> None:
-        if not (box := Router(self.site)).disk.exists():
-            box.create()
+        if not (bgp_router := Router(self.site)).disk.exists():
+            bgp_router.create()
 
     def down(self) -> None:
         if (self.folder / _MARKER).exists():
-            self._end_everything()
+            self._kill_all()
             shutil.rmtree(self.folder)
 
     def start_operator(self, settings: Mapping[str, str] | None = None) -> None:
@@ -115,9 +115,9 @@ class Lab:
 
     def hosts(self) -> list[Host]:
         disks = sorted((self.folder / "hosts").iterdir())
-        return [self._box(disk.name) for disk in disks]
+        return [self._host_named(disk.name) for disk in disks]
 
-    def _box(self, name: str) -> Host:
+    def _host_named(self, name: str) -> Host:
         if name == router.NAME:
             return Router(self.site)
         if (server := Server(self.site, name)).root.exists():
@@ -141,17 +141,17 @@ class Lab:
 
     def _prepare_uplink(self, name: str, behind: str | None, *, ipv4: bool, ipv6: bool) -> Uplink:
         """Check the names of a new host and its NAT router, and make the router if it is new."""
-        named = re.fullmatch(r"[a-z][-a-z0-9]{0,30}", name) and type(self._box(name)) is Host
+        named = re.fullmatch(r"[a-z][-a-z0-9]{0,30}", name) and type(self._host_named(name)) is Host
         if not named or self.site.process(name).log.exists():
             raise NodemeshError(f"{name!r} is taken or cannot name a host; try node-9")
         if behind and (ipv6 or not re.fullmatch(rf"{nat.PREFIX}[-a-z0-9]{{0,20}}", behind)):
             raise NodemeshError("a NAT router carries only IPv4, and has a name such as nat-1")
         if not ipv4 and self.site.has(Feature.KUBELET):
             raise NodemeshError("under --kubelet the gateway has only IPv4; try --uplink dual")
-        box = self._box(behind) if behind else None
-        if box and not box.disk.exists():
-            box.create()
-        return Uplink(box.number if box else None, ipv4, ipv6)
+        nat_router = self._host_named(behind) if behind else None
+        if nat_router and not nat_router.disk.exists():
+            nat_router.create()
+        return Uplink(nat_router.number if nat_router else None, ipv4, ipv6)
 
     def host(self, name: str) -> Host:
         hosts = {host.name: host for host in self.hosts()}
@@ -166,7 +166,7 @@ class Lab:
         )
 
     def enroll(self, hosts: Sequence[Host], namespace: str = "default") -> None:
-        """Give each host a new token for its own name. A running agent takes it up by itself."""
+        """Give each host a new token for its own name. A running agent notices the new token."""
         authority = self.authority_pem()
         made = [tokens.create(authority, namespace, h.name, _TOKEN_LIFETIME) for h in hosts]
         listed = {"apiVersion": "v1", "kind": "List", "items": [secret for _, secret in made]}
@@ -189,7 +189,7 @@ class Lab:
             )
         return self.release
 
-    def _end_everything(self) -> None:
+    def _kill_all(self) -> None:
         self.site.init.stop(signal.SIGKILL)
         cgroups.remove_all(self.folder)
 
@@ -220,12 +220,12 @@ class Lab:
         progress("Starting etcd and the Kubernetes API server")
         self.site.create()
         self.control_plane.create()
-        if Feature.KUBELET not in features:  # The chart brings its own.
+        if Feature.KUBELET not in features:  # With a kubelet, the chart installs them.
             progress("Applying the CRDs and RBAC")
             operator_pod.install(self.control_plane)
 
     def _start_hosts(self, names: list[str]) -> None:
-        hosts = [host for host in map(self._box, names) if not isinstance(host, Server)]
+        hosts = [host for host in map(self._host_named, names) if not isinstance(host, Server)]
         for host in hosts:
             if not host.disk.exists():
                 host.create()

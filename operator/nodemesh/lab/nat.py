@@ -22,11 +22,11 @@ class Nat(Host):
     def power_on(self) -> None:
         super().power_on()
         segment, inner = self.segment_name(self.number), f"inner{self.number}"
-        hardware = f"02:00:00:01:00:{self.number:02x}"  # Its hosts remember it across a reboot.
+        mac = f"02:00:00:01:00:{self.number:02x}"  # Fixed, since its hosts' ARP caches keep it.
         with contextlib.suppress(NodemeshError):  # The LAN's switch outlasts a reboot.
             self._site.ip(f"link add {segment} up type bridge")
         self._site.ip(
-            f"link add {inner} type veth peer eth1 address {hardware} netns {self.init.pid}",
+            f"link add {inner} type veth peer eth1 address {mac} netns {self.init.pid}",
             f"link set {inner} master {segment} up",
         )
         self._ip(f"address add 192.168.{self.number}.1/24 dev eth1", "link set eth1 up")
@@ -43,10 +43,10 @@ class Nat(Host):
         super().destroy()
 
     def start_agent(self, allow: object = ()) -> None:
-        """It runs none."""
+        """A NAT router runs no agent."""
 
     def translate(self, *, random_ports: bool, number: int | None = None) -> None:
-        """Choose how ports are mapped and the public address's last part. Mappings are lost."""
+        """Set the port mapping and the public address's last byte. Existing mappings are lost."""
         rules = _RULES.format(flags="random" if random_ports else "")
         processes.run(self.command(["nft", "-f-"]), rules)
         self._ip(

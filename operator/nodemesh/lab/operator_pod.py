@@ -42,7 +42,7 @@ class OperatorPod:
         self._log_start = 0
 
     def start(self, settings: Mapping[str, str] | None = None) -> None:
-        """Start it and return. `settings` are laid over the Deployment's environment."""
+        """Start it and return. `settings` override the Deployment's environment."""
         if self.process.pid:
             return
         pod_file = self._account / "pod.json"

@@ -15,15 +15,15 @@ from nodemesh import procfs
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.lab import tools
 
-# Generous, because the lab also runs under software emulation.
-PATIENCE = 300
-# As PID 1 of a namespace. With SIGCHLD ignored, the kernel reaps its orphans for it.
+# In seconds. It is long because the lab also runs under software emulation.
+TIMEOUT = 300
+# This runs as PID 1 of a namespace. With SIGCHLD ignored, the kernel reaps its orphans for it.
 # bash sets that up, since `env --ignore-signal` does it only in GNU's coreutils.
 INIT = """exec bash -c 'trap "" CHLD; exec sleep infinity'"""
 
 
 def environment(**more: str) -> dict[str, str]:
-    """Nothing of the caller's gets in: no proxy, no kubeconfig."""
+    """A clean environment, without the caller's variables such as its proxy or kubeconfig."""
     return {"PATH": tools.search_path(), "LANG": "C.UTF-8", **more}
 
 
@@ -35,7 +35,7 @@ def attempt(command: Sequence[str], stdin: str = "") -> subprocess.CompletedProc
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
         check=False,
     )
 
@@ -63,10 +63,10 @@ class Process:
     @property
     def pid(self) -> int | None:
         try:
-            pid, birth = self._record.read_text().split()
+            pid, identity = self._record.read_text().split()
         except (FileNotFoundError, ValueError):
             return None
-        return int(pid) if procfs.identity(int(pid)) == birth else None
+        return int(pid) if procfs.identity(int(pid)) == identity else None
 
     def start(
         self,
@@ -101,17 +101,17 @@ class Process:
             pid = children[0]
         self._record.write_text(f"{pid} {procfs.identity(pid)}")
 
-    def stop(self, number: signal.Signals = signal.SIGTERM, patience: float = 10) -> None:
-        frozen = _frozen_parents(self.folder)
-        for how, seconds in ((number, patience), (signal.SIGKILL, PATIENCE)):
+    def stop(self, number: signal.Signals = signal.SIGTERM, grace: float = 10) -> None:
+        stopped = _stopped_parents(self.folder)
+        for how, seconds in ((number, grace), (signal.SIGKILL, TIMEOUT)):
             self.signal(how)
             deadline = time.monotonic() + seconds
             while True:
                 over = self.pid is None or time.monotonic() > deadline
                 # A namespace cannot end until nsenter has reaped what died in it.
-                for process in [process for process in frozen if process.pid is None]:
+                for process in [process for process in stopped if process.pid is None]:
                     with contextlib.suppress(psutil.NoSuchProcess):
-                        frozen.pop(process).resume()
+                        stopped.pop(process).resume()
                 if over:
                     break
                 time.sleep(0.01)
@@ -126,7 +126,7 @@ class Process:
 
     def wait_until(self, ready: Callable[[], object], what: str = "", pause: float = 0.05) -> None:
         """`what` names the thing that is awaited, if that is not this process itself."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not ready():
             if self.pid is None or time.monotonic() > deadline:
                 last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -147,19 +147,19 @@ class Process:
         self.wait_until(sleeping)
 
     def enter(self, *namespaces: str) -> list[str]:
-        """The start of a command line that runs in this process's namespaces."""
+        """A command prefix that runs the command in this process's namespaces."""
         if self.pid is None:
             raise NodemeshError(f"the lab's {self.name} is not running; run `nodemesh lab up`")
         return ["nsenter", f"--target={self.pid}", *(f"--{kind}" for kind in namespaces), "--"]
 
 
 def _open_files() -> set[int]:
-    """Beyond the standard three. The caller's pipe or lock must not stay open with the lab."""
+    """The descriptors above 2. The lab must not inherit the caller's pipes or locks."""
     return {int(entry.name) for entry in Path("/proc/self/fd").iterdir()} - {0, 1, 2}
 
 
-def _frozen_parents(folder: Path) -> dict[Process, psutil.Process]:
-    """The nsenter of each process that was sent SIGSTOP: it stops when its child stops."""
+def _stopped_parents(folder: Path) -> dict[Process, psutil.Process]:
+    """Map each process that was sent SIGSTOP to its parent nsenter, which has stopped too."""
     parents = {}
     for process in (Process(folder, record.name) for record in folder.glob("pids/*")):
         with contextlib.suppress(psutil.NoSuchProcess):

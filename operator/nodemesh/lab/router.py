@@ -1,4 +1,4 @@
-"""A router on the hosts' LAN that runs BIRD, and takes a session from any speaker there."""
+"""A router on the hosts' LAN that runs BIRD, and accepts a BGP session from any of them."""
 
 from nodemesh.lab import processes
 from nodemesh.lab.host import Host
@@ -37,5 +37,5 @@ class Router(Host):
         self.start_agent()
 
     def start_agent(self, allow: object = ()) -> None:
-        """What runs here is BIRD."""
+        """In place of an agent, start BIRD."""
         self.agent.start(self.command(["bird", "-f", "-c", "/etc/nodemesh/bird.conf"]))

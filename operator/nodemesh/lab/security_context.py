@@ -14,15 +14,15 @@ from typing import Any
 def command(
     context: Mapping[str, Any], mounts: Mapping[Path, Path], visible: Sequence[Path]
 ) -> list[str]:
-    """The start of a command line.
+    """Return a command prefix that applies the security context.
 
-    `context` is the container's security context laid over the Pod's. `mounts` maps a folder
+    `context` is the container's security context merged into the Pod's. `mounts` maps a folder
     under /run to its source. `visible` lists the folders that hold the program.
     """
     steps: list[Sequence[str | Path]] = [("mount", "-t", "tmpfs", "-o", "mode=755", "run", "/run")]
     for target, source in mounts.items():
         steps += [("mkdir", "-p", target), ("mount", "--bind", source, target)]
-    steps += _reveal(visible)
+    steps += _make_reachable(visible)
     if context.get("readOnlyRootFilesystem"):
         steps.append(("mount", "-o", "remount,bind,ro", "/"))
     lines = [shlex.join(map(str, step)) for step in steps]
@@ -40,22 +40,22 @@ def _setpriv(context: Mapping[str, Any]) -> list[str]:
     return [*words, "--"]
 
 
-def _reveal(folders: Sequence[Path]) -> list[Sequence[str | Path]]:
+def _make_reachable(folders: Sequence[Path]) -> list[Sequence[str | Path]]:
     """Python and the checkout are often in a home folder, which other users may not enter.
 
     Each such parent is covered by an empty folder, into which only `folders` are mounted again.
     """
-    closed = {
+    hidden = {
         folder: parent
         for folder in sorted({folder.resolve() for folder in folders if folder.is_dir()})
         for parent in folder.parents
         if not parent.stat().st_mode & stat.S_IXOTH
     }
-    kept = {folder: f"/run/kept/{number}" for number, folder in enumerate(closed)}
+    kept = {folder: f"/run/kept/{number}" for number, folder in enumerate(hidden)}
     steps: list[Sequence[str | Path]] = []
     for folder, place in kept.items():
         steps += [("mkdir", "-p", place), ("mount", "--bind", folder, place)]
-    for parent in sorted(set(closed.values())):
+    for parent in sorted(set(hidden.values())):
         steps.append(("mount", "-t", "tmpfs", "-o", "mode=755", "cover", parent))
     for folder, place in kept.items():
         steps += [("mkdir", "-p", folder), ("mount", "--move", place, folder)]

@@ -16,12 +16,20 @@ from nodemesh.lab.site import LAN_PREFIX_6, Site
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # These would let it change the machine's kernel, clock or devices. systemd-nspawn also makes
-# /sys and /proc/sys read-only, but for the settings of the server's own network.
-_WITHHELD = ("sys_module", "sys_time", "sys_rawio", "sys_pacct", "syslog", "mknod", "audit_control")
+# /sys and /proc/sys read-only, except for the server's own network settings.
+_DROPPED_CAPABILITIES = (
+    "sys_module",
+    "sys_time",
+    "sys_rawio",
+    "sys_pacct",
+    "syslog",
+    "mknod",
+    "audit_control",
+)
 
 # Every boot gets a new network namespace, as a real one starts with no links and no rules.
 # systemd-nspawn exits with 133 when the server asks for a reboot.
-_POWER = """
+_BOOT_LOOP = """
 set -e
 mount -t tmpfs tmpfs /run
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
@@ -91,10 +99,13 @@ class Server(Host):
             *("--register=no", "--keep-unit", "--settings=no", "--link-journal=no"),
             *("--resolv-conf=off", "--timezone=off", "--console=read-only", "--setenv=TERM=dumb"),
             *("--private-network", "--network-namespace-path=/run/netns/server"),
-            *(f"--drop-capability=CAP_{capability.upper()}" for capability in _WITHHELD),
+            *(
+                f"--drop-capability=CAP_{capability.upper()}"
+                for capability in _DROPPED_CAPABILITIES
+            ),
             "systemd.show_status=no",
         ]
-        script = _POWER.format(
+        script = _BOOT_LOOP.format(
             plug=shlex.quote("\n".join(self._plug_in("server"))),
             nspawn=shlex.join(nspawn),
             console=shlex.quote(str(self.agent.log)),
@@ -107,13 +118,15 @@ class Server(Host):
 
     def wait_for_boot(self) -> None:
         """Wait until systemd has started everything, and the network is up."""
-        self.init.wait_until(lambda: self._answer("is-system-running") in ("running", "degraded"))
+        self.init.wait_until(
+            lambda: self._systemctl("is-system-running") in ("running", "degraded")
+        )
         processes.run(self.command(["systemctl", "start", "network-online.target"]))
 
-    def _answer(self, *question: str) -> str:
+    def _systemctl(self, *arguments: str) -> str:
         """What systemctl prints, which is nothing while systemd is not running."""
         with contextlib.suppress(NodemeshError):
-            return processes.attempt(self.command(["systemctl", *question])).stdout.strip()
+            return processes.attempt(self.command(["systemctl", *arguments])).stdout.strip()
         return ""
 
     def power_off(self) -> None:
@@ -136,7 +149,7 @@ class Server(Host):
             processes.run(self.command(["systemctl", "stop", UNIT]))
 
     def _has_agent(self) -> bool:
-        return self._answer("show", "--value", "--property=LoadState", UNIT) == "loaded"
+        return self._systemctl("show", "--value", "--property=LoadState", UNIT) == "loaded"
 
     def give_token(self, token: str) -> None:
         self.etc.mkdir(mode=0o700, exist_ok=True)
@@ -144,10 +157,10 @@ class Server(Host):
 
     def command(self, command: Sequence[str]) -> list[str]:
         # No system call filter covers this command, so it may not load a kernel either.
-        withheld = ",".join(f"-{capability}" for capability in (*_WITHHELD, "sys_boot"))
+        dropped = ",".join(f"-{capability}" for capability in (*_DROPPED_CAPABILITIES, "sys_boot"))
         namespaces = ("--net", "--mount", "--uts", "--ipc", "--pid", "--cgroup", "--root", "--wd")
         return [
-            *("setpriv", f"--bounding-set={withheld}", "--"),
+            *("setpriv", f"--bounding-set={dropped}", "--"),
             *("nsenter", f"--target={self._systemd_pid()}", *namespaces, "--no-fork", "--"),
             # A shutdown pauses every process for a moment. As the parent, nsenter would then stop
             # itself for good, and the server could not end. The shell just waits.

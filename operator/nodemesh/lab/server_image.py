@@ -33,7 +33,7 @@ def archive(debian: int) -> Path:
 
 
 def nspawn() -> list[str]:
-    """The start of a command line that runs systemd-nspawn."""
+    """A command prefix that runs systemd-nspawn."""
     files = _folder() / "nspawn"
     libraries = next(files.glob("**/libsystemd-shared-*.so")).parent
     return ["env", f"LD_LIBRARY_PATH={libraries}", str(files / "usr/bin/systemd-nspawn")]
@@ -47,7 +47,7 @@ def install(debian: int, progress: Progress) -> None:
         if not (_folder() / "nspawn").exists():
             progress("Unpacking systemd-nspawn")
             tools.install_libraries(["libsystemd-shared"])
-            with tools.making(_folder() / "nspawn") as root:
+            with tools.staging(_folder() / "nspawn") as root:
                 tools.unpack(_NSPAWN_PACKAGES, root)
         if not archive(debian).exists():
             tools.install(progress, {"debootstrap": "debootstrap"}, {})
@@ -66,6 +66,6 @@ def _bootstrap(debian: int) -> None:
             check=False,
         )
         if done.returncode:
-            said = one_line((done.stdout + done.stderr)[-300:])
-            raise NodemeshError(f"debootstrap could not build Debian {debian}: {said}")
+            output = one_line((done.stdout + done.stderr)[-300:])
+            raise NodemeshError(f"debootstrap could not build Debian {debian}: {output}")
         Path(scratch, "root.tar").rename(archive(debian))

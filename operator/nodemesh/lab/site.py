@@ -23,7 +23,7 @@ GATEWAY_PORT = 8443
 GATEWAY_URL = f"https://{GATEWAY_HOST}:{GATEWAY_PORT}"
 API_PORT = 6443
 METRICS_PORT = 8080
-# The network behind the router. It is numbered as the LAN of a NAT router, below any such router.
+# The network behind the router. It is addressed like a NAT router's LAN, with an unused number.
 BACKEND = 2
 BACKEND_ROUTER = f"192.168.{BACKEND}.1"
 KUBERNETES_NODE_ADDRESS = f"192.168.{BACKEND}.2"
@@ -37,7 +37,7 @@ _FORWARDED = {
 
 
 class Feature(StrEnum):
-    """What `lab up` was asked for. It holds until the lab is taken down."""
+    """An optional part that `lab up` was asked for. It stays until the lab is taken down."""
 
     KUBELET = "kubelet"
     REGISTRY = "registry"

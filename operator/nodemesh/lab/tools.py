@@ -19,7 +19,7 @@ from nodemesh.release.debian import Repository
 
 Progress = Callable[[str], None]
 
-# Program: package.
+# These map each program to its package.
 DEBIAN = {
     "curl": "curl",
     "ip": "iproute2",
@@ -41,7 +41,7 @@ _attempt = partial(subprocess.run, capture_output=True, text=True, check=False)
 
 
 def folder() -> Path:
-    """Inside the Python environment, so that deleting that deletes these too."""
+    """The tools are kept inside the Python environment, so that they are deleted with it."""
     return Path(os.environ.get("NODEMESH_TOOLS_DIR") or Path(sys.prefix, "share/nodemesh/tools"))
 
 
@@ -88,11 +88,11 @@ def install(
 def _unpack_bundled_etcd(progress: Progress) -> None:
     """conda-forge has nothing newer than 3.4, which stays on the PATH behind this one."""
     progress("Unpacking Debian 13's etcd")
-    with making(folder() / "etcd") as draft, bundle_repository() as repository:
+    with staging(folder() / "etcd") as staged, bundle_repository() as repository:
         for package in repository.fetch(["etcd-server", "etcd-client"]):
             for program in package.root.glob("usr/bin/etcd*"):
-                shutil.copy(program, draft)
-        draft.chmod(0o755)
+                shutil.copy(program, staged)
+        staged.chmod(0o755)
 
 
 @contextlib.contextmanager
@@ -103,15 +103,15 @@ def bundle_repository() -> Iterator[Repository]:
 
 
 @contextlib.contextmanager
-def making(target: Path) -> Iterator[Path]:
-    """An empty folder that becomes `target` once it is complete."""
+def staging(target: Path) -> Iterator[Path]:
+    """Yield an empty folder, and rename it to `target` when the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        draft = Path(scratch, target.name)
-        draft.mkdir()
-        yield draft
+        staged = Path(scratch, target.name)
+        staged.mkdir()
+        yield staged
         if not target.exists():  # A lab that runs beside this one may have been faster.
-            draft.rename(target)
+            staged.rename(target)
 
 
 def fetch(what: str, command: list[str]) -> None:

@@ -1,1 +1,1 @@
-"""Manifests in files, read and judged as kubectl, the API server and the operator would."""
+"""Reads manifest files, and validates them as kubectl, the API server and the operator would."""

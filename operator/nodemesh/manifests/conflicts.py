@@ -1,4 +1,4 @@
-"""What two objects of one cluster both lay claim to."""
+"""Finds routes, keys and host names that two objects of one cluster both claim."""
 
 from collections.abc import Iterator, Mapping
 

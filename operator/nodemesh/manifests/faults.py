@@ -1,4 +1,4 @@
-"""What is wrong with a manifest, and where."""
+"""A validation error in a manifest, with its file, line, object and field."""
 
 from typing import NamedTuple
 

@@ -49,7 +49,7 @@ def _documents(file: str) -> list[syntax.Document | Fault]:
 
 
 def read(arguments: Sequence[str], namespace: str) -> Iterator[Manifest | Fault]:
-    """Yield each of our objects, and a fault for each thing that may have been one."""
+    """Yield each nodemesh object, and a fault for each input that cannot be read as one."""
     seen = set()
     for file in _files(arguments):
         if isinstance(file, Fault):

@@ -1,4 +1,4 @@
-"""Puts objects together into clusters, and finds what the operator would report of them."""
+"""Groups objects into clusters, and finds the errors that the operator would report."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -62,14 +62,14 @@ class Fleet:
     warnings: list[Fault]  # Likely mistakes, in files that work as they are.
 
 
-def _located(manifest: Manifest, broken: Iterable[Broken]) -> Iterator[Fault]:
+def _as_faults(manifest: Manifest, broken: Iterable[Broken]) -> Iterator[Fault]:
     for where, message in broken:
         steps = re.findall(r"\[(\d+)\]|([^.\[]+)", where)
         path = tuple(name or int(position) for position, name in steps)
-        yield manifest.fault(manifest.draft.written(path), message)
+        yield manifest.fault(manifest.validation.original_path(path), message)
 
 
-def _in_member(resource: Resource | None, spec: NodeClusterSpec) -> Iterable[Broken]:
+def _member_references(resource: Resource | None, spec: NodeClusterSpec) -> Iterable[Broken]:
     match resource:
         case Node():
             return references.in_node(resource.spec, spec)
@@ -78,21 +78,21 @@ def _in_member(resource: Resource | None, spec: NodeClusterSpec) -> Iterable[Bro
     return ()
 
 
-def _among(
+def _member_faults(
     cluster: Cluster, kind: type[Resource], found: Iterable[tuple[str, Broken]]
 ) -> Iterator[Fault]:
     manifests = {m.key.name: m for m in cluster.members if m.kind is kind}
     for name, broken in found:
-        yield from _located(manifests[name], [broken])
+        yield from _as_faults(manifests[name], [broken])
 
 
-def _unknown_entries(nodes: dict[str, Node]) -> Iterator[tuple[str, Broken]]:
+def _invalid_vias(nodes: dict[str, Node]) -> Iterator[tuple[str, Broken]]:
     for name, external in ((name, node.spec.external) for name, node in nodes.items()):
         if external and (external.via not in nodes or nodes[external.via].spec.external):
             yield name, ("spec.external.via", f"{external.via} is no member with an agent")
 
 
-def _unplaced(nodes: dict[str, Node], network: Network) -> Iterator[tuple[str, Broken]]:
+def _address_errors(nodes: dict[str, Node], network: Network) -> Iterator[tuple[str, Broken]]:
     pins = {name: node.spec.address for name, node in nodes.items()}
     for name, result in addresses.allocate(network, {}, {}, pins).items():
         if isinstance(result, str):
@@ -100,45 +100,49 @@ def _unplaced(nodes: dict[str, Node], network: Network) -> Iterator[tuple[str, B
             yield name, (where, result.removeprefix("spec.address "))
 
 
-def _in_founders(cluster: Cluster) -> Iterable[Broken]:
+def _founder_errors(cluster: Cluster) -> Iterable[Broken]:
     """A founder that is in no file may yet enroll, if a rule gives it the role."""
     spec = cluster.spec
     nodes = {m.key.name: m for m in cluster.members if m.kind is Node}
     known = {name: node.traits for name, node in cluster.described().items()}
     roles = {traits.role_by_rule(rule, spec) for rule in spec.enrollment_rules.values()}
 
-    def certain(name: str) -> bool:
+    def role_is_known(name: str) -> bool:
         if name in nodes:
-            return name in known and nodes[name].draft.sound("spec")
+            return name in known and nodes[name].validation.intact("spec")
         return Role.CONTROL_PLANE not in roles
 
     founders = spec.quorum.initial_peers if spec.quorum else ()
-    return references.in_founders(list(filter(certain, founders)), known)
+    return references.in_founders(list(filter(role_is_known, founders)), known)
 
 
-def _check(cluster: Cluster, *, whole: bool) -> Iterator[Fault]:
-    """Nothing is called absent unless all that could hold it was read: that is `whole`."""
-    manifest, spec, sound = cluster.manifest, cluster.spec, cluster.manifest.draft.sound
-    if sound("spec", "network"):
-        yield from _among(cluster, Node, _unplaced(cluster.all(Node), cluster.spec.network))
-        yield from _among(cluster, Node, conflicts.of_nodes(cluster.all(Node), spec.network))
-    yield from _among(cluster, NodeService, conflicts.of_services(cluster.all(NodeService)))
-    if sound("spec", "pools") and sound("spec", "nodeClasses"):
-        yield from _located(manifest, references.to_groups(spec, spec))
+def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
+    """Missing objects are reported only if `complete`, which means that every object was read."""
+    manifest, spec, intact = cluster.manifest, cluster.spec, cluster.manifest.validation.intact
+    if intact("spec", "network"):
+        yield from _member_faults(
+            cluster, Node, _address_errors(cluster.all(Node), cluster.spec.network)
+        )
+        yield from _member_faults(
+            cluster, Node, conflicts.of_nodes(cluster.all(Node), spec.network)
+        )
+    yield from _member_faults(cluster, NodeService, conflicts.of_services(cluster.all(NodeService)))
+    if intact("spec", "pools") and intact("spec", "nodeClasses"):
+        yield from _as_faults(manifest, references.to_groups(spec, spec))
         for member in cluster.members:
-            yield from _located(member, _in_member(member.resource, spec))
-        if whole:
-            yield from _located(manifest, _in_founders(cluster))
-    if whole:
-        yield from _located(manifest, references.to_services(spec, cluster.all(NodeService)))
-        if not spec.enrollment_rules and sound("spec", "enrollmentRules"):
-            yield from _among(cluster, Node, _unknown_entries(cluster.all(Node)))
-        if not (cluster.all(Node) or spec.enrollment_rules) and sound("spec", "enrollmentRules"):
+            yield from _as_faults(member, _member_references(member.resource, spec))
+        if complete:
+            yield from _as_faults(manifest, _founder_errors(cluster))
+    if complete:
+        yield from _as_faults(manifest, references.to_services(spec, cluster.all(NodeService)))
+        if not spec.enrollment_rules and intact("spec", "enrollmentRules"):
+            yield from _member_faults(cluster, Node, _invalid_vias(cluster.all(Node)))
+        if not (cluster.all(Node) or spec.enrollment_rules) and intact("spec", "enrollmentRules"):
             yield manifest.fault((), "no Node names this cluster, and it has no enrollmentRules")
 
 
 def _unknown_nodes(cluster: Cluster) -> Iterator[Fault]:
-    """Names in selectors that no file defines, and under which no rule could enroll a host."""
+    """Warn of Nodes that a selector names, but no file defines and no rule could enroll."""
     defined = {m.key.name for m in cluster.members if m.kind is Node}
     rules = cluster.spec.enrollment_rules.values()
     prefixes = tuple(rule.match.hostname_prefix or "" for rule in rules)
@@ -147,16 +151,18 @@ def _unknown_nodes(cluster: Cluster) -> Iterator[Fault]:
             spec = manifest.resource.spec
             named = references.nodes_named(spec)
             known = {name for name in named if name in defined or name.startswith(prefixes)}
-            yield from _located(manifest, references.to_nodes(spec, known))
+            yield from _as_faults(manifest, references.to_nodes(spec, known))
 
 
 def _in_order(faults: Iterable[Fault]) -> list[Fault]:
     return sorted(faults, key=lambda fault: (fault.file, fault.line or 0, fault.field))
 
 
-def _placeable(manifest: Manifest) -> bool:
+def _has_identity(manifest: Manifest) -> bool:
     paths = (("metadata", "name"), ("metadata", "namespace"), ("spec", "cluster"))
-    return manifest.resource is not None and all(manifest.draft.sound(*path) for path in paths)
+    return manifest.resource is not None and all(
+        manifest.validation.intact(*path) for path in paths
+    )
 
 
 def _no_cluster(manifest: Manifest, name: str, clusters: Iterable[Key]) -> Fault:
@@ -170,13 +176,13 @@ def _no_cluster(manifest: Manifest, name: str, clusters: Iterable[Key]) -> Fault
 def assemble(found: Iterable[Manifest | Fault]) -> Fleet:
     faults: list[Fault] = []
     unique: dict[tuple[type[Resource], Key], Manifest] = {}
-    whole = True
+    complete = True
     for item in found:
-        whole = whole and isinstance(item, Manifest) and _placeable(item)
+        complete = complete and isinstance(item, Manifest) and _has_identity(item)
         if isinstance(item, Fault):
             faults.append(item)
             continue
-        faults += (item.fault(*fault) for fault in item.draft.faults)
+        faults += (item.fault(*fault) for fault in item.validation.faults)
         if item.key.name and (first := unique.setdefault((item.kind, item.key), item)) is not item:
             place = f"{first.document.file}:{first.document.line}"
             faults.append(item.fault(("metadata", "name"), f"is already defined at {place}"))
@@ -189,11 +195,11 @@ def assemble(found: Iterable[Manifest | Fault]) -> Fleet:
         if name := manifest.resource and getattr(manifest.resource.spec, "cluster", None):
             if cluster := clusters.get(manifest.key.sibling(name)):
                 cluster.members.append(manifest)
-            elif whole:
+            elif complete:
                 faults.append(_no_cluster(manifest, name, clusters))
     warnings: list[Fault] = []
     for cluster in clusters.values():
-        faults += _check(cluster, whole=whole)
-        if whole and cluster.manifest.draft.sound("spec", "enrollmentRules"):
+        faults += _check(cluster, complete=complete)
+        if complete and cluster.manifest.validation.intact("spec", "enrollmentRules"):
             warnings += _unknown_nodes(cluster)
     return Fleet(manifests, clusters, _in_order(faults), _in_order(warnings))

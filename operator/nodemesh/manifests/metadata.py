@@ -11,15 +11,15 @@ from nodemesh.manifests.faults import FieldPath
 
 _TEXT = {"type": "string"}
 _TEXTS = {"type": "object", "additionalProperties": _TEXT}
-# What `kubectl get -o yaml` shows beside the fields that people write.
-_PASSED_OVER = (
+# `kubectl get -o yaml` also prints these fields, so they are accepted and ignored.
+_IGNORED = (
     "creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generateName "
     "generation managedFields ownerReferences resourceVersion selfLink uid"
 )
 SCHEMA: Schema = {
     "type": "object",
     "properties": {"name": _TEXT, "namespace": _TEXT, "labels": _TEXTS, "annotations": _TEXTS}
-    | {name: {} for name in _PASSED_OVER.split()},
+    | {name: {} for name in _IGNORED.split()},
 }
 
 _DOMAIN = rf"{LABEL}(\.{LABEL})*"

@@ -10,23 +10,23 @@ from nodemesh.api.crds import KINDS, Schema, schema_of
 from nodemesh.manifests import metadata
 from nodemesh.manifests.faults import Fault, FieldPath, dotted
 from nodemesh.manifests.syntax import Document, Map
-from nodemesh.manifests.validation import Draft, closest
+from nodemesh.manifests.validation import Validation, closest
 
 _KINDS = {kind.__name__: kind for kind in KINDS}
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """An object as it was written. `resource` holds what is sound, if that is enough for one."""
+    """An object from a file. `resource` holds its valid parts, or None if they are too few."""
 
     document: Document
     kind: type[Resource]
     key: Key
-    draft: Draft
+    validation: Validation
     resource: Resource | None
 
     def fault(self, path: FieldPath, message: str) -> Fault:
-        name = self.key if "namespace" in self.draft.data["metadata"] else self.key.name
+        name = self.key if "namespace" in self.validation.data["metadata"] else self.key.name
         return _fault(self.document, f"{self.kind.__name__} {name}", path, message)
 
 
@@ -49,7 +49,7 @@ def _first_line(value: Any, default: int) -> int:
 
 @cache
 def _schema(kind: type[Resource]) -> Schema:
-    """A schema with no type passes anything over, as the API server does a written status."""
+    """The status gets an empty schema, so it is ignored, as the API server ignores it."""
     schema = schema_of(kind)
     return schema | {
         "properties": schema["properties"] | {"metadata": metadata.SCHEMA, "status": {}}
@@ -57,22 +57,22 @@ def _schema(kind: type[Resource]) -> Schema:
 
 
 def _manifest(document: Document, kind: type[Resource], namespace: str) -> Manifest:
-    draft = Draft(document.value, _schema(kind))
-    written = draft.data.setdefault("metadata", {})
+    validation = Validation(document.value, _schema(kind))
+    written = validation.data.setdefault("metadata", {})
     for path, message in metadata.faults(written, kind):
-        if draft.sound(*path):
-            draft.refuse(path, message)
+        if validation.intact(*path):
+            validation.refuse(path, message)
     key = Key(written.get("namespace") or namespace, written.setdefault("name", ""))
-    return Manifest(document, kind, key, draft, draft.build(kind))
+    return Manifest(document, kind, key, validation, validation.build(kind))
 
 
 def _kind(document: Document) -> type[Resource] | Fault | None:
-    """None stands for another project's kind."""
+    """Return None for a kind that belongs to another project."""
     body = document.value
     if not isinstance(body, dict):
         return Fault(document.file, document.line, "is no object with an apiVersion and a kind")
-    if lacking := [key for key in ("apiVersion", "kind") if not isinstance(body.get(key), str)]:
-        return _fault(document, "", (lacking[0],), "is required")
+    if missing := [key for key in ("apiVersion", "kind") if not isinstance(body.get(key), str)]:
+        return _fault(document, "", (missing[0],), "is required")
     version, kind = body["apiVersion"], body["kind"]
     if version != API_VERSION:
         group = version.rpartition("/")[0]
@@ -104,7 +104,7 @@ def _flattened(document: Document) -> Iterator[Document]:
 
 
 def objects(document: Document, namespace: str) -> Iterator[Manifest | Fault]:
-    """`namespace` is for those that name none."""
+    """`namespace` is the default for objects that have none."""
     for item in _flattened(document):
         kind = _kind(item)
         if isinstance(kind, Fault):

@@ -1,4 +1,4 @@
-"""What an unquoted word means to kubectl, whose YAML is neither 1.1 nor 1.2.
+"""Resolves unquoted YAML scalars as kubectl does, whose YAML is neither 1.1 nor 1.2.
 
 `no` is false and `010` is 8, but `12:30` and `2026-01-01` are text, and `1e3` is 1000.
 """
@@ -21,7 +21,7 @@ _WORDS = {
     **{f"{sign}.{w}": math.inf for sign in ("", "+", "-") for w in ("inf", "Inf", "INF")},
     **dict.fromkeys((".nan", ".NaN", ".NAN"), math.nan),
 }
-_BASED = re.compile("[-+]?0([xX][0-9a-fA-F]{1,16}|[oO][0-7]{1,22}|[bB][01]{1,64})")
+_PREFIXED = re.compile("[-+]?0([xX][0-9a-fA-F]{1,16}|[oO][0-7]{1,22}|[bB][01]{1,64})")
 _OCTAL = re.compile("[-+]?0[0-7]{1,22}")
 _DECIMAL = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
@@ -38,7 +38,7 @@ def resolve(word: str) -> Scalar:
     if word[0] not in "+-.0123456789":
         return word
     digits = word.replace("_", "")
-    if _BASED.fullmatch(digits):
+    if _PREFIXED.fullmatch(digits):
         return int(digits, 0)
     if _OCTAL.fullmatch(digits):
         return int(digits, 8)

@@ -1,4 +1,4 @@
-"""Turns a file's bytes into documents, within limits."""
+"""Parses YAML and JSON into documents, with limits on size, nesting and aliases."""
 
 import codecs
 import json
@@ -14,13 +14,13 @@ from nodemesh.manifests.faults import Fault
 
 MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 100
-MAX_ALIASED_BYTES = 8 * 2**20  # What all the aliases of one file may stand for.
+MAX_ALIASED_BYTES = 8 * 2**20  # The most that all the aliases of one file may expand to.
 _BYTES_PER_VALUE = 8
 
 _SEPARATOR = re.compile(r"^---[ \t\r]*(?:#.*)?$", re.MULTILINE)
 _SPACE = re.compile(r"\s*")
 _TYPED = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float", "null")}
-_UNSEEN = {
+_INVISIBLE = {
     "\n\t": "indent with spaces, not tabs",
     "\xa0": "the document has a no-break space, which YAML does not take for a space",
 }
@@ -47,7 +47,7 @@ class _UnreadableError(Exception):
 
 
 class _Yaml:
-    """Builds values from libyaml's events. Its own loader has no limits, and other scalars."""
+    """Builds values from libyaml's events. PyYAML has no limits, and reads scalars differently."""
 
     def __init__(self, file: str) -> None:
         self._file = file
@@ -73,7 +73,7 @@ class _Yaml:
             yield Fault(self._file, error.line, error.message)
         except yaml.MarkedYAMLError as error:
             line = first_line + (error.problem_mark.line if error.problem_mark else 0)
-            hints = "".join(f"; {hint}" for unseen, hint in _UNSEEN.items() if unseen in text)
+            hints = "".join(f"; {hint}" for chars, hint in _INVISIBLE.items() if chars in text)
             cause = f"{error.problem} {error.context or ''}".strip()
             yield Fault(self._file, line, f"is not YAML: {cause}{hints}")
         except yaml.reader.ReaderError as error:
@@ -154,7 +154,7 @@ def _merge(entries: Map, sources: Any, line: int) -> None:
 
 
 def _yaml_documents(file: str, text: str) -> Iterator[Document | Fault]:
-    """Each is parsed alone, as kubectl does, so one that is broken hides no other."""
+    """Parse each document alone, as kubectl does, so that a broken one hides no other."""
     reader, line = _Yaml(file), 1
     for part in _SEPARATOR.split(text):
         if part and not part.isspace():
@@ -174,8 +174,8 @@ def _json_documents(file: str, text: str) -> Iterator[Document]:
 def documents(file: str, data: bytes) -> list[Document | Fault]:
     if len(data) > MAX_BYTES:
         return [Fault(file, None, f"is larger than {MAX_BYTES >> 20} MiB; split it")]
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
     if text.lstrip().startswith("{"):
         try:
             return list(_json_documents(file, text))

@@ -1,6 +1,6 @@
-"""Checks one object as the API server would, and keeps the parts of it that are sound.
+"""Validates one object as the API server would, and keeps its valid parts.
 
-A faulty value is reported and set aside. The rest is judged without it, so that one run finds
+An invalid value is reported and dropped. The rest is validated without it, so that one run finds
 every fault, and none that only follows from another.
 """
 
@@ -20,7 +20,7 @@ from nodemesh.manifests.faults import FieldPath
 M = TypeVar("M", bound=Model)
 
 _TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
-_WORDS = {
+_TYPE_NAMES = {
     dict: "a mapping",
     list: "a list",
     str: "text",
@@ -39,11 +39,11 @@ _MESSAGES = {
     "string_pattern_mismatch": "must match {pattern}",
     "value_error": "{error}",
 }
-_ASIDE = object()
+_DROPPED = object()
 
 
 class _Items(dict[int, Any]):
-    """A list whose entries keep their written positions when others are set aside."""
+    """A list whose entries keep their original positions when others are dropped."""
 
 
 def closest(word: str, known: Collection[str]) -> str | None:
@@ -58,11 +58,11 @@ def _plain(value: Any) -> Any:
     return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _mistyped(value: Any, wanted: type) -> str:
+def _type_error(value: Any, wanted: type) -> str:
     if wanted is str and isinstance(value, int | float):
         return f"must be text, but reads as {json.dumps(value)}; put it in quotes"
-    found = next(word for kind, word in reversed(_WORDS.items()) if isinstance(value, kind))
-    return f"must be {_WORDS[wanted]}, not {found}"
+    found = next(word for kind, word in reversed(_TYPE_NAMES.items()) if isinstance(value, kind))
+    return f"must be {_TYPE_NAMES[wanted]}, not {found}"
 
 
 def _message(error: ErrorDetails) -> str:
@@ -72,24 +72,24 @@ def _message(error: ErrorDetails) -> str:
     return template.format(**error.get("ctx", {})) if template else error["msg"]
 
 
-class Draft:
+class Validation:
     def __init__(self, body: dict[str, Any], schema: Schema) -> None:
         self.faults: list[tuple[FieldPath, str]] = []
-        self._aside: set[FieldPath] = set()
-        self._gaps: set[FieldPath] = set()  # What holds something that was set aside.
-        self.data: dict[str, Any] = self._shaped(body, schema, ())
+        self._dropped: set[FieldPath] = set()
+        self._incomplete: set[FieldPath] = set()  # The parents of the dropped values.
+        self.data: dict[str, Any] = self._type_checked(body, schema, ())
 
-    def sound(self, *path: str | int) -> bool:
-        """Whether this value, and each that it directly holds, is still as it was written."""
+    def intact(self, *path: str | int) -> bool:
+        """Whether nothing was dropped at this path, above it, or directly below it."""
         above = (path[:length] for length in range(len(path) + 1))
-        return path not in self._gaps and self._aside.isdisjoint(above)
+        return path not in self._incomplete and self._dropped.isdisjoint(above)
 
     def refuse(self, path: FieldPath, message: str) -> None:
         self.faults.append((path, message))
-        self._set_aside(path)
+        self._mark_dropped(path)
 
-    def written(self, path: FieldPath) -> FieldPath:
-        """Turn positions in the lists that remain into those in the file."""
+    def original_path(self, path: FieldPath) -> FieldPath:
+        """Turn list positions that count only the kept entries into the positions in the file."""
         value: Any = self.data
         found = []
         for step in path:
@@ -100,52 +100,54 @@ class Draft:
         return tuple(found)
 
     def build(self, kind: type[M]) -> M | None:
-        """Return the model of what is sound, unless that lacks something required."""
+        """Return a model of the valid parts, or None if they lack a required field."""
         while True:
             try:
                 model = kind.model_validate(_plain(self.data), context=LENIENT)
             except ValidationError as failure:
-                errors = [(self.written(error["loc"]), error) for error in failure.errors()]
+                errors = [(self.original_path(error["loc"]), error) for error in failure.errors()]
             else:
                 self.faults += self._broken_rules(model, ())
                 return model
-            # A list or an object that fails only for what was taken out of it is not at fault.
-            self.faults += [(p, _message(e)) for p, e in errors if not self._follows(p, e)]
+            # A list or an object that fails only because a part was dropped is not reported.
+            self.faults += [(p, _message(e)) for p, e in errors if not self._is_side_effect(p, e)]
             lost = [path[:-1] if error["type"] == "missing" else path for path, error in errors]
             if () in lost or not sum(map(self._remove, lost)):
                 return None
 
-    def _follows(self, path: FieldPath, error: ErrorDetails) -> bool:
+    def _is_side_effect(self, path: FieldPath, error: ErrorDetails) -> bool:
         if error["type"] == "too_short" and error["input"]:
             return True  # Only its valid entries were counted.
-        return error["type"] in ("missing", "too_short") and not self.sound(*path)
+        return error["type"] in ("missing", "too_short") and not self.intact(*path)
 
-    def _set_aside(self, path: FieldPath) -> None:
-        self._aside.add(path)
-        self._gaps.add(path[:-1])
+    def _mark_dropped(self, path: FieldPath) -> None:
+        self._dropped.add(path)
+        self._incomplete.add(path[:-1])
 
     def _remove(self, path: FieldPath) -> bool:
-        self._set_aside(path)
+        self._mark_dropped(path)
         holder: Any = self.data
         for step in path[:-1]:
             holder = holder.get(step, {})
         return holder.pop(path[-1], None) is not None
 
-    def _shaped(self, value: Any, schema: Schema, path: FieldPath) -> Any:
-        """Copy what has the type that the schema wants."""
+    def _type_checked(self, value: Any, schema: Schema, path: FieldPath) -> Any:
+        """Copy a value, dropping each part that does not have the schema's type."""
         if "type" not in schema:
-            return _ASIDE
+            return _DROPPED
         wanted = _TYPES[schema["type"]]
         if not isinstance(value, wanted) or (wanted is int and isinstance(value, bool)):
-            self.refuse(path, _mistyped(value, wanted))
-            return _ASIDE
+            self.refuse(path, _type_error(value, wanted))
+            return _DROPPED
         most = schema.get("maxItems", schema.get("maxProperties"))
         if most and isinstance(value, list | dict) and len(value) > most:
             self.refuse(path, f"must have at most {most} entries")
-            return _ASIDE
+            return _DROPPED
         if isinstance(value, list):
-            items = (self._shaped(v, schema["items"], (*path, n)) for n, v in enumerate(value))
-            return _Items((n, item) for n, item in enumerate(items) if item is not _ASIDE)
+            items = (
+                self._type_checked(v, schema["items"], (*path, n)) for n, v in enumerate(value)
+            )
+            return _Items((n, item) for n, item in enumerate(items) if item is not _DROPPED)
         return dict(self._entries(value, schema, path)) if isinstance(value, dict) else value
 
     def _entries(
@@ -159,18 +161,18 @@ class Draft:
                 hint = f"did you mean {meant}?" if meant else f"the fields are {', '.join(known)}"
                 self.faults.append(((*path, key), f"is no field; {hint}"))
                 if meant and meant not in value:
-                    self._set_aside((*path, meant))
+                    self._mark_dropped((*path, meant))
             elif item is None:
                 continue  # The API server drops a key with no value.
-            elif (shaped := self._shaped(item, field, (*path, key))) is not _ASIDE:
-                yield key, shaped
+            elif (checked := self._type_checked(item, field, (*path, key))) is not _DROPPED:
+                yield key, checked
 
     def _broken_rules(self, value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
         if isinstance(value, Model):
             for rule in value.checks:
                 if not rule.holds(value):
-                    where = self.written(path)
-                    if all(self.sound(*where, field) for field in rule.fields):
+                    where = self.original_path(path)
+                    if all(self.intact(*where, field) for field in rule.fields):
                         yield where, rule.message
             fields = type(value).model_fields
             value = {fields[n].alias or n: getattr(value, n) for n in value.model_fields_set}

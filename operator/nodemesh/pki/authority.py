@@ -30,14 +30,14 @@ def host_names(hosts: Iterable[str]) -> list[x509.GeneralName]:
     return [name(host) for host in hosts]
 
 
-def _draft(
-    common_name: str, key: PublicKey, lifetime: timedelta, *, signs: bool
+def _builder(
+    common_name: str, key: PublicKey, lifetime: timedelta, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(
         digital_signature=True,
-        key_cert_sign=signs,
-        crl_sign=signs,
+        key_cert_sign=is_ca,
+        crl_sign=is_ca,
         content_commitment=False,
         key_encipherment=False,
         data_encipherment=False,
@@ -52,7 +52,7 @@ def _draft(
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - BACKDATE)
         .not_valid_after(now + lifetime)
-        .add_extension(x509.BasicConstraints(ca=signs, path_length=None), critical=True)
+        .add_extension(x509.BasicConstraints(ca=is_ca, path_length=None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )
@@ -66,17 +66,17 @@ def _subject(common_name: str) -> x509.Name:
 class Authority:
     certificate: x509.Certificate
     key: PrivateKey
-    predecessor: "Authority | None" = None  # Trusted too, while hosts move over from it.
+    predecessor: "Authority | None" = None  # It stays trusted during a rotation.
 
     @classmethod
     def create(cls, name: str) -> Self:
         key = certificates.new_key()
-        draft = _draft(name, key.public_key(), _AUTHORITY_LIFETIME, signs=True)
-        return cls(draft.issuer_name(_subject(name)).sign(key, hashes.SHA256()), key)
+        builder = _builder(name, key.public_key(), _AUTHORITY_LIFETIME, is_ca=True)
+        return cls(builder.issuer_name(_subject(name)).sign(key, hashes.SHA256()), key)
 
     @classmethod
     def read(cls, certificate_pem: str, key_pem: str) -> Self:
-        """Load an authority that anyone may have made, and check that it can do the job."""
+        """Load an authority, which may be the user's own, and check that it can sign."""
         certificate = certificates.read_certificate(certificate_pem)
         key = certificates.read_key(key_pem)
         if certificates.fingerprint(certificate) != certificates.fingerprint(key.public_key()):
@@ -100,21 +100,21 @@ class Authority:
         return self.pem + (self.predecessor.pem if self.predecessor else "")
 
     def chain(self, issued: x509.Certificate) -> str:
-        """With the predecessor's word for this authority, for whoever knows only that one."""
+        """Add this authority, cross-signed by its predecessor, for peers that trust only that."""
         pem, own, old = certificates.certificate_pem(issued), self.certificate, self.predecessor
         if old is None:
             return pem
         start, end = own.not_valid_before_utc, own.not_valid_after_utc
         serial = x509.random_serial_number()
-        bridge = x509.CertificateBuilder(
+        cross = x509.CertificateBuilder(
             old.certificate.subject, own.subject, self.key.public_key(), serial
         )
-        bridge = bridge.not_valid_before(start).not_valid_after(end)
+        cross = cross.not_valid_before(start).not_valid_after(end)
         for extension in own.extensions:
             if not isinstance(extension.value, x509.AuthorityKeyIdentifier):
-                bridge = bridge.add_extension(extension.value, extension.critical)
-        bridge = bridge.add_extension(old._key_identifier(), critical=False)
-        return pem + certificates.certificate_pem(bridge.sign(old.key, hashes.SHA256()))
+                cross = cross.add_extension(extension.value, extension.critical)
+        cross = cross.add_extension(old._key_identifier(), critical=False)
+        return pem + certificates.certificate_pem(cross.sign(old.key, hashes.SHA256()))
 
     def issue(
         self,
@@ -124,11 +124,11 @@ class Authority:
         usages: Sequence[x509.ObjectIdentifier],
         lifetime: timedelta,
     ) -> x509.Certificate:
-        draft = _draft(common_name, key, lifetime, signs=False)
+        builder = _builder(common_name, key, lifetime, is_ca=False)
         if names:
-            draft = draft.add_extension(x509.SubjectAlternativeName(names), critical=False)
+            builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
         return (
-            draft.issuer_name(self.certificate.subject)
+            builder.issuer_name(self.certificate.subject)
             .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
             .add_extension(self._key_identifier(), critical=False)
             .sign(self.key, hashes.SHA256())

@@ -51,7 +51,7 @@ def read_certificate(pem: str) -> x509.Certificate:
 
 
 def normalize_key_pair(chain_pem: str, key_text: str) -> tuple[str, str]:
-    """Check a user's certificate chain and key, and return them with nothing around them."""
+    """Check a user's certificate chain and key, and return them as PEM with no other text."""
     try:
         chain = x509.load_pem_x509_certificates(chain_pem.encode())
         certified = fingerprint(chain[0])
@@ -64,13 +64,13 @@ def normalize_key_pair(chain_pem: str, key_text: str) -> tuple[str, str]:
 
 
 def signing_request(key: PrivateKey) -> str:
-    """Ask for a certificate. It names nothing: the operator chooses every name."""
+    """Make a CSR with an empty subject, since the operator chooses every name."""
     request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
     return request.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
 
 
 def requested_key(pem: str) -> PublicKey:
-    """Return the key of a signing request whose sender proved to hold it."""
+    """Return the public key of a CSR, after checking that its private key signed the CSR."""
     try:
         request = x509.load_pem_x509_csr(pem.encode())
         key = request.public_key()
@@ -92,7 +92,7 @@ def fingerprint(holder: x509.Certificate | PublicKey) -> str:
 
 
 def renewal_time(certificate: x509.Certificate) -> datetime:
-    """A third into its life, which leaves two thirds for a host to be offline."""
+    """Renew after a third of the lifetime, so that a host may be offline for two thirds."""
     issued = certificate.not_valid_before_utc + BACKDATE
     return issued + (certificate.not_valid_after_utc - issued) / 3
 

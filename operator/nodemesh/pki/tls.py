@@ -25,7 +25,7 @@ def server_context(authority_pem: str) -> ssl.SSLContext:
 
 
 def present(context: ssl.SSLContext, certificate_pem: str, key_pem: str) -> None:
-    """Use this certificate for new connections. `ssl` wants a file; the key stays in memory."""
+    """Use this certificate for new connections. A memfd keeps the key off the disk."""
     with os.fdopen(os.memfd_create("certificate"), "w") as file:
         file.write(key_pem + certificate_pem)
         file.flush()

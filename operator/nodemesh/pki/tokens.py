@@ -13,7 +13,7 @@ from nodemesh.errors import NodemeshError
 from nodemesh.pki import certificates
 
 SECRET_TYPE = "nodemesh.io/join-token"
-MAX_USES = 2000  # Each is recorded, and one ConfigMap holds them all.
+MAX_USES = 2000  # Every use is recorded, and all of a token's must fit into one ConfigMap.
 _FORMAT = "1"
 _LABEL = "[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 _NODE_NAME = rf"(?=.{{1,63}}$){_LABEL}(\.{_LABEL})*"
@@ -45,7 +45,7 @@ class Token:
 
     @property
     def hash(self) -> str:
-        """Covers the namespace too, so a copy of the Secret is worthless anywhere else."""
+        """The hash covers the namespace, so a copy of the Secret is useless in any other."""
         return hashlib.sha256(self.reveal().encode()).hexdigest()
 
 
@@ -90,7 +90,7 @@ class Grant:
     """What a token's Secret says: whom the token enrolls, and until when."""
 
     hash: str
-    target: str | ClusterTarget  # A name stands for that one Node.
+    target: str | ClusterTarget  # A string is the name of the one Node that it enrolls.
     expires: datetime
 
     def admits(self, token: Token) -> bool:

@@ -1,4 +1,4 @@
-"""The agent's bundle: what it says of itself, and where the gateway serves it."""
+"""The manifest of the agent's bundle, and the paths at which the gateway serves the bundle."""
 
 from typing import Annotated
 
@@ -28,7 +28,7 @@ class Archive(Value):
 
 
 class Manifest(Value):
-    """It names each part by its hash, so the gateway cannot put other programs on a host."""
+    """Pins each optional part by its hash, so the gateway cannot put other programs on a host."""
 
     version: int
     release: str

@@ -1,4 +1,4 @@
-"""JSON for frozen values, on the wire and on disk."""
+"""Encodes and decodes frozen values as JSON, for the wire and for the disk."""
 
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network
@@ -20,30 +20,30 @@ class MalformedError(NodemeshError):
     pass
 
 
-def _plain(value: Any) -> str:
+def _encode_address(value: Any) -> str:
     if not isinstance(value, IPv4Address | IPv4Network):
         raise TypeError(f"cannot encode {type(value).__name__}")
     return str(value)
 
 
 @lru_cache(maxsize=4096)  # Each revision repeats nearly all of the last one's addresses.
-def _parsed(kind: type, text: str) -> Any:
+def _parse_address(kind: type, text: str) -> Any:
     return kind(text)
 
 
-def _typed(kind: type, value: Any) -> Any:
+def _decode_address(kind: type, value: Any) -> Any:
     if not isinstance(value, str):
         raise TypeError(f"expected {kind.__name__} as a string")
-    return _parsed(kind, value)
+    return _parse_address(kind, value)
 
 
 def encode(value: Any) -> bytes:
-    return msgspec.json.encode(value, enc_hook=_plain, order="deterministic")
+    return msgspec.json.encode(value, enc_hook=_encode_address, order="deterministic")
 
 
 def decode(data: bytes | str, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(data, type=kind, dec_hook=_typed)
+        return msgspec.json.decode(data, type=kind, dec_hook=_decode_address)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise MalformedError(one_line(str(error), 200)) from None
 

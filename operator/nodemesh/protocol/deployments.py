@@ -7,6 +7,8 @@ from nodemesh.protocol.values import Name, Text
 
 
 class Order(Value):
+    """Tells a host to run one revision of a deployment."""
+
     name: Name
     revision: str
     apply: tuple[str, ...]
@@ -16,7 +18,7 @@ class Order(Value):
 
 
 class Job(Value):
-    """The last revision that a host took on for a deployment."""
+    """A host's progress with the last revision of a deployment that it accepted."""
 
     revision: Text
     stage: Literal["applying", "checking", "rollingBack", "done", "failed"]

@@ -1,4 +1,4 @@
-"""What `doctor` and `graph` ask, and what they are told."""
+"""The arguments and results of the requests that `doctor` and `graph` make."""
 
 from ipaddress import IPv4Address
 from typing import Literal
@@ -16,7 +16,7 @@ class Finding(Value):
 
 
 class Connection(Value):
-    """From the request's target, to a node or a service."""
+    """A connection to trace, from the request's target to a node or a service."""
 
     to: str
     port: Port
@@ -34,10 +34,10 @@ class Dial(Value):
 
 
 class Links(Value):
-    """One node's links, by whether each peer has just answered through the tunnel."""
+    """One node's links, grouped by how each peer answered a probe through the tunnel just now."""
 
     direct: Count = 0
-    relayed: dict[Name, Name] = {}  # By peer: its relay.
+    relayed: dict[Name, Name] = {}  # Maps each peer to its relay.
     down: tuple[Name, ...] = ()
 
 
@@ -45,5 +45,5 @@ class GraphNode(Value):
     name: str
     address: str
     links: Links | None = None
-    unlisted: int = 0  # Relayed and down links that did not fit into the answer.
+    unlisted: int = 0  # How many relayed and down links did not fit into the answer.
     error: str | None = None  # Why it has no links to show.

@@ -1,4 +1,4 @@
-"""The arguments and result of a request for a plan."""
+"""The arguments and result of the request that `nodemesh plan` makes."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ from nodemesh.protocol.codec import Value
 
 class Proposal(Value):
     objects: list[dict[str, Any]]
-    prune: bool = False  # The namespace's other objects are deleted.
+    prune: bool = False  # Plan as if the namespace's other objects were deleted.
 
 
 class Effect(Value):
-    """It names things, and never holds a value that a host is given."""
+    """One predicted change. It holds names only, never a value that would be sent to a host."""
 
     kind: str
     subject: str

@@ -6,7 +6,7 @@ from nodemesh.protocol.values import Word
 
 class LogQuery(Value):
     node: str | None = None
-    cursors: dict[str, Word] = {}  # By instance.
+    cursors: dict[str, Word] = {}  # Where to resume each instance's log.
 
 
 class InstanceLog(Value):

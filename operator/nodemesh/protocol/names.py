@@ -17,7 +17,7 @@ class Names:
         return f"{instance}.{self.service(service)}"
 
     def backends(self, service: str, port: int, *, local: bool) -> str:
-        """How a proxy finds instances, so that their coming and going never reconfigures it."""
+        """The name that a proxy resolves, so that it needs no reload when instances change."""
         return f"{port}.{service}.{'local' if local else 'all'}.proxy.{self.domain}"
 
     def service_identity(self, service: str) -> str:

@@ -15,7 +15,7 @@ PEER_CERTIFICATE = "quorum-peer"
 SERVER_CERTIFICATE = "quorum-server"
 ROOT_CERTIFICATE = "quorum-root"
 CLIENT_CERTIFICATE = "quorum-client"
-# The common names by which etcd knows the agent, and everyone else.
+# The certificates' common names, which are etcd's user names: the agent's, and all other clients'.
 ROOT, CLIENT = "root", "client"
 SNAPSHOT_CHUNK = 160 * 1024
 MAX_SNAPSHOT = 4 * 1024**3
@@ -35,7 +35,7 @@ def release_series(version: str) -> tuple[int, ...]:
 
 
 class Lineage(Value):
-    """Which quorum some data belongs to. The epoch rises when it is founded anew."""
+    """Identifies the etcd cluster that data belongs to. Each new bootstrap raises the epoch."""
 
     mesh_id: Word
     epoch: Count
@@ -50,22 +50,22 @@ class Quorum(Value):
 
 
 class Seat(Value):
-    """A node's place in the quorum. With no data, it starts only if it founds or joins."""
+    """A node's etcd membership. With no data, etcd starts only if `founds` or `joins` is set."""
 
-    id: MemberId | None = None  # A founder's is not known at first.
+    id: MemberId | None = None  # Unknown at first for the member that bootstraps.
     learner: bool = False
-    founds: bool = False
-    snapshot: Transfer | None = None  # What it founds the quorum from.
-    joins: dict[str, IPv4Address] = {}  # Every member, until this one has first started.
+    founds: bool = False  # This member bootstraps a new etcd cluster.
+    snapshot: Transfer | None = None  # The snapshot to bootstrap from.
+    joins: dict[str, IPv4Address] = {}  # The initial cluster, until this member first starts.
 
 
 class Data(Value):
-    """A member's data folder."""
+    """Describes what a member's data folder holds."""
 
     lineage: Lineage
     id: MemberId | None = None
-    secured: bool = False  # Authorization is on. A founder's data counts only then.
-    etcd: EtcdVersion | None = None  # The newest that is known to have been let at the data.
+    secured: bool = False  # Authorization is on. Until then, a bootstrap's data does not count.
+    etcd: EtcdVersion | None = None  # The newest version known to have been run on the data.
 
 
 class Peer(Value):
@@ -82,14 +82,14 @@ class RaftView(Value):
     term: Annotated[int, Meta(ge=0, le=2**62)]
     leader: MemberId
     peers: Annotated[tuple[Peer, ...], Meta(max_length=32)]
-    leading: bool = False  # The reporter leads, and has proved that this list is current.
+    leading: bool = False  # The reporter is the leader, and has proved that `peers` is current.
 
 
 class Engine(Value):
-    """A member's etcd. An agent that reports this also takes the command UpgradeEtcd."""
+    """A member's etcd versions. An agent that reports them also accepts UpgradeEtcd."""
 
     running: EtcdVersion | None = None
-    installed: EtcdVersion | None = None  # That of the program which the host prefers.
+    installed: EtcdVersion | None = None  # The version of the host's preferred etcd program.
     upgrading: bool = False  # It was stopped by UpgradeEtcd, and has not seen a leader since.
     obstacle: Text = ""  # Why it cannot move to the installed version now.
     flags_changed: bool = False  # It runs with other flags than it would start with now.
@@ -110,7 +110,7 @@ class Change(Value):
 
 
 class Chunk(Value):
-    """A piece of a snapshot, on its way out or in."""
+    """One piece of a snapshot that is being downloaded or uploaded."""
 
     transfer: Transfer
     offset: Annotated[int, Meta(ge=0, le=MAX_SNAPSHOT)] = 0

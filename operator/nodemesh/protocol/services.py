@@ -1,4 +1,4 @@
-"""Services in a mesh's document: what every node knows, and what only their own hosts do."""
+"""Services in a mesh's document: the part that every node gets, and the part for their hosts."""
 
 import hashlib
 from ipaddress import IPv4Address
@@ -8,9 +8,9 @@ from nodemesh.protocol.codec import Value
 from nodemesh.protocol.values import InstanceId, LongName, Name, Port, Variable
 
 MTLS_PORT = 15443
-# Gossip has room for the health of this many.
+# A node's Serf tags have room for the health of this many instances.
 MAX_INSTANCES_PER_NODE = 80
-# From SIGTERM to SIGKILL.
+# The grace period between SIGTERM and SIGKILL.
 STOP_SECONDS = 10
 PROXY_USER = "proxy"
 INGRESS_CERTIFICATE = "ingress"
@@ -19,12 +19,12 @@ _FIRST_USER_ID = 1_900_000_000
 
 
 def user_id(user: str) -> int:
-    """The same on every host, and far above accounts and containers' ranges."""
+    """A UID that is the same on every host, and far above those of accounts and containers."""
     return _FIRST_USER_ID + int.from_bytes(hashlib.sha256(user.encode()).digest()[:8]) % 10**8
 
 
 def service_user(service: str) -> str:
-    """Also names the certificate of the service's instances."""
+    """The user that a service's instances run as. Their certificate has the same name."""
     return f"service-{service}"
 
 
@@ -64,7 +64,7 @@ class Service(Value):
 
     @property
     def http_ports(self) -> list[int]:
-        """More than one only while a rollout changes the port."""
+        """There is more than one only while a rollout changes the port."""
         return sorted({i.http_port for i in self.instances.values() if i.http_port})
 
 
@@ -88,14 +88,14 @@ class Program(Value):
 
 
 class Workload(Value):
-    """An instance, as its own host knows it."""
+    """What an instance's own host needs to run and check it."""
 
     service: Name
     check: Check
     program: Program | None = None  # Absent if it is external, or a Secret is missing.
-    # An agent may ignore this, since the operator also keeps to it in what it sends.
+    # An agent may ignore this, since the operator also follows the strategy in what it sends.
     strategy: Literal["Recreate", "RollingUpdate"] | None = None
-    drain_time: float = 8  # In seconds, for when its host shuts down.
+    drain_time: float = 8  # In seconds. It applies when the host shuts down.
 
 
 class KeyPair(Value):

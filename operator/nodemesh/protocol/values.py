@@ -1,4 +1,4 @@
-"""The scalar types of the protocol. Their patterns keep any text from becoming syntax on a host."""
+"""The scalar types of the protocol. Their patterns prevent injection into hosts' configuration."""
 
 from typing import Annotated
 

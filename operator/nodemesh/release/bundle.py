@@ -1,4 +1,4 @@
-"""Building the agent's bundles: for each architecture, a base and three parts."""
+"""Building the agent's bundles: for each architecture, a base archive and three optional parts."""
 
 import gzip
 import hashlib
@@ -49,7 +49,7 @@ def build(
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent) as name:
         work = Path(name).absolute()
-        (draft := work / "bundles").mkdir()
+        (staged := work / "bundles").mkdir()
         progress("Fetching Debian's packages")
         native = Tree(work / "native", repository(NATIVE).fetch(runtime.PACKAGES))
         python = runtime.add_python(native)
@@ -58,21 +58,21 @@ def build(
             for part, programs in _PARTS.items():
                 tree = _tree(work / architecture / part, repository(architecture), programs)
                 notices.write(tree, {})
-                parts[part] = _pack(tree.root, draft, f"{part}-{architecture}")
+                parts[part] = _pack(tree.root, staged, f"{part}-{architecture}")
                 progress(_describe(parts[part]))
             root = work / architecture / "base"
             tree = _tree(root, repository(architecture), _BASE, runtime.PACKAGES)
             _complete_base(tree, architecture, parts, checkout, python)
-            base = _pack(root, draft, f"nodemesh-{__version__}-{architecture}")
+            base = _pack(root, staged, f"nodemesh-{__version__}-{architecture}")
             progress(_describe(base))
             # The join script reads this line.
             fields = (bundles.FORMAT_VERSION, base.file, base.sha256, base.size, base.unpacked_size)
-            (draft / f"{architecture}.txt").write_text(f"{' '.join(map(str, fields))}\n")
-        shutil.copy(Path(__file__).with_name(bundles.JOIN_SCRIPT), draft)
-        for path in (draft, *draft.iterdir()):  # The operator reads them as another user.
+            (staged / f"{architecture}.txt").write_text(f"{' '.join(map(str, fields))}\n")
+        shutil.copy(Path(__file__).with_name(bundles.JOIN_SCRIPT), staged)
+        for path in (staged, *staged.iterdir()):  # The operator reads them as another user.
             path.chmod(0o755 if path.is_dir() else 0o644)
         shutil.rmtree(output, ignore_errors=True)
-        draft.rename(output)
+        staged.rename(output)
 
 
 def _tree(
@@ -110,17 +110,17 @@ def _normalised(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def _pack(root: Path, folder: Path, name: str) -> Archive:
-    draft = folder / name
+    staged = folder / name
     with (
-        draft.open("wb") as file,
+        staged.open("wb") as file,
         gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as compressed,
         tarfile.open(mode="w", fileobj=compressed) as archive,
     ):
         archive.add(root, ".", filter=_normalised)
         blocks = sum(member.size // _BLOCK + 1 for member in archive.getmembers())
-    with draft.open("rb") as content:
+    with staged.open("rb") as content:
         sha256 = hashlib.file_digest(content, "sha256").hexdigest()
-    final = draft.rename(folder / f"{name}-{sha256[:12]}.tar.gz")
+    final = staged.rename(folder / f"{name}-{sha256[:12]}.tar.gz")
     return Archive(final.name, sha256, final.stat().st_size, blocks * _BLOCK)
 
 

@@ -18,7 +18,7 @@ class Package:
     version: str
     source: str
     source_version: str
-    root: Path  # Its files, as they would lie under /.
+    root: Path  # The folder into which it was unpacked.
 
 
 def mirror() -> str:
@@ -32,7 +32,7 @@ def mirror() -> str:
 
 
 class Repository:
-    """It keeps an apt state of its own in `cache`, and leaves the machine's alone."""
+    """A Debian repository with its own apt state in `cache`. The machine's is not touched."""
 
     def __init__(self, suite: str, architecture: str, cache: Path) -> None:
         if not _KEYRING.exists():
@@ -68,7 +68,7 @@ class Repository:
         self._apt("update")
 
     def fetch(self, wanted: Iterable[str]) -> list[Package]:
-        """These packages and all that they depend on. `NAME/SUITE` picks one from backports."""
+        """Unpack these packages and their dependencies. `NAME/SUITE` picks one from backports."""
         planned = self._apt("install", "--simulate", *wanted).splitlines()
         rows = (line.split() for line in planned if line.startswith("Inst "))
         versions = {row[1]: row[2].lstrip("(") for row in rows}
@@ -82,12 +82,12 @@ class Repository:
     def _unpack(self, archive: Path) -> None:
         fields = "${Package}_${Version} ${source:Package} ${source:Version}"
         name, source = run("dpkg-deb", "--show", f"--showformat={fields}", archive).split(" ", 1)
-        draft, root = self._folder / "draft", self._folder / "unpacked" / name
-        for folder in (draft, root):
+        staged, root = self._folder / "staged", self._folder / "unpacked" / name
+        for folder in (staged, root):
             shutil.rmtree(folder, ignore_errors=True)
-        run("dpkg-deb", "--extract", archive, draft)
-        (draft / "source").write_text(source)
-        draft.rename(root)
+        run("dpkg-deb", "--extract", archive, staged)
+        (staged / "source").write_text(source)
+        staged.rename(root)
         archive.unlink()
 
     def _apt(self, *arguments: str) -> str:

@@ -17,14 +17,14 @@ _LIBRARIES = (
     *("msgspec", "python-json-logger", "pyyaml", "typer"),
 )
 _SITE = "lib/site-packages"
-_UNUSED_STANDARD = (
+_UNUSED_STDLIB = (
     *("test", "unittest", "pydoc_data", "_pyrepl", "venv", "sqlite3", "dbm", "curses", "xmlrpc"),
     *("_test*", "_sqlite3*", "_dbm*", "_curses*", "readline*", "xx*", "_codecs_*"),
     *("sitecustomize.py", "EXTERNALLY-MANAGED"),
 )
-_UNUSED_OWN = ("__pycache__", "api", "controllers", "gateway", "kube", "lab", "release")
+_UNUSED_SUBPACKAGES = ("__pycache__", "api", "controllers", "gateway", "kube", "lab", "release")
 
-# It resolves links, so a process keeps to its own release when `current` moves on.
+# This resolves symlinks, so a running process keeps its release when the link `current` changes.
 _PYTHON_LAUNCHER = f"""\
 #!/bin/sh
 bundle=$(CDPATH='' cd -P "${{0%/*}}/.." && pwd) || exit
@@ -38,9 +38,9 @@ exec "${0%/*}/python" -I -m nodemesh "$@"
 
 
 def add_python(tree: Tree) -> Path:
-    """Return the command that starts it."""
+    """Add Python and its standard library, and return the path of its launcher."""
     tree.add_executable(_PYTHON)
-    tree.add_folder(f"usr/lib/{_PYTHON}", f"lib/{_PYTHON}", _UNUSED_STANDARD)
+    tree.add_folder(f"usr/lib/{_PYTHON}", f"lib/{_PYTHON}", _UNUSED_STDLIB)
     for module in (tree.root / "lib" / _PYTHON).rglob("*.so"):
         tree.add_libraries_of(module)
     write_script(tree.root / "bin/python", _PYTHON_LAUNCHER)
@@ -51,7 +51,7 @@ def add_python(tree: Tree) -> Path:
 
 
 def add_agent(tree: Tree, machine: str, constraints: Path) -> dict[str, str]:
-    """Return the libraries' versions."""
+    """Add nodemesh and its libraries, and return the libraries' versions."""
     site = tree.root / _SITE
     platforms = (f"--platform=manylinux_2_{minor}_{machine}" for minor in range(17, 42))
     run(
@@ -65,14 +65,14 @@ def add_agent(tree: Tree, machine: str, constraints: Path) -> dict[str, str]:
     for module in site.rglob("*.so"):
         tree.add_libraries_of(module)
     source = Path(nodemesh.__file__).parent
-    shutil.copytree(source, site / "nodemesh", ignore=shutil.ignore_patterns(*_UNUSED_OWN))
+    shutil.copytree(source, site / "nodemesh", ignore=shutil.ignore_patterns(*_UNUSED_SUBPACKAGES))
     write_script(tree.root / "bin/nodemesh", _COMMAND)
     found = importlib.metadata.distributions(path=[str(site)])
     return dict(sorted((library.name, library.version) for library in found))
 
 
 def compile_modules(tree: Tree, native_python: Path) -> None:
-    """Compiled modules suit every architecture, and save seconds at each start."""
+    """Bytecode is the same on every architecture, and saves seconds at each start."""
     run(
         *(native_python, "-m", "compileall", "-q", "--invalidation-mode=unchecked-hash"),
         *("-s", tree.root, tree.root / "lib"),

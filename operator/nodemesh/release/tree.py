@@ -52,7 +52,7 @@ class Tree:
             (self.root / "libexec" / name).rename(self.root / PROGRAMS / name)
 
     def add_executable(self, name: str) -> bool:
-        """Return whether it needs the loader, which a statically linked one does not."""
+        """Copy a program and its libraries. Return whether it is dynamically linked."""
         program = self._copy(f"usr/*bin/{name}", self.root / "libexec" / name)
         if not any(_needed_libraries(program)):
             return False
@@ -67,7 +67,7 @@ class Tree:
                 self.add_libraries_of(self._copy(f"usr/lib/*-linux-gnu/{name}", library))
 
     def add_folder(self, source: str, target: str, without: Iterable[str]) -> None:
-        """Merge that folder of every package that has it."""
+        """Copy the folder `source` from every package that has it, merging them in `target`."""
         ignore = shutil.ignore_patterns(*without)
         for package in self.available:
             if (folder := package.root / source).is_dir():

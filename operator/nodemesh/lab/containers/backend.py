@@ -7,7 +7,7 @@ from nodemesh.lab.site import BACKEND, BACKEND_ROUTER
 
 
 class BackendHost(Host):
-    """It has a fixed address, runs containers, and runs no agent."""
+    """A host with a fixed address that runs containers, and no agent."""
 
     def create_at(self, address: str, files: Mapping[str, str]) -> None:
         """Make its disk, with these files in /etc/nodemesh."""

@@ -10,9 +10,9 @@ from nodemesh.lab import cgroups, tools
 from nodemesh.lab.tools import Progress
 
 REGISTRY = "registry.lab.test"
-# A cgroup v2 that passes controllers on may hold no process, so the host's run in this child.
+# A v2 cgroup that delegates controllers may hold no process, so the host's run in this child.
 OWN_CGROUP = "init"
-# On the host, this file keeps its cgroup namespace.
+# The host's cgroup namespace is bind-mounted on this file, which keeps it alive.
 CGROUP_NAMESPACE = "/run/.lab/cgroup"
 
 _PACKAGES = [
@@ -82,7 +82,7 @@ def install(progress: Progress) -> None:
     if files().exists():
         return
     progress("Unpacking Debian's Podman, containerd and registry")
-    with tools.making(files()) as root:
+    with tools.staging(files()) as root:
         tools.unpack(_PACKAGES, root)
         tools.install_libraries(_PACKAGES)
         for family in ("iptables", "ip6tables"):  # The package's scripts would make these links.
@@ -91,7 +91,7 @@ def install(progress: Progress) -> None:
 
 
 def setup_command(registry_address: str) -> list[str]:
-    """To run on a host that has just booted, in a new cgroup namespace."""
+    """The command to run, in a new cgroup namespace, on a host that has just booted."""
     script = _SETUP.format(
         mount_cgroups=cgroups.mount_script(),
         own_cgroup=OWN_CGROUP,

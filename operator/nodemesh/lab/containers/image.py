@@ -36,12 +36,12 @@ def download(progress: Progress) -> None:
     if not _base().exists():
         tools.install(progress, {"mmdebstrap": "mmdebstrap"}, {})
         progress(f"Unpacking Debian's Python {_PYTHON}, as the base of the image")
-        with tools.making(_base()) as root:
+        with tools.staging(_base()) as root:
             options = ["--mode=chrootless", "--variant=extract", f"--include={_BASE_PACKAGES}"]
             tools.fetch("Debian's Python", ["mmdebstrap", *options, _BASE_SUITE, str(root)])
     if not _wheels().exists():
         progress("Downloading the image's Python packages")
-        with tools.making(_wheels()) as wheels:
+        with tools.staging(_wheels()) as wheels:
             pip = [sys.executable, "-m", "pip", "download", f"--dest={wheels}"]
             pip += [f"--python-version={_PYTHON}", "--only-binary=:all:"]
             pip += [f"--constraint={_CHECKOUT / 'constraints.txt'}"]

@@ -45,11 +45,11 @@ for setting; do
     echo "${setting#*=}" > "$private"
     mount --bind "$private" "/proc/sys/${setting%=*}"
 done
-# This shares them with its Pods. They were made private at boot, so none reaches the machine.
+# The kubelet shares mounts with Pods. They were made private at boot, so none reaches the machine.
 mount --make-rshared /
 """
 
-# The router stands in for a load balancer. As real servers, hosts do not reach the API server.
+# The router stands in for a load balancer. Like real servers, hosts cannot reach the API server.
 _ROUTER_RULES = f"""
 table ip balancer {{
   chain gateway {{
@@ -126,7 +126,7 @@ class KubernetesNode(BackendHost):
         processes.run(self.command(["sh", "-ec", _PROTECT_MACHINE, "sh", *settings]))
 
     def start_agent(self, allow: object = ()) -> None:
-        """What runs here is the kubelet, with its container runtime and kube-proxy."""
+        """In place of an agent, start containerd, kube-proxy and the kubelet."""
         self._check_protection()
         containerd = ["containerd", f"--config={_SETTINGS}/containerd.toml"]
         self._site.process("containerd").start(self.command(containerd))
@@ -137,7 +137,7 @@ class KubernetesNode(BackendHost):
         self.agent.start(self.command([*kubelet, f"--kubeconfig={_SETTINGS}/kubelet.kubeconfig"]))
 
     def _check_protection(self) -> None:
-        """A boot that was interrupted may have left the machine's settings open."""
+        """A boot that was interrupted may have left the machine's sysctls writable."""
         check = 'for part in fs/file-max vm/swappiness; do test ! -w "/proc/sys/$part"; done'
         if processes.attempt(self.command(["sh", "-ec", check])).returncode:
             raise NodemeshError(

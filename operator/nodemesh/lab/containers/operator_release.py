@@ -29,7 +29,7 @@ _VALUES = {
         "service": {"type": "NodePort", "nodePort": NODE_PORT, "externalTrafficPolicy": "Local"},
     },
 }
-_HOPELESS = {"CrashLoopBackOff", "CreateContainerConfigError", "ImagePullBackOff"}
+_FATAL_REASONS = {"CrashLoopBackOff", "CreateContainerConfigError", "ImagePullBackOff"}
 
 
 def install_helm(progress: Progress) -> None:
@@ -53,7 +53,7 @@ class OperatorRelease:
 
         def ready() -> bool:
             if new:  # Older Pods also crash for a good reason, such as a stopped API server.
-                self._refuse_failed_pods()
+                self._check_pods()
             count = self._kubectl("get", _DEPLOYMENT, "-ojsonpath={.status.readyReplicas}")
             return count == str(_REPLICAS) and self._gateway_answers()
 
@@ -77,24 +77,24 @@ class OperatorRelease:
     def _scale(self, replicas: int) -> None:
         self._kubectl("scale", _DEPLOYMENT, f"--replicas={replicas}")
 
-    def _refuse_failed_pods(self) -> None:
+    def _check_pods(self) -> None:
         for pod in json.loads(self._kubectl("get", "pods", _PODS, "--output=json"))["items"]:
             for container in pod["status"].get("containerStatuses", ()):
                 waiting = container["state"].get("waiting", {})
-                if waiting.get("reason") not in _HOPELESS:
+                if waiting.get("reason") not in _FATAL_REASONS:
                     continue
-                said = waiting.get("message", "")
+                output = waiting.get("message", "")
                 with contextlib.suppress(NodemeshError):  # It has no log if it never ran.
-                    said = self._kubectl("logs", pod["metadata"]["name"])
+                    output = self._kubectl("logs", pod["metadata"]["name"])
                 log = self._site.process("operator").log
-                log.write_text(said)
-                last = one_line(said.strip().rpartition("\n")[2], 400)
+                log.write_text(output)
+                last = one_line(output.strip().rpartition("\n")[2], 400)
                 raise NodemeshError(
                     f"the operator's Pod is in {waiting['reason']}: {last} (see {log})"
                 )
 
     def _gateway_answers(self) -> bool:
-        """Only a Pod completes a handshake. Agents check who it is."""
+        """Only a Pod completes a TLS handshake. Verifying its certificate is left to the agents."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         host, _, port = self._site.forwarded("gateway").partition(":")

@@ -62,7 +62,7 @@ class Registry(BackendHost):
             self.push_dockerfile(_BUSYBOX_DOCKERFILE, f"{REGISTRY}/busybox", [program])
 
     def start_agent(self, allow: object = ()) -> None:
-        """What runs here is the registry."""
+        """In place of an agent, start the registry."""
         self.agent.start(self.command(["docker-registry", "serve", "/etc/nodemesh/config.json"]))
         self.agent.wait_until(self._answers)
 
@@ -99,8 +99,8 @@ class Registry(BackendHost):
         self._podman("push", "--quiet", image)
 
     def _load(self, archive: Path, image: str) -> None:
-        said = self._podman("load", "--quiet", f"--input={archive}")
-        loaded = re.findall(r"^Loaded image.*?: (\S+)$", said, re.MULTILINE)
+        output = self._podman("load", "--quiet", f"--input={archive}")
+        loaded = re.findall(r"^Loaded image.*?: (\S+)$", output, re.MULTILINE)
         identities = set(self._podman("image", "inspect", "--format={{.Id}}", *loaded).split())
         if len(identities) != 1:
             raise NodemeshError(f"{archive} holds {len(identities)} images; save one at a time")
@@ -110,7 +110,7 @@ class Registry(BackendHost):
         return self._run(f"{arguments[0]} the image", ["podman", *arguments])
 
     def _run(self, task: str, command: Sequence[str]) -> str:
-        """A build says a lot, and its cause of failure last, so all of it goes to a log."""
+        """Log all of Podman's long output. On failure, raise its last line, which is the cause."""
         done = processes.attempt(self.command(command))
         log = self._site.process("podman.build").log
         with log.open("a") as file:
