@@ -1,6 +1,7 @@
 """Who may open a connection to a node and its instances. The firewall is rendered from this."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from itertools import product
@@ -17,12 +18,14 @@ from nodemesh.protocol.mesh import (
     Rule,
 )
 from nodemesh.protocol.quorum import CLIENT_PORT, PEER_PORT
-from nodemesh.protocol.services import MTLS_PORT
+from nodemesh.protocol.services import MTLS_PORT, Instance
+
+Block = IPv4Address | IPv4Network
 
 
 @dataclass(frozen=True)
 class Target:
-    address: IPv4Address | IPv4Network
+    blocks: Collection[Block]
     ports: tuple[PortRange, ...] = ()  # Every port and protocol, if empty.
 
 
@@ -30,9 +33,8 @@ class Target:
 class Opening:
     kind: str
     name: str
-    targets: tuple[Target, ...]
-    networks: tuple[IPv4Network, ...] = ()
-    addresses: frozenset[IPv4Address] = frozenset()
+    targets: Collection[Target]
+    sources: Collection[Block]
 
     @property
     def label(self) -> str:
@@ -47,46 +49,48 @@ def _tcp_and_udp(port: int) -> tuple[PortRange, ...]:
     return (*tcp(port), PortRange("udp", port, port))
 
 
-def _instances_of(mesh: Mesh, services: Iterable[str]) -> set[IPv4Address]:
-    known = (mesh.services[name] for name in services if name in mesh.services)
-    return {instance.address for service in known for instance in service.instances.values()}
+def _instances_of(mesh: Mesh, services: Iterable[str]) -> Iterator[Instance]:
+    for name in services:
+        if name in mesh.services:
+            yield from mesh.services[name].instances.values()
 
 
 def _opening(kind: str, name: str, mesh: Mesh, group: Group, targets: list[Target]) -> Opening:
-    nodes = {mesh.members[node].address for node in group.nodes if node in mesh.members}
-    networks = (mesh.network.cidr,) if group.everyone else ()
+    sources: list[Block] = [mesh.network.cidr] if group.everyone else []
+    sources += (mesh.members[node].address for node in group.nodes if node in mesh.members)
+    sources += (instance.address for instance in _instances_of(mesh, group.services))
     # Outside clients appear under the workload gateway of the speaker that let them in.
     speakers = mesh.bgp.speakers if mesh.bgp and group.cidrs else ()
-    gates = {mesh.members[speaker].workload_gateway for speaker in speakers}
-    addresses = frozenset(nodes | gates | _instances_of(mesh, group.services))
-    return Opening(kind, name, tuple(dict.fromkeys(targets)), networks, addresses)
+    sources += (mesh.members[speaker].workload_gateway for speaker in speakers)
+    return Opening(kind, name, targets, sources)
 
 
-def _rule_targets(rule: Rule, mesh: Mesh, node: str | None) -> Iterator[Target]:
-    """What a rule opens on one node, or on all."""
-    if node is None and rule.targets.everyone:
-        yield Target(mesh.network.cidr, rule.ports)
-    guests = [name for name, member in mesh.members.items() if node and member.via == node]
-    lans = mesh.members[node].routes if node else ()
-    for block, lan in product(rule.targets.cidrs, lans):
+def _rule_targets(rule: Rule, mesh: Mesh, here: Assignment | None) -> list[Target]:
+    """What a rule opens on one node, or on all. Addresses with the same ports are one target."""
+    group = rule.targets
+    blocks: list[Block] = [mesh.network.cidr] if group.everyone and not here else []
+    for block, lan in product(group.cidrs, here.me.routes if here else ()):
         if block.overlaps(lan):
-            yield Target(max(block, lan, key=lambda network: network.prefixlen), rule.ports)
-    for name in [node, *guests] if node else sorted(rule.targets.nodes):
-        if name in rule.targets and name in mesh.members:
-            yield Target(mesh.members[name].address, rule.ports)
-    for service in (mesh.services[name] for name in rule.targets.services if name in mesh.services):
-        for _, instance in sorted(service.instances.items()):
-            if node not in (None, instance.node):
+            blocks.append(max(block, lan, key=lambda network: network.prefixlen))
+    for name in [here.node, *here.guests] if here else group.nodes:
+        if name in group and name in mesh.members:
+            blocks.append(mesh.members[name].address)
+    external: dict[IPv4Address, set[PortRange]] = defaultdict(set)
+    for service in (mesh.services[name] for name in group.services if name in mesh.services):
+        for instance in service.instances.values():
+            if here and instance.node != here.node:
                 continue
             if not service.external:
-                yield Target(instance.address, rule.ports)
+                blocks.append(instance.address)
+                continue
             # An external service shares its node's address, so only its own ports are its own.
-            elif ports := tuple(
-                PortRange(own.protocol, own.port, own.port)
-                for own in instance.ports
-                if covers(rule.ports, own.protocol, own.port)
-            ):
-                yield Target(instance.address, ports)
+            for own in instance.ports:
+                if covers(rule.ports, own.protocol, own.port):
+                    external[instance.address].add(PortRange(own.protocol, own.port, own.port))
+    by_ports = {frozenset(rule.ports): blocks} if blocks else {}
+    for address, ports in sorted(external.items()):
+        by_ports.setdefault(frozenset(ports), []).append(address)
+    return [Target(blocks, tuple(ports)) for ports, blocks in by_ports.items()]
 
 
 def covers(ports: tuple[PortRange, ...], protocol: str, port: int) -> bool:
@@ -102,7 +106,7 @@ def _for_proxies(wanted: Assignment) -> Iterator[Opening]:
         fronts = {n: True for n, member in mesh.members.items() if service.site and member.ingress}
         callers = Group(nodes=fronts, services=service.policy.callers if service.policy else ())
         targets = [
-            Target(instance.address, tcp(MTLS_PORT if service.policy else instance.http_port))
+            Target([instance.address], tcp(MTLS_PORT if service.policy else instance.http_port))
             for _, instance in sorted(service.instances.items())
             if instance.node == wanted.node and instance.http_port
         ]
@@ -113,7 +117,7 @@ def openings(wanted: Assignment) -> Iterator[Opening]:
     mesh, me = wanted.mesh, wanted.me
 
     def own(name: str, ports: tuple[PortRange, ...], *networks: IPv4Network) -> Opening:
-        return Opening("nodemesh", name, (Target(me.address, ports),), networks)
+        return Opening("nodemesh", name, [Target([me.address], ports)], networks)
 
     yield own("gossip", _tcp_and_udp(GOSSIP_PORT), mesh.network.cidr)
     yield own("dns", _tcp_and_udp(DNS_PORT), *mesh.network.ranges)
@@ -126,18 +130,15 @@ def openings(wanted: Assignment) -> Iterator[Opening]:
             ("quorum-clients", CLIENT_PORT, peers | mesh.quorum.clients),
         ):
             yield _opening(
-                "nodemesh", name, mesh, Group(nodes=nodes), [Target(me.address, tcp(port))]
+                "nodemesh", name, mesh, Group(nodes=nodes), [Target([me.address], tcp(port))]
             )
     yield from _for_proxies(wanted)
     if mesh.firewall.allow_all:
         guests = (guest.address for guest in wanted.guests.values())
-        everything = (
-            *map(Target, (me.address, *guests)),
-            *map(Target, (me.workload_cidr, *me.routes)),
-        )
-        yield Opening("defaultAction", "Allow", everything, mesh.network.ranges)
+        everything = Target([me.address, *guests, me.workload_cidr, *me.routes])
+        yield Opening("defaultAction", "Allow", [everything], mesh.network.ranges)
     for name, rule in sorted(mesh.firewall.rules.items()):
-        if targets := list(_rule_targets(rule, mesh, wanted.node)):
+        if targets := _rule_targets(rule, mesh, wanted):
             yield _opening("rule", name, mesh, rule.sources, targets)
 
 
@@ -145,8 +146,7 @@ def entrances(wanted: Assignment) -> Iterator[Opening]:
     """What a speaker lets in from outside. Only it sees the true source, so it judges for all."""
     for name, rule in sorted(wanted.mesh.firewall.rules.items()) if wanted.speaks else ():
         if rule.sources.cidrs:
-            targets = tuple(dict.fromkeys(_rule_targets(rule, wanted.mesh, None)))
-            yield Opening("rule", name, targets, rule.sources.cidrs)
+            yield Opening("rule", name, _rule_targets(rule, wanted.mesh, None), rule.sources.cidrs)
 
 
 def closures(wanted: Assignment) -> Iterator[tuple[str, IPv4Address, int]]:

@@ -1,10 +1,14 @@
 """The firewall, judged by real connections."""
 
+import random
 import sys
 
 import pytest
 
+from nodemesh.protocol import codec
+from tests.support import firewalld
 from tests.support.hosts import in_contact
+from tests.support.rulesets import first_port, random_assignment, rules_at_the_limits
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.kernel
@@ -45,6 +49,51 @@ def test_rules_pass_what_they_name_and_nothing_else(team, rack):
     team.edit_cluster(firewall={"defaultAction": "Allow"})
     team.wait_active(3)
     assert b.dials(c.mesh_address, 7003)
+
+
+def test_a_firewall_at_its_limits_works_and_its_agent_stays_connected(team, rack):
+    a, b = rack.mesh("ab")
+    first, last = first_port(0, 0), first_port(255, 63) + 1
+    b.serve(first, first + 2, last)
+    team.edit_cluster(firewall={"rules": rules_at_the_limits("a", "b")})
+    team.wait_active(2)
+    in_contact(a, b)
+
+    assert a.dials(b.mesh_address, first)
+    assert a.dials(b.mesh_address, last, "udp")
+    assert not a.dials(b.mesh_address, last)
+    assert not a.dials(b.mesh_address, first + 2)
+    assert b.sh("nft list table inet nodemesh").count('comment "rule ') == 2 * 256
+    assert b.agent_log().count("is connected to") == 1
+    assert "repaired:" not in b.agent_log()
+
+
+# Each nft on the command line writes each mesh's table, and each must then find no drift in it.
+_WRITE_AND_READ = """
+import asyncio, os, sys
+from nodemesh.agent.features.firewall.step import Firewall
+from nodemesh.protocol import codec
+from nodemesh.protocol.mesh import Assignment, Mesh
+async def main():
+    for line in sys.stdin.buffer:
+        wanted = Assignment("n0", codec.decode(line, Mesh))
+        for os.environ["PATH"] in sys.argv[1:]:
+            await Firewall().apply(wanted)
+            for os.environ["PATH"] in sys.argv[1:]:
+                print((await Firewall().observe(wanted)).differences)
+asyncio.run(main())
+"""
+
+
+def test_overlapping_ranges_are_no_drift_for_the_hosts_nft_or_debian_13s(rack):
+    machine = rack.bare("a")
+    (loader,) = firewalld.FILES.glob("usr/lib/*-linux-gnu/ld-linux*")
+    newer = f'exec {loader} --library-path {loader.parent} {firewalld.FILES}/usr/sbin/nft "$@"'
+    install = "mkdir /run/newer; cat > /run/newer/nft; chmod +x /run/newer/nft"
+    machine.run("sh", "-ec", install, stdin=f"#!/bin/sh\n{newer}\n")
+    meshes = [codec.encode(random_assignment(random.Random(n)).mesh).decode() for n in range(10)]
+    script = (sys.executable, "-c", _WRITE_AND_READ, "/usr/sbin", "/run/newer")
+    assert machine.run(*script, stdin="\n".join(meshes)).stdout.splitlines() == ["[]"] * 40
 
 
 def test_a_rule_names_the_port_that_the_client_dials(team, rack):

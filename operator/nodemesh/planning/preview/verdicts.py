@@ -8,9 +8,8 @@ from nodemesh.protocol.mesh import Assignment
 
 
 def _admits(opening: access.Opening, source: IPv4Address, dial: Dial) -> bool:
-    known = source in opening.addresses or any(source in block for block in opening.networks)
-    return known and any(
-        dial.address in IPv4Network(target.address)
+    return any(source in IPv4Network(block) for block in opening.sources) and any(
+        any(dial.address in IPv4Network(block) for block in target.blocks)
         and access.covers(target.ports, dial.protocol, dial.port)
         for target in opening.targets
     )

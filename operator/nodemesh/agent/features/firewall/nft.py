@@ -1,12 +1,12 @@
 """nftables' JSON, in exactly the form in which `nft -j list` shows it."""
 
+from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 
 import msgspec
 
 from nodemesh.agent.linux import programs, versions
-from nodemesh.protocol.mesh import PortRange
 
 Json = dict[str, Any]
 
@@ -38,10 +38,12 @@ def _with_typeof(command: Json) -> Json:
     return command
 
 
-async def transact(commands: list[Json]) -> None:
+async def transact(commands: Iterable[Json]) -> None:
     if await versions.of("nft") >= _NEEDS_TYPEOF:
-        commands = [_with_typeof(command) for command in commands]
-    await programs.run("nft", "-j", "-f", "-", stdin=msgspec.json.encode({"nftables": commands}))
+        commands = map(_with_typeof, commands)
+    # They are encoded one by one, since as objects they would take many times the memory.
+    script = b'{"nftables": [%b]}' % b",".join(map(msgspec.json.encode, commands))
+    await programs.run("nft", "-j", "-f", "-", stdin=script)
 
 
 def match(left: Json, right: Any, operator: str = "==") -> Json:
@@ -73,11 +75,6 @@ def meta(key: str, value: Any, operator: str = "==") -> Json:
     return match({"meta": {"key": key}}, value, operator)
 
 
-def port(ports: PortRange) -> Json:
-    span = ports.first if ports.first == ports.last else {"range": [ports.first, ports.last]}
-    return header(ports.protocol, "dport", span)
-
-
 def state(name: str) -> Json:
     return match({"ct": {"key": "state"}}, name, "in")
 
@@ -99,10 +96,9 @@ def rule(in_chain: str, comment: str, *statements: Json) -> Json:
     return {"rule": {**_IN_TABLE, "chain": in_chain, "comment": comment, "expr": list(statements)}}
 
 
-def address_set(name: str, addresses: frozenset[IPv4Address]) -> Json:
-    return {
-        "set": {**_IN_TABLE, "name": name, "type": "ipv4_addr", "elem": sorted(map(str, addresses))}
-    }
+def interval_set(name: str, kind: str, elements: list[Any]) -> Json:
+    content = {"elem": elements} if elements else {}
+    return {"set": {**_IN_TABLE, "name": name, "type": kind, "flags": ["interval"], **content}}
 
 
 def expiring_ports(name: str) -> Json:

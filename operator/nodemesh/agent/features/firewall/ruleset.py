@@ -5,13 +5,11 @@ names the port that the client dialled, also when a container runtime forwards i
 pass on the strength of connection tracking, so removing a rule also ends its open connections.
 """
 
-import hashlib
 from collections.abc import Iterator
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Network
 from itertools import product
-from typing import Any
 
-from nodemesh.agent.features.firewall import nft
+from nodemesh.agent.features.firewall import nft, sets
 from nodemesh.agent.features.firewall.forwarding import OwnTraffic
 from nodemesh.agent.features.firewall.nft import (
     ACCEPT,
@@ -35,28 +33,24 @@ _SNAT = 100
 _AFTER_SNAT = 200
 _AFTER_OTHER_FIREWALLS = 1000
 PAUSED = "paused"
-_ANYWHERE = IPv4Network("0.0.0.0/0")
 _LINK_LOCAL = IPv4Network("169.254.0.0/16")
 
 
 def _opening(chain: str, opening: access.Opening) -> Iterator[Json]:
-    sources: list[Any] = list(opening.networks)
-    if opening.addresses:
-        name = f"{opening.kind}-{opening.name}"
-        # Older kernels hold a set's name in 32 bytes.
-        name = name if len(name) < 32 else "x" + hashlib.sha256(name.encode()).hexdigest()[:30]
-        yield nft.address_set(name, opening.addresses)
-        sources.append(f"@{name}")
-    for origin, target in product(sources, opening.targets):
-        for ports in [[nft.port(span)] for span in target.ports] or [[]]:
-            ends = [*([] if origin == _ANYWHERE else [source(origin)]), destination(target.address)]
+    """One rule for each target and protocol, however many addresses and ports those hold."""
+    # A rule's entrance and its opening have different sources, and a name fits only one set.
+    name = f"{opening.kind}-{opening.name}" if chain == "from-mesh" else ""
+    sources = sets.addresses("saddr", opening.sources, name)
+    for target in opening.targets if opening.sources else ():
+        ends = (sources, sets.addresses("daddr", target.blocks))
+        for ports in [[match] for match in sets.ports(target.ports)] or [[]]:
             yield rule(chain, opening.label, *ends, *ports, ACCEPT)
 
 
-def _judged_here(wanted: Assignment) -> list[IPv4Address | IPv4Network]:
+def _judged_here(wanted: Assignment) -> Json:
     """The destinations whose rules no other host enforces."""
-    me, guests = wanted.me, sorted(guest.address for guest in wanted.guests.values())
-    return [me.address, me.workload_cidr, *me.routes, *guests]
+    me, guests = wanted.me, (guest.address for guest in wanted.guests.values())
+    return sets.addresses("daddr", [me.address, me.workload_cidr, *me.routes, *guests])
 
 
 def _peers_lans(wanted: Assignment) -> list[IPv4Network]:
@@ -65,12 +59,12 @@ def _peers_lans(wanted: Assignment) -> list[IPv4Network]:
 
 def _onward(chain: str, wanted: Assignment) -> Iterator[Json]:
     """What this node only passes on. The host at the end sees the true source, and judges."""
-    me, guests = wanted.me, sorted(guest.address for guest in wanted.guests.values())
-    origins = [[]] if me.relay else [[source(guest)] for guest in guests]
-    for own in _judged_here(wanted) if origins else ():
-        yield rule(chain, "not allowed", destination(own), DROP)
-    for origin, block in product(origins, (*wanted.mesh.network.ranges, *_peers_lans(wanted))):
-        yield rule(chain, "onward", *origin, destination(block), ACCEPT)
+    if wanted.me.relay or wanted.guests:
+        guests = (guest.address for guest in wanted.guests.values())
+        origin = [] if wanted.me.relay else [sets.addresses("saddr", guests)]
+        elsewhere = sets.addresses("daddr", [*wanted.mesh.network.ranges, *_peers_lans(wanted)])
+        yield rule(chain, "not allowed", _judged_here(wanted), DROP)
+        yield rule(chain, "onward", *origin, elsewhere, ACCEPT)
 
 
 def _forwarded(wanted: Assignment) -> Iterator[Json]:
@@ -87,8 +81,9 @@ def _forwarded(wanted: Assignment) -> Iterator[Json]:
         yield rule(chain, "fit the tunnel", meta(key, interface), opening, clamp)
     # A LAN's rules are enforced by the node that offers it, so no other is a short cut.
     out = (meta("iifname", interface), meta("oifname", interface, "!="))
-    for lan in _peers_lans(wanted) if wanted.me.relay or wanted.guests else ():
-        yield rule(chain, "another node's LAN", *out, destination(lan), nft.ORIGINAL, DROP)
+    if wanted.me.relay or wanted.guests:
+        lans = sets.addresses("daddr", _peers_lans(wanted))
+        yield rule(chain, "another node's LAN", *out, lans, nft.ORIGINAL, DROP)
     if wanted.me.routes:
         yield nft.chain(chain := "to-lan", "postrouting", _SNAT, "nat")
     for lan in wanted.me.routes:
@@ -114,12 +109,11 @@ def _from_instances(wanted: Assignment) -> Iterator[Json]:
     yield rule(chain, "only IPv4", meta("nfproto", "ipv6"), DROP)
     way_back = {"fib": {"result": "oif", "flags": ["saddr", "iif"]}}
     yield rule(chain, "forged source", nft.match(way_back, False), DROP)
-    for own in _judged_here(wanted):
-        yield rule(chain, "this node", destination(own), nft.goto("from-mesh"))
+    yield rule(chain, "this node", _judged_here(wanted), nft.goto("from-mesh"))
     yield rule(chain, "replies", REPLY, ACCEPT)
     yield rule(chain, "link-local", destination(_LINK_LOCAL), DROP)
-    for ports in access.tcp(HTTP_PORT, HTTPS_PORT) if me.ingress else ():
-        yield rule(chain, "ingress", nft.port(ports), ACCEPT)
+    for ports in sets.ports(access.tcp(HTTP_PORT, HTTPS_PORT)) if me.ingress else ():
+        yield rule(chain, "ingress", ports, ACCEPT)
     kind = {"fib": {"result": "type", "flags": ["daddr"]}}
     yield rule(chain, "the host's other addresses", nft.match(kind, "unicast", "!="), DROP)
 
@@ -227,18 +221,21 @@ def _leaving(wanted: Assignment) -> Iterator[Json]:
         yield rule(chain, "not into the mesh", destination(block), DROP)
 
 
-def render(wanted: Assignment, own: OwnTraffic | None) -> list[Json]:
-    objects = [
-        *_arriving(wanted),
-        *_leaving(wanted),
-        *_from_mesh(wanted),
-        *_names(wanted),
-        *(_from_instances(wanted) if wanted.contained else ()),
-        *(_entering(wanted) if wanted.speaks else ()),
-        *(_forwarded(wanted) if wanted.forwards else ()),
-        *(_through(wanted, own) if wanted.forwards and own else ()),
-        *(_pause() if wanted.protected or wanted.me.ingress else ()),
-        *(_mtls(wanted) if wanted.protected else ()),
-    ]
-    # A rule may name a chain or set only after that was declared.
-    return [{"table": nft.TABLE}, *sorted(objects, key=lambda entry: "rule" in entry)]
+def _objects(wanted: Assignment, own: OwnTraffic | None) -> Iterator[Json]:
+    yield {"table": nft.TABLE}
+    # A chain comes before those that go to it.
+    yield from _from_mesh(wanted)
+    yield from _names(wanted)
+    yield from _from_instances(wanted) if wanted.contained else ()
+    yield from _arriving(wanted)
+    yield from _leaving(wanted)
+    yield from _entering(wanted) if wanted.speaks else ()
+    yield from _forwarded(wanted) if wanted.forwards else ()
+    yield from _through(wanted, own) if wanted.forwards and own else ()
+    yield from _pause() if wanted.protected or wanted.me.ingress else ()
+    yield from _mtls(wanted) if wanted.protected else ()
+
+
+def render(wanted: Assignment, own: OwnTraffic | None) -> Iterator[Json]:
+    """The table's objects, one at a time, so that a large table is never in memory as a whole."""
+    return sets.declare(_objects(wanted, own))

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 
+import msgspec
+
 from nodemesh.agent.core.subsystem import Observation, Subsystem
-from nodemesh.agent.features.firewall import forwarding, nft, ruleset
+from nodemesh.agent.features.firewall import forwarding, nft, ruleset, sets
 from nodemesh.agent.features.firewall.nft import TABLE, Json
 from nodemesh.agent.linux import kernel, programs, versions
 from nodemesh.agent.linux.programs import HostError
@@ -17,9 +21,13 @@ from nodemesh.protocol.mesh import Assignment
 _CLEAR = [{"add": {"table": TABLE}}, {"delete": {"table": TABLE}}]
 
 
-def _parts(objects: list[Json]) -> dict[str, list[Json]]:
-    """Group a table's objects for comparison: each chain with its rules in order, each set."""
-    parts = defaultdict(list)
+class _Listing(msgspec.Struct):
+    nftables: list[msgspec.Raw]
+
+
+def _digests(objects: Iterable[Json]) -> dict[str, bytes]:
+    """A digest of each part of a table: of each chain with its rules in order, and of each set."""
+    parts: dict[str, bytes] = defaultdict(bytes)
     for entry in objects:
         ((kind, fields),) = entry.items()
         fields = {name: value for name, value in fields.items() if name != "handle"}
@@ -28,16 +36,15 @@ def _parts(objects: list[Json]) -> dict[str, list[Json]]:
         if kind == "set" and fields["name"] == ruleset.PAUSED:
             fields = {"name": ruleset.PAUSED}
         if "elem" in fields:
-            fields["elem"] = sorted(fields["elem"], key=str)
-        if kind == "rule":
-            parts[f"chain {fields['chain']}"].append(fields)
-        elif kind != "metainfo":
-            parts[f"{kind} {fields.get('name')}"].append(fields)
-    return parts
+            fields["elem"] = sorted(map(sets.without_prefix, fields["elem"]), key=str)
+        if kind != "metainfo":
+            part = f"chain {fields['chain']}" if kind == "rule" else f"{kind} {fields.get('name')}"
+            encoded = msgspec.json.encode(fields, order="sorted")
+            parts[part] = hashlib.sha256(parts[part] + encoded).digest()
+    return dict(parts)
 
 
-def differences(live: list[Json], wanted: list[Json]) -> list[str]:
-    found, needed = _parts(live), _parts(wanted)
+def _differences(found: dict[str, bytes], needed: dict[str, bytes]) -> list[str]:
     return [
         *(f"{part} is missing" for part in needed if part not in found),
         *(
@@ -56,7 +63,7 @@ class _OwnChanges:
         self._count = 0
         self.lock = asyncio.Lock()
 
-    async def make(self, commands: list[Json]) -> None:
+    async def make(self, commands: Iterable[Json]) -> None:
         async with self.lock:
             await nft.transact(commands)
             self._count += 1
@@ -70,14 +77,21 @@ _own = _OwnChanges()
 foreign_generation = _own.others
 
 
-async def _listing() -> list[Json] | None:
+async def _read_table() -> dict[str, bytes] | None:
     try:
-        listed = await programs.run_json("nft", "list", "table", *TABLE.values())
-    except HostError as error:
-        if "No such file or directory" in str(error):
-            return None
-        raise
-    return list(listed["nftables"])
+        printed = await programs.run("nft", "-j", "list", "table", *TABLE.values())
+        listing = msgspec.json.decode(printed, type=_Listing)
+        return _digests(map(msgspec.json.decode, listing.nftables))
+    except HostError:
+        if b"table inet nodemesh" in (await programs.run("nft", "list", "tables")).splitlines():
+            raise
+        return None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise HostError(f"cannot read what nft printed: {error}") from None
+
+
+def _own_traffic(wanted: Assignment) -> forwarding.OwnTraffic | None:
+    return forwarding.own_traffic() if wanted.forwards else None
 
 
 @contextlib.asynccontextmanager
@@ -99,20 +113,25 @@ class Firewall(Subsystem):
     foundation = True
 
     def __init__(self) -> None:
-        self._live = kernel.CachedRead(_listing, kernel.nftables_generation)
-        self._rendered: tuple[Assignment, forwarding.OwnTraffic | None, list[Json]] | None = None
+        self._live = kernel.CachedRead(_read_table, kernel.nftables_generation)
+        self._last: tuple[Assignment, forwarding.OwnTraffic | None, dict[str, bytes]] | None = None
 
     async def check(self, wanted: Assignment) -> None:
         await versions.locate("nft")
 
     async def observe(self, wanted: Assignment) -> Observation:
-        live = await self._live()
+        try:
+            live = await self._live()
+        except HostError as error:
+            # nft 1.0.6 may fail to list a table that was given a flag. Replacing it mends that.
+            return Observation([str(error)])
         if live is None:
             return Observation(["the table inet nodemesh is missing"])
-        return Observation(differences(live, self._render(wanted)))
+        return Observation(_differences(live, self._needed(wanted)))
 
     async def apply(self, wanted: Assignment) -> None:
-        await _own.make([*_CLEAR, *({"add": entry} for entry in self._render(wanted))])
+        objects = ruleset.render(wanted, _own_traffic(wanted))
+        await _own.make(itertools.chain(_CLEAR, ({"add": entry} for entry in objects)))
 
     async def watch(self, repair_requested: asyncio.Event) -> None:
         announced, seen = asyncio.Event(), foreign_generation()
@@ -128,13 +147,12 @@ class Firewall(Subsystem):
         if not programs.installed("nft"):
             return "nft is not installed, so no table was looked for"
         await _own.make(_CLEAR)
-        if await _listing() is not None:
+        if await _read_table() is not None:
             raise HostError("the table inet nodemesh is still there")
         return "the table inet nodemesh is gone"
 
-    def _render(self, wanted: Assignment) -> list[Json]:
-        own, last = forwarding.own_traffic() if wanted.forwards else None, self._rendered
+    def _needed(self, wanted: Assignment) -> dict[str, bytes]:
+        own, last = _own_traffic(wanted), self._last
         if last is None or last[0] is not wanted or last[1] != own:
-            last = (wanted, own, ruleset.render(wanted, own))
-        self._rendered = last
+            last = self._last = (wanted, own, _digests(ruleset.render(wanted, own)))
         return last[2]
