@@ -15,17 +15,9 @@ from nodemesh.lab.host import Host, Uplink
 from nodemesh.lab.site import LAN_PREFIX_6, Site
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# These would let it change the machine's kernel, clock or devices. systemd-nspawn also makes
-# /sys and /proc/sys read-only, except for the server's own network settings.
-_DROPPED_CAPABILITIES = (
-    "sys_module",
-    "sys_time",
-    "sys_rawio",
-    "sys_pacct",
-    "syslog",
-    "mknod",
-    "audit_control",
-)
+# These capabilities would let it change the machine's kernel, clock or devices. systemd-nspawn also
+# makes /sys and /proc/sys read-only, except for the server's own network settings.
+_DROPPED = ("sys_module", "sys_time", "sys_rawio", "sys_pacct", "syslog", "mknod", "audit_control")
 
 # Every boot gets a new network namespace, as a real one starts with no links and no rules.
 # systemd-nspawn exits with 133 when the server asks for a reboot.
@@ -99,10 +91,7 @@ class Server(Host):
             *("--register=no", "--keep-unit", "--settings=no", "--link-journal=no"),
             *("--resolv-conf=off", "--timezone=off", "--console=read-only", "--setenv=TERM=dumb"),
             *("--private-network", "--network-namespace-path=/run/netns/server"),
-            *(
-                f"--drop-capability=CAP_{capability.upper()}"
-                for capability in _DROPPED_CAPABILITIES
-            ),
+            *(f"--drop-capability=CAP_{capability.upper()}" for capability in _DROPPED),
             "systemd.show_status=no",
         ]
         script = _BOOT_LOOP.format(
@@ -118,9 +107,8 @@ class Server(Host):
 
     def wait_for_boot(self) -> None:
         """Wait until systemd has started everything, and the network is up."""
-        self.init.wait_until(
-            lambda: self._systemctl("is-system-running") in ("running", "degraded")
-        )
+        booted = ("running", "degraded")
+        self.init.wait_until(lambda: self._systemctl("is-system-running") in booted)
         processes.run(self.command(["systemctl", "start", "network-online.target"]))
 
     def _systemctl(self, *arguments: str) -> str:
@@ -157,7 +145,7 @@ class Server(Host):
 
     def command(self, command: Sequence[str]) -> list[str]:
         # No system call filter covers this command, so it may not load a kernel either.
-        dropped = ",".join(f"-{capability}" for capability in (*_DROPPED_CAPABILITIES, "sys_boot"))
+        dropped = ",".join(f"-{capability}" for capability in (*_DROPPED, "sys_boot"))
         namespaces = ("--net", "--mount", "--uts", "--ipc", "--pid", "--cgroup", "--root", "--wd")
         return [
             *("setpriv", f"--bounding-set={dropped}", "--"),

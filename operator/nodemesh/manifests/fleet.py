@@ -119,14 +119,11 @@ def _founder_errors(cluster: Cluster) -> Iterable[Broken]:
 def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
     """Missing objects are reported only if `complete`, which means that every object was read."""
     manifest, spec, intact = cluster.manifest, cluster.spec, cluster.manifest.validation.intact
+    nodes, services = cluster.all(Node), cluster.all(NodeService)
     if intact("spec", "network"):
-        yield from _member_faults(
-            cluster, Node, _address_errors(cluster.all(Node), cluster.spec.network)
-        )
-        yield from _member_faults(
-            cluster, Node, conflicts.of_nodes(cluster.all(Node), spec.network)
-        )
-    yield from _member_faults(cluster, NodeService, conflicts.of_services(cluster.all(NodeService)))
+        yield from _member_faults(cluster, Node, _address_errors(nodes, spec.network))
+        yield from _member_faults(cluster, Node, conflicts.of_nodes(nodes, spec.network))
+    yield from _member_faults(cluster, NodeService, conflicts.of_services(services))
     if intact("spec", "pools") and intact("spec", "nodeClasses"):
         yield from _as_faults(manifest, references.to_groups(spec, spec))
         for member in cluster.members:
@@ -134,10 +131,10 @@ def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
         if complete:
             yield from _as_faults(manifest, _founder_errors(cluster))
     if complete:
-        yield from _as_faults(manifest, references.to_services(spec, cluster.all(NodeService)))
+        yield from _as_faults(manifest, references.to_services(spec, services))
         if not spec.enrollment_rules and intact("spec", "enrollmentRules"):
-            yield from _member_faults(cluster, Node, _invalid_vias(cluster.all(Node)))
-        if not (cluster.all(Node) or spec.enrollment_rules) and intact("spec", "enrollmentRules"):
+            yield from _member_faults(cluster, Node, _invalid_vias(nodes))
+        if not (nodes or spec.enrollment_rules) and intact("spec", "enrollmentRules"):
             yield manifest.fault((), "no Node names this cluster, and it has no enrollmentRules")
 
 
@@ -160,9 +157,7 @@ def _in_order(faults: Iterable[Fault]) -> list[Fault]:
 
 def _has_identity(manifest: Manifest) -> bool:
     paths = (("metadata", "name"), ("metadata", "namespace"), ("spec", "cluster"))
-    return manifest.resource is not None and all(
-        manifest.validation.intact(*path) for path in paths
-    )
+    return bool(manifest.resource) and all(manifest.validation.intact(*path) for path in paths)
 
 
 def _no_cluster(manifest: Manifest, name: str, clusters: Iterable[Key]) -> Fault:

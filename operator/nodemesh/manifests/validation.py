@@ -77,7 +77,7 @@ class Validation:
         self.faults: list[tuple[FieldPath, str]] = []
         self._dropped: set[FieldPath] = set()
         self._incomplete: set[FieldPath] = set()  # The parents of the dropped values.
-        self.data: dict[str, Any] = self._type_checked(body, schema, ())
+        self.data: dict[str, Any] = self._well_typed(body, schema, ())
 
     def intact(self, *path: str | int) -> bool:
         """Whether nothing was dropped at this path, above it, or directly below it."""
@@ -131,7 +131,7 @@ class Validation:
             holder = holder.get(step, {})
         return holder.pop(path[-1], None) is not None
 
-    def _type_checked(self, value: Any, schema: Schema, path: FieldPath) -> Any:
+    def _well_typed(self, value: Any, schema: Schema, path: FieldPath) -> Any:
         """Copy a value, dropping each part that does not have the schema's type."""
         if "type" not in schema:
             return _DROPPED
@@ -144,9 +144,7 @@ class Validation:
             self.refuse(path, f"must have at most {most} entries")
             return _DROPPED
         if isinstance(value, list):
-            items = (
-                self._type_checked(v, schema["items"], (*path, n)) for n, v in enumerate(value)
-            )
+            items = (self._well_typed(v, schema["items"], (*path, n)) for n, v in enumerate(value))
             return _Items((n, item) for n, item in enumerate(items) if item is not _DROPPED)
         return dict(self._entries(value, schema, path)) if isinstance(value, dict) else value
 
@@ -164,7 +162,7 @@ class Validation:
                     self._mark_dropped((*path, meant))
             elif item is None:
                 continue  # The API server drops a key with no value.
-            elif (checked := self._type_checked(item, field, (*path, key))) is not _DROPPED:
+            elif (checked := self._well_typed(item, field, (*path, key))) is not _DROPPED:
                 yield key, checked
 
     def _broken_rules(self, value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
