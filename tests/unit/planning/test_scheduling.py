@@ -6,46 +6,46 @@ from hypothesis import strategies as st
 
 from nodemesh.planning.network import discovery
 from nodemesh.protocol.report import Liveness
-from tests.support.town import Town
+from tests.support.fake_cluster import FakeCluster
 
 
 def test_services_spread_and_a_new_node_moves_nothing():
-    town = Town("bcd")
-    town.want(replicas=2)
-    town.want("worker")
-    assert (town.settle(), town.settle("worker")) == ("bc", "d")
-    before = dict(town.records)
-    town.add("a")
-    town.settle()
-    assert town.records == before
+    cluster = FakeCluster("bcd")
+    cluster.want(replicas=2)
+    cluster.want("worker")
+    assert (cluster.settle(), cluster.settle("worker")) == ("bc", "d")
+    before = dict(cluster.records)
+    cluster.add("a")
+    cluster.settle()
+    assert cluster.records == before
 
 
 def test_only_willing_nodes_get_instances_and_a_node_can_ask_for_one():
-    town = Town("a")
-    town.add("b", permissions=())
-    town.add("c", maintenance=True)
-    town.add("d", services=("web",))
-    town.add("e")
-    town.want(replicas=9, placement={"nodes": ["a", "b", "c"]})
-    assert town.settle() == "ad"
-    town.want(replicas=0)
-    assert town.settle() == ""
+    cluster = FakeCluster("a")
+    cluster.add("b", permissions=())
+    cluster.add("c", maintenance=True)
+    cluster.add("d", services=("web",))
+    cluster.add("e")
+    cluster.want(replicas=9, placement={"nodes": ["a", "b", "c"]})
+    assert cluster.settle() == "ad"
+    cluster.want(replicas=0)
+    assert cluster.settle() == ""
 
 
 def test_an_instance_moves_only_past_the_grace_period_and_only_if_it_can():
-    town = Town("ab")
-    town.want(replicas=2, reschedule_after="1h")
-    town.settle()
-    town.offline["a"] = town.now
-    town.step(7200)
-    assert town.settle() == "ab"
-    town.offline["a"] = town.now
-    town.add("c")
-    assert town.settle() == "ab"
-    town.step(3600)
-    assert town.settle() == "bc"
-    del town.offline["a"]
-    assert town.settle() == "bc"
+    cluster = FakeCluster("ab")
+    cluster.want(replicas=2, reschedule_after="1h")
+    cluster.settle()
+    cluster.offline["a"] = cluster.now
+    cluster.step(7200)
+    assert cluster.settle() == "ab"
+    cluster.offline["a"] = cluster.now
+    cluster.add("c")
+    assert cluster.settle() == "ab"
+    cluster.step(3600)
+    assert cluster.settle() == "bc"
+    del cluster.offline["a"]
+    assert cluster.settle() == "bc"
 
 
 @pytest.mark.parametrize(
@@ -58,27 +58,27 @@ def test_an_instance_moves_only_past_the_grace_period_and_only_if_it_can():
     ],
 )
 def test_an_instance_with_nowhere_to_go_stays_until_it_is_scaled_down(placement, homes):
-    town = Town("abc")
-    town.want(replicas=2)
-    town.settle()
-    town.want(replicas=2, placement=placement)
-    assert town.settle() == homes
-    town.want(replicas=1, placement=placement)
-    assert len(town.settle()) == 1
-    town.want(replicas=0, placement=placement)
-    assert town.settle() == ""
+    cluster = FakeCluster("abc")
+    cluster.want(replicas=2)
+    cluster.settle()
+    cluster.want(replicas=2, placement=placement)
+    assert cluster.settle() == homes
+    cluster.want(replicas=1, placement=placement)
+    assert len(cluster.settle()) == 1
+    cluster.want(replicas=0, placement=placement)
+    assert cluster.settle() == ""
 
 
 def test_maintenance_empties_a_node_but_never_stops_the_last_instance():
-    town = Town("ab")
-    town.want(replicas=2)
-    town.settle()
-    town.add("b", maintenance=True)
-    assert town.settle() == "a"
-    town.add("a", maintenance=True)
-    assert town.settle() == "a"
-    town.add("c")
-    assert town.settle() == "c"
+    cluster = FakeCluster("ab")
+    cluster.want(replicas=2)
+    cluster.settle()
+    cluster.add("b", maintenance=True)
+    assert cluster.settle() == "a"
+    cluster.add("a", maintenance=True)
+    assert cluster.settle() == "a"
+    cluster.add("c")
+    assert cluster.settle() == "c"
 
 
 @given(
@@ -93,14 +93,14 @@ def test_maintenance_empties_a_node_but_never_stops_the_last_instance():
     ),
 )
 def test_no_sequence_of_placements_lowers_the_number_that_serve(replicas, edits):
-    town = Town("abcd")
-    town.want(replicas=replicas)
-    town.settle()
+    cluster = FakeCluster("abcd")
+    cluster.want(replicas=replicas)
+    cluster.settle()
     for command, nodes, steps in edits:
-        town.want(command=command, replicas=replicas, placement={"nodes": nodes})
+        cluster.want(command=command, replicas=replicas, placement={"nodes": nodes})
         for _ in range(steps):
-            town.step()
-            assert town.serving() >= replicas
+            cluster.step()
+            assert cluster.serving() >= replicas
 
 
 @given(
@@ -110,18 +110,18 @@ def test_no_sequence_of_placements_lowers_the_number_that_serve(replicas, edits)
     ),
 )
 def test_no_sequence_of_versions_lowers_the_number_that_serve(replicas, edits):
-    town = Town("abcde")
-    town.want(replicas=replicas)
-    homes = town.settle()
+    cluster = FakeCluster("abcde")
+    cluster.want(replicas=replicas)
+    homes = cluster.settle()
     for command, steps in [*edits, ("last", 40)]:
-        town.want(command=command, replicas=replicas)
+        cluster.want(command=command, replicas=replicas)
         for _ in range(steps):
-            town.step()
-            instances = town.records["web"].instances.values()
-            assert town.serving() >= replicas
+            cluster.step()
+            instances = cluster.records["web"].instances.values()
+            assert cluster.serving() >= replicas
             assert len({placed.address for placed in instances}) == len(instances) <= replicas + 1
-    assert town.settle() == homes
-    assert len(town.records["web"].versions) == 1
+    assert cluster.settle() == homes
+    assert len(cluster.records["web"].versions) == 1
 
 
 @pytest.mark.parametrize(

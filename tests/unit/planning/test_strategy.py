@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from nodemesh.planning.services.strategy import choose
 from nodemesh.planning.services.view import specs_of
-from tests.support.town import Town
+from tests.support.fake_cluster import FakeCluster
 
 # What the spec says, and what hosts report. None is the report of an older agent.
 EXCLUSIVE = [(None, "/srv/db/wal"), ("Recreate", ""), ("Recreate", None)]
 
 
-class SlowTown(Town):
+class SlowCluster(FakeCluster):
     """An instance takes 10 s to stop. An older agent does not report it meanwhile."""
 
     def __init__(self, names, data):
@@ -33,7 +33,7 @@ class SlowTown(Town):
         told = {
             key: (node, state, None)
             for node in self.members
-            for key, state in Town.states(self, node).items()
+            for key, state in FakeCluster.states(self, node).items()
         }
         for key, (node, state, stop) in self.running.items():
             end = stop or self.now + timedelta(seconds=10)
@@ -43,10 +43,10 @@ class SlowTown(Town):
 
 
 def database(names="ab", strategy=None, data="/srv/db/wal", **spec):
-    town = SlowTown(names, data)
-    town.want(strategy=strategy, **spec)
-    town.settle()
-    return town
+    cluster = SlowCluster(names, data)
+    cluster.want(strategy=strategy, **spec)
+    cluster.settle()
+    return cluster
 
 
 @given(
@@ -63,92 +63,94 @@ def database(names="ab", strategy=None, data="/srv/db/wal", **spec):
 )
 def test_no_sequence_of_edits_runs_two_copies_of_one_replica(kind, edits):
     strategy, data = kind
-    town = database("abc", strategy, data)
+    cluster = database("abc", strategy, data)
     for command, replicas, nodes, steps in [*edits, ("last", 1, ["c"], 20)]:
-        town.want(command=command, replicas=replicas, placement={"nodes": nodes}, strategy=strategy)
+        cluster.want(
+            command=command, replicas=replicas, placement={"nodes": nodes}, strategy=strategy
+        )
         for _ in range(steps):
-            town.step()
-            assert len(town.running) <= 1
-    assert [node for node, _, _ in town.running.values()] == ["c"]
-    assert town.serving() == 1
+            cluster.step()
+            assert len(cluster.running) <= 1
+    assert [node for node, _, _ in cluster.running.values()] == ["c"]
+    assert cluster.serving() == 1
 
 
 @pytest.mark.parametrize(("strategy", "data"), EXCLUSIVE)
 @pytest.mark.parametrize(("command", "left"), [("two", 3), ("bad", 2)])
 def test_replicas_are_replaced_in_place_one_at_a_time(strategy, data, command, left):
-    town = database("bcd", strategy, data, replicas=3)
-    town.add("a")
-    town.want(command=command, replicas=3, strategy=strategy)
+    cluster = database("bcd", strategy, data, replicas=3)
+    cluster.add("a")
+    cluster.want(command=command, replicas=3, strategy=strategy)
     for _ in range(40):
-        town.step()
-        nodes = [node for node, _, _ in town.running.values()]
+        cluster.step()
+        nodes = [node for node, _, _ in cluster.running.values()]
         assert len(nodes) == len(set(nodes))
-        assert town.serving() >= 2
-    assert (town.settle(), town.serving()) == ("bcd", left)
+        assert cluster.serving() >= 2
+    assert (cluster.settle(), cluster.serving()) == ("bcd", left)
 
 
 @pytest.mark.parametrize(
     ("strategy", "data"), [("RollingUpdate", "/srv/x"), (None, ""), (None, None)]
 )
 def test_others_keep_serving_through_an_edit_and_a_move(strategy, data):
-    town = database("ab", strategy, data)
+    cluster = database("ab", strategy, data)
     for edit in ({"command": "two"}, {"placement": {"nodes": ["b"]}}):
-        town.want(strategy=strategy, **edit)
+        cluster.want(strategy=strategy, **edit)
         for _ in range(20):
-            town.step()
-            assert town.serving() >= 1
-    assert town.settle() == "b"
+            cluster.step()
+            assert cluster.serving() >= 1
+    assert cluster.settle() == "b"
 
 
 def test_a_successor_is_taken_to_have_data_until_it_is_healthy_without():
     def reason(**spec):
-        town.want(**spec)
-        town.settle()
-        record = town.records["web"]
+        cluster.want(**spec)
+        cluster.settle()
+        record = cluster.records["web"]
         return choose(specs_of(record)[record.version], record.instances.values()).reason
 
-    town = database()
+    cluster = database()
     assert reason(strategy="RollingUpdate") == "SpecifiedDespiteData"
-    town.data = ""
+    cluster.data = ""
     assert reason() == "HoldsData"
     assert reason(command="bad") == "HoldsData"
     assert reason(command="stateless") == "NoDataSeen"
 
 
 def test_an_instance_with_data_stays_while_its_successor_cannot_start():
-    town = database()
-    before = town.running.keys()
+    cluster = database()
+    before = cluster.running.keys()
     secret = [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "k"}}}]
     for mistake in ({"placement": {"nodes": ["typo"]}, "command": "two"}, {"env": secret}):
-        town.want(**mistake)
-        town.settle()
-        assert town.running.keys() == before
+        cluster.want(**mistake)
+        cluster.settle()
+        assert cluster.running.keys() == before
 
 
 def test_a_service_that_is_scaled_up_again_returns_to_its_data():
-    town = database("b")
-    town.add("a")
-    town.want(replicas=0)
-    assert town.settle() == ""
-    town.want()
-    assert town.settle() == "b"
+    cluster = database("b")
+    cluster.add("a")
+    cluster.want(replicas=0)
+    assert cluster.settle() == ""
+    cluster.want()
+    assert cluster.settle() == "b"
 
 
 def test_a_move_that_fails_is_undone_when_the_node_with_the_data_may_be_used_again():
-    town = database()
-    town.add("a", maintenance=True)
-    town.want(command="bad")
-    assert town.settle() == "b"
-    town.add("a")
-    assert town.settle() == "a"
+    cluster = database()
+    cluster.add("a", maintenance=True)
+    cluster.want(command="bad")
+    assert cluster.settle() == "b"
+    cluster.add("a")
+    assert cluster.settle() == "a"
 
 
 def test_a_successor_waits_for_an_unreachable_host_until_that_counts_as_lost():
-    town = database(reschedule_after="1h")
-    town.offline["a"] = town.now
-    town.want(placement={"nodes": ["b"]}, reschedule_after="1h")
-    town.settle()
-    assert town.states("b") == {}
-    town.step(3600)
-    assert town.settle() == "b"
-    assert town.states("b")
+    cluster = database(reschedule_after="1h")
+    cluster.offline["a"] = cluster.now
+    cluster.want(placement={"nodes": ["b"]}, reschedule_after="1h")
+    cluster.settle()
+    assert cluster.states("b") == {}
+    cluster.step(3600)
+    assert cluster.settle() == "b"
+    assert cluster.states("b")

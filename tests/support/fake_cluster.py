@@ -13,7 +13,7 @@ from nodemesh.planning.services.view import schedule_all
 from nodemesh.protocol.report import InstanceState, Report
 
 
-class Town:
+class FakeCluster:
     """Hosts that start at once whatever they are given. The command `bad` never gets healthy."""
 
     data = ""  # What each instance writes to.
