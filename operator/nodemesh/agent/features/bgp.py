@@ -32,7 +32,7 @@ def _protocol(neighbor: Neighbor) -> str:
     return f"to_{neighbor.address}".replace(".", "_")
 
 
-def _mark(wanted: Assignment, bgp: Bgp) -> str:
+def _marker(wanted: Assignment, bgp: Bgp) -> str:
     """Names an empty protocol, by which BIRD shows which configuration it runs."""
     return f"config_{daemons.digest_of(bgp.asn, bgp.neighbors, wanted.me.address)}"
 
@@ -51,13 +51,13 @@ def configuration(wanted: Assignment, bgp: Bgp) -> str:
         f"router id {wanted.me.address};",
         "protocol device {}",
         f"protocol static ranges {{ ipv4; {routes} }}",
-        f"protocol static {_mark(wanted, bgp)} {{ ipv4; }}",
+        f"protocol static {_marker(wanted, bgp)} {{ ipv4; }}",
         *sessions,
     ]
     return "\n".join([*lines, ""])
 
 
-async def _ask(command: str) -> list[str]:
+async def _command(command: str) -> list[str]:
     """Each line of a reply has a code or a space in front, and the last has both."""
     try:
         async with asyncio.timeout(_TIMEOUT):
@@ -76,8 +76,8 @@ async def _ask(command: str) -> list[str]:
 
 
 async def _protocols() -> dict[str, tuple[str, str]]:
-    """Each protocol's state, and what BIRD says of it."""
-    rows = (line.split() for line in await _ask("show protocols"))
+    """Each protocol's state, and the details that BIRD gives."""
+    rows = (line.split() for line in await _command("show protocols"))
     return {row[0]: (row[3], " ".join(row[5:])) for row in rows if len(row) > 4}
 
 
@@ -98,7 +98,7 @@ class Speaker(Subsystem):
             live = await _protocols()
         except HostError as error:
             return Observation([str(error)])
-        if _mark(wanted, bgp) not in live:
+        if _marker(wanted, bgp) not in live:
             return Observation(["BIRD has another configuration"])
         needed = ("ranges", *map(_protocol, bgp.neighbors))
         # A session that waits after an error says so; one that was disabled says nothing.
@@ -123,8 +123,8 @@ class Speaker(Subsystem):
             command = [*user, bird, "-f", "-c", str(_CONFIG), "-s", str(_SOCKET)]
             await self._daemon.start(command, "1")
         else:
-            await _ask(f'configure "{_CONFIG}"')
-            await _ask("enable all")
+            await _command(f'configure "{_CONFIG}"')
+            await _command("enable all")
 
         async def settled() -> None:
             if differences := (await self.observe(wanted)).differences:
@@ -164,7 +164,7 @@ class Speaker(Subsystem):
                 await self._context.ports.require_free(_PORT, remedy=_REMEDY)
             except HostError as error:
                 states = dict.fromkeys(states, str(error))
-        # A session that is down cycles through three states, which is no news.
+        # A session that is down cycles through three states, which are reported as one.
         sessions = {
             peer: re.sub("^(Idle|Connect|Active)", "Connecting", s) for peer, s in states.items()
         }

@@ -32,17 +32,17 @@ def _route(handler: Json, **match: Any) -> Json:
     return {"handle": [handler], "terminal": True, **({"match": [match]} if match else {})}
 
 
-def _held(state: Path, name: str) -> Json:
+def _issued_pair(state: Path, name: str) -> Json:
     folder = certificates.folder_of(state, name)
     files = (folder / certificates.CERTIFICATE, folder / certificates.KEY)
-    return _loaded(name, KeyPair(*(file.read_text() for file in files)))
+    return _pair(name, KeyPair(*(file.read_text() for file in files)))
 
 
-def _loaded(tag: str, pair: KeyPair) -> Json:
+def _pair(tag: str, pair: KeyPair) -> Json:
     return {"certificate": pair.certificate, "key": pair.key, "tags": [tag]}
 
 
-def _trust(state: Path, name: str) -> Json:
+def _trust_pool(state: Path, name: str) -> Json:
     pem = (certificates.folder_of(state, name) / certificates.AUTHORITY).read_text()
     bodies = re.findall(r"-----BEGIN CERTIFICATE-----([^-]*)", pem)
     return {"provider": "inline", "trusted_ca_certs": ["".join(body.split()) for body in bodies]}
@@ -104,15 +104,15 @@ def mtls(wanted: Assignment, state: Path) -> Json:
             routes.append({"match": [{"vars": asked}], "handle": [allowed]})
     routes.append(_route(_respond(403, "the caller is not listed in the service's policy\n")))
     users = [service_user(name) for name in wanted.protected]
-    clients = {"mode": "require_and_verify", "ca": _trust(state, users[0])}
+    clients = {"mode": "require_and_verify", "ca": _trust_pool(state, users[0])}
     server = _server(
         f"{wanted.me.address}:{MTLS_PORT}",
         routes,
         strict_sni_host=False,
         tls_connection_policies=[{"client_authentication": clients}],
     )
-    held = [_held(state, user) for user in users]
-    return {"http": {"servers": {"mtls": server}}, "tls": {"certificates": {"load_pem": held}}}
+    pairs = [_issued_pair(state, user) for user in users]
+    return {"http": {"servers": {"mtls": server}}, "tls": {"certificates": {"load_pem": pairs}}}
 
 
 def _challenge_routes(wanted: Assignment, hosts: list[str]) -> list[Json]:
@@ -155,7 +155,7 @@ def _site_handler(wanted: Assignment, state: Path, name: str, service: Service) 
     if service.policy and service.http_ports:
         folder = certificates.folder_of(state, INGRESS_CERTIFICATE)
         handler["transport"]["tls"] = {
-            "ca": _trust(state, INGRESS_CERTIFICATE),
+            "ca": _trust_pool(state, INGRESS_CERTIFICATE),
             "server_name": wanted.mesh.names.service(name),
             "client_certificate_file": str(folder / certificates.CERTIFICATE),
             "client_certificate_key_file": str(folder / certificates.KEY),
@@ -166,7 +166,10 @@ def _site_handler(wanted: Assignment, state: Path, name: str, service: Service) 
 def ingress(wanted: Assignment, state: Path, authority_file: Path) -> Json:
     mesh, plain, secure, policies, automated = wanted.mesh, [], [], [], []
     # Listed so that its renewal changes the configuration, and Caddy reads its files again.
-    held = [_held(state, name) for name in mesh.private.certificates.keys() & {INGRESS_CERTIFICATE}]
+    pairs = [
+        _issued_pair(state, name)
+        for name in mesh.private.certificates.keys() & {INGRESS_CERTIFICATE}
+    ]
     redirect = _respond(
         308, headers={"Location": ["https://{http.request.host}{http.request.uri}"]}
     )
@@ -181,7 +184,7 @@ def ingress(wanted: Assignment, state: Path, authority_file: Path) -> Json:
             policies.append({"match": {"sni": hosts}})
         elif site.tls != "None":
             own = mesh.private.site_keys.get(name)
-            held.append(_loaded(tag, own) if own else _held(state, tag))
+            pairs.append(_pair(tag, own) if own else _issued_pair(state, tag))
             policies.append({"match": {"sni": hosts}, "certificate_selection": {"any_tag": [tag]}})
         secure += [served] if site.tls != "None" else []
     unknown = _route(_respond(404, "no service has this host name\n"))
@@ -192,7 +195,7 @@ def ingress(wanted: Assignment, state: Path, authority_file: Path) -> Json:
         servers["https"] = _server(
             f":{HTTPS_PORT}", [*secure, unknown], tls_connection_policies=policies
         )
-    tls: Json = {"certificates": {"load_pem": held, "automate": automated}}
+    tls: Json = {"certificates": {"load_pem": pairs, "automate": automated}}
     if mesh.acme and automated:
         tls["automation"] = _automation(mesh.acme, automated, authority_file)
     return {"http": {"servers": servers}, "tls": tls}

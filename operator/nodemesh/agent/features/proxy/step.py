@@ -10,6 +10,7 @@ from ipaddress import IPv4Address
 import aiohttp
 import msgspec
 
+from nodemesh import mergepatch
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.features.firewall import step as firewall
 from nodemesh.agent.features.proxy import caddy_config
@@ -30,15 +31,8 @@ _FIRST_REQUEST = 0.4
 
 
 def _without_keys(config: Json) -> Json:
-    apps = config.get("apps", {})
-    tls = apps.get("tls", {})
-    return {
-        **config,
-        "apps": {
-            **apps,
-            "tls": {**tls, "certificates": tls.get("certificates", {}) | {"load_pem": None}},
-        },
-    }
+    """A renewed certificate changes only this part, and is no drift."""
+    return mergepatch.apply(config, {"apps": {"tls": {"certificates": {"load_pem": None}}}})
 
 
 def _listeners(config: Json) -> dict[int, str]:

@@ -12,7 +12,7 @@ from nodemesh.errors import one_line
 from nodemesh.protocol.services import Check
 
 
-async def complaint(check: Check, address: IPv4Address, source: IPv4Address) -> str | None:
+async def probe(check: Check, address: IPv4Address, source: IPv4Address) -> str | None:
     """Return what is wrong, or None if the instance is healthy."""
     if check.port is None:
         return None

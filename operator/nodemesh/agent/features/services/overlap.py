@@ -8,17 +8,17 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from nodemesh import procfs
 from nodemesh.agent.features.services import open_files
-from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.errors import one_line
-from nodemesh.protocol.report import InstanceState
 from nodemesh.protocol.services import Workload, service_user, user_id
 from nodemesh.waiting import wait_for_event
+
+if TYPE_CHECKING:
+    from nodemesh.agent.features.services.supervisor import InstanceSupervisor
 
 T = TypeVar("T")
 
@@ -26,28 +26,16 @@ T = TypeVar("T")
 _OPENING_SECONDS, _OPENING_SECONDS_WITH_PORT = 30, 10
 # A tool that renames a service creates the new one first, and deletes the old one this soon after.
 _RENAME_SECONDS = 30
-_LOOK_EVERY, _LOOK_EVERY_IN_OVERLAP = 3, 0.1
+_SCAN_EVERY, _SCAN_EVERY_IN_OVERLAP = 3, 0.1
 # A file system that hangs must not take the threads in which the gateway's name is resolved.
 _THREADS = ThreadPoolExecutor(4, "open-files")
 
 
-class Instance(Protocol):
-    key: str
-    daemon: Daemon
-    guard: "Guard"
-
-    @property
-    def workload(self) -> Workload: ...
-
-    @property
-    def state(self) -> InstanceState: ...
+async def _in_thread(function: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
 
 
-async def _in_thread(function: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, function)
-
-
-def _age(instance: Instance) -> float:
+def _age(instance: "InstanceSupervisor") -> float:
     return procfs.age(instance.daemon.pid) if instance.daemon.pid else 0
 
 
@@ -55,7 +43,7 @@ def _command(workload: Workload) -> tuple[str, ...] | None:
     return workload.program.command if workload.program else None
 
 
-def _named(workload: Workload) -> list[Path]:
+def _named_paths(workload: Workload) -> list[Path]:
     program = workload.program
     return open_files.named_paths(
         [*program.command, *program.environment.values()] if program else []
@@ -64,83 +52,78 @@ def _named(workload: Workload) -> list[Path]:
 
 def _would_use(mine: Workload, theirs: Workload, paths: list[str]) -> str | None:
     """One of another service's paths that this one is likely to open too, and could write to."""
-    user, my_places, their_places = (
-        user_id(service_user(mine.service)),
-        _named(mine),
-        _named(theirs),
-    )
+    user = user_id(service_user(mine.service))
+    my_paths, their_paths = _named_paths(mine), _named_paths(theirs)
     for path in map(Path, paths):
         # With the same command, a path that neither spec names comes from the program itself.
         implied = _command(mine) == _command(theirs) and not any(
-            map(path.is_relative_to, their_places)
+            map(path.is_relative_to, their_paths)
         )
-        if (implied or any(map(path.is_relative_to, my_places))) and open_files.may_write(
+        if (implied or any(map(path.is_relative_to, my_paths))) and open_files.may_write(
             user, path
         ):
             return str(path)
     return None
 
 
-class Guard:
-    """Says when one instance may run. `everyone` lists the instances of its host."""
+class OverlapGuard:
+    """Decides when one instance may run. `all_instances` lists those of its host."""
 
     def __init__(
-        self, me: Instance, everyone: Callable[[], Iterable[Instance]], changed: Callable[[], None]
+        self, me: "InstanceSupervisor", all_instances: Callable[[], Iterable["InstanceSupervisor"]]
     ) -> None:
         self.data = ""  # The first path in which it was seen to keep data. It is never forgotten.
         self.sibling_started = asyncio.Event()
-        self._me, self._everyone, self._changed = me, everyone, changed
+        self._me, self._all_instances = me, all_instances
         self._user = user_id(service_user(me.workload.service))
         self._rename_deadline: float | None = None
 
-    async def look(self) -> list[str]:
+    async def scan(self) -> list[str]:
         """The paths in which it keeps data now."""
         if (leader := self._me.daemon.pid) is None:
             return []
-        workload = self._me.workload
-        paths = await _in_thread(
-            lambda: open_files.data_paths(leader, self._user, _named(workload))
-        )
+        named = _named_paths(self._me.workload)
+        paths = await _in_thread(open_files.data_paths, leader, self._user, named)
         if paths and not self.data:
             self.data = one_line(paths[0], 200)
-            self._changed()
+            self._me.on_change()
         return paths
 
     async def obstacle(self) -> str | None:
         """Why it may not start now. The caller must start it with no await in between."""
         if self._me.workload.strategy == "RollingUpdate":
             return None
-        if obstacle := await self._other_service():
+        if obstacle := await self._waits_for_other_service():
             return obstacle
         for sibling in self._siblings():
-            await sibling.guard.look()
+            await sibling.guard.scan()
         if not self._siblings() and (
-            process := await _in_thread(lambda: open_files.confined_process(self._user))
+            process := await _in_thread(open_files.confined_process, self._user)
         ):
             return f"it waits for process {process}, of an earlier instance, to end"
         return next(filter(None, map(self._waits_for, self._siblings())), None)
 
-    async def until_displaced(self) -> None:
-        """Keep looking, and return if it must stop because a sibling turned out to have data."""
+    async def until_it_must_stop(self) -> None:
+        """Keep scanning, and return if it must stop because a sibling turned out to have data."""
         for sibling in self._siblings():
             sibling.guard.sibling_started.set()
         while True:
             self.sibling_started.clear()
             if not self.data:
-                await self.look()
+                await self.scan()
             siblings = self._siblings() if self._me.workload.strategy != "RollingUpdate" else []
-            if self._me.daemon.running and any(map(self._gives_way_to, siblings)):
+            if self._me.daemon.running and any(map(self._must_stop_for, siblings)):
                 return
-            pause = _LOOK_EVERY_IN_OVERLAP if siblings else _LOOK_EVERY
+            pause = _SCAN_EVERY_IN_OVERLAP if siblings else _SCAN_EVERY
             await wait_for_event(self.sibling_started, pause)
 
-    def _running(self) -> list[Instance]:
-        return [one for one in self._everyone() if one is not self._me and one.daemon.running]
+    def _running(self) -> list["InstanceSupervisor"]:
+        return [one for one in self._all_instances() if one is not self._me and one.daemon.running]
 
-    def _siblings(self) -> list[Instance]:
+    def _siblings(self) -> list["InstanceSupervisor"]:
         return [one for one in self._running() if one.workload.service == self._me.workload.service]
 
-    def _waits_for(self, sibling: Instance) -> str | None:
+    def _waits_for(self, sibling: "InstanceSupervisor") -> str | None:
         waiting = f"it waits for the instance {sibling.key}"
         if self._me.workload.strategy == "Recreate" or self._me.state.retiring:
             return f"{waiting} to stop"
@@ -151,24 +134,22 @@ class Guard:
             return f"{waiting}, which may not have opened its files yet"
         return None
 
-    def _gives_way_to(self, sibling: Instance) -> bool:
+    def _must_stop_for(self, sibling: "InstanceSupervisor") -> bool:
         """Only the older one's data counts: a new version may be the first to have any."""
         older, younger = sorted((self._me, sibling), key=lambda one: (-_age(one), one.key))
         if older.state.retiring:
             return older is self._me and bool(older.guard.data and younger.guard.data)
         return younger is self._me and bool(older.guard.data)
 
-    async def _other_service(self) -> str | None:
+    async def _waits_for_other_service(self) -> str | None:
         """Another service whose data this one could write may be the same, under its old name."""
         mine = self._me.workload
         for other in self._running():
-            alike = _command(other.workload) == _command(mine)
-            if other.workload.service == mine.service or not (alike or other.guard.data):
+            same_command = _command(other.workload) == _command(mine)
+            if other.workload.service == mine.service or not (same_command or other.guard.data):
                 continue
-            path = await _in_thread(
-                partial(_would_use, mine, other.workload, await other.guard.look())
-            )
-            if path and (alike or self._may_be_renamed()):
+            path = await _in_thread(_would_use, mine, other.workload, await other.guard.scan())
+            if path and (same_command or self._may_be_renamed()):
                 return (
                     f"it waits for the service {other.workload.service} to stop, which writes to "
                     f"{path}; if both are to use that, give this one `strategy: RollingUpdate`"

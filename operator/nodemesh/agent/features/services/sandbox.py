@@ -12,10 +12,10 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.services import Program, Workload, service_user
 
-# Names both an instance's namespace and the host's end of its cable. "nm-" is NetworkManager's.
+# Names both an instance's namespace and the host's end of its veth. "nm-" is NetworkManager's.
 PREFIX = "nmi-"
 CABLES = f"{PREFIX}*"
-_CABLE_ALIAS = f"{links.ALIAS} instance"
+_VETH_ALIAS = f"{links.ALIAS} instance"
 IDENTITY_FOLDER = "/run/nodemesh"
 _NAMESPACES = Path("/run/netns")
 # Laid over /etc. A mount on the file itself would end when the host replaces that file.
@@ -34,8 +34,8 @@ exit
 
 
 def existing(topology: Topology) -> set[str]:
-    cables = (link.name for link in topology.links.values() if link.alias == _CABLE_ALIAS)
-    names = {*cables, *(path.name for path in _NAMESPACES.glob(PREFIX + "[0-9a-f]" * 10))}
+    veths = (link.name for link in topology.links.values() if link.alias == _VETH_ALIAS)
+    names = {*veths, *(path.name for path in _NAMESPACES.glob(PREFIX + "[0-9a-f]" * 10))}
     return {name.removeprefix(PREFIX) for name in names}
 
 
@@ -63,7 +63,7 @@ def intact(key: str, wanted: Assignment, topology: Topology) -> bool:
 
 
 async def build(key: str, wanted: Assignment, topology: Topology) -> None:
-    """Make the network, or mend it under a program that keeps running."""
+    """Make the network, or repair it while the program keeps running."""
     name, address, me = PREFIX + key, wanted.contained[key].address, wanted.me
     tunnel = topology.links.get(wanted.mesh.network.interface)
     mtu = tunnel.mtu if tunnel else 1280
@@ -72,7 +72,7 @@ async def build(key: str, wanted: Assignment, topology: Topology) -> None:
             *([f"link delete dev {name}"] if name in topology.links else []),
             *([] if has_namespace(key) else [f"netns add {name}"]),
             f"link add {name} mtu {mtu} type veth peer eth0 mtu {mtu} netns {name}",
-            f'link set dev {name} alias "{_CABLE_ALIAS}" up',
+            f'link set dev {name} alias "{_VETH_ALIAS}" up',
             f"address add {me.workload_gateway}/32 dev {name}",
             f"route replace {address}/32 dev {name} src {me.address}",
         ]
@@ -83,28 +83,22 @@ async def build(key: str, wanted: Assignment, topology: Topology) -> None:
         "link set eth0 up",
         f"route add default via {me.workload_gateway} dev eth0 onlink",
     ]
-    await programs.run(
-        "nsenter",
-        f"--net={_NAMESPACES / name}",
-        programs.locate("ip"),
-        "-batch",
-        "-",
-        stdin="\n".join([*inside, ""]).encode(),
-    )
+    enter, batch = ("nsenter", f"--net={_NAMESPACES / name}"), "\n".join([*inside, ""])
+    await programs.run(*enter, programs.locate("ip"), "-batch", "-", stdin=batch.encode())
     low_ports = "echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start"
-    await programs.run("nsenter", f"--net={_NAMESPACES / name}", "sh", "-c", low_ports)
+    await programs.run(*enter, "sh", "-c", low_ports)
 
 
-async def demolish(key: str, topology: Topology) -> None:
+async def delete(key: str, topology: Topology) -> None:
     name = PREFIX + key
-    cable = [f"link delete dev {name}"] if name in topology.links else []
-    await links.change(cable + ([f"netns delete {name}"] if has_namespace(key) else []))
+    veth = [f"link delete dev {name}"] if name in topology.links else []
+    await links.change(veth + ([f"netns delete {name}"] if has_namespace(key) else []))
 
 
 def launch(
     key: str, workload: Workload, program: Program, wanted: Assignment, identity: Path
 ) -> tuple[list[str], bytes]:
-    """Return a command line and its input. Nothing of the user's is seen by a root process."""
+    """Return a command line and its input. No root process sees the user's settings."""
     mesh = wanted.mesh
     resolver = f"nameserver {wanted.me.address}\nsearch svc.{mesh.domain} nodes.{mesh.domain}\n"
     daemons.private_folder(_RESOLVER.parent).chmod(0o755)

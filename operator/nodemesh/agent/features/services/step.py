@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Set
 
 from nodemesh.agent.core.subsystem import AgentContext, Handlers, Observation, Subsystem, end
 from nodemesh.agent.features.services import sandbox
@@ -14,17 +15,19 @@ from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.messages import MAX_LOG_BYTES, LogText, ReadLog
 from nodemesh.protocol.services import STOP_SECONDS
-from nodemesh.protocol.steps import Permission
+from nodemesh.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 
-_FIRST_JUDGEMENT = 3
+_FIRST_HEALTH_SECONDS = 3
 # Gossip and the caches of DNS and ingress need the first. systemd allows the agent 45 s to stop.
 _SHORTEST_DRAIN, _LONGEST_DRAIN = 5, 40
 
 
-def _started() -> set[str]:
-    return {n.removeprefix(DAEMON_PREFIX) for n in daemons.names() if n.startswith(DAEMON_PREFIX)}
+def _present(topology: Topology) -> set[str]:
+    """The instances that have a network or a daemon on this host."""
+    started = (name for name in daemons.names() if name.startswith(DAEMON_PREFIX))
+    return sandbox.existing(topology) | {name.removeprefix(DAEMON_PREFIX) for name in started}
 
 
 async def _read_log(request: ReadLog) -> LogText:
@@ -38,7 +41,8 @@ class Instances(Subsystem):
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
-        self._supervisors: dict[str, tuple[InstanceSupervisor, asyncio.Task[None]]] = {}
+        self._supervisors: dict[str, InstanceSupervisor] = {}
+        # These are reported until they have stopped, which a successor elsewhere waits for.
         self._stopping: dict[str, InstanceSupervisor] = {}
 
     def requests(self) -> Handlers:
@@ -52,7 +56,7 @@ class Instances(Subsystem):
 
     async def observe(self, wanted: Assignment) -> Observation:
         topology = await read_topology() if wanted.contained else Topology({}, [])
-        extra = (sandbox.existing(topology) | _started()) - wanted.contained.keys()
+        extra = _present(topology) - wanted.contained.keys()
         broken = [key for key in wanted.contained if not sandbox.intact(key, wanted, topology)]
         differences = [f"the instance {key} does not belong" for key in sorted(extra)]
         differences += [
@@ -62,88 +66,68 @@ class Instances(Subsystem):
 
     async def apply(self, wanted: Assignment) -> None:
         topology = await read_topology()
-        extra = (sandbox.existing(topology) | _started()) - wanted.contained.keys()
-        await self._dismiss(extra, topology)
+        await self._remove_others(wanted.contained.keys(), topology)
         for key in wanted.contained:
             if not sandbox.intact(key, wanted, topology):
-                if not sandbox.has_namespace(key):  # A program in the lost one is cut off.
-                    await self._dismiss({key}, Topology({}, []))
+                if not sandbox.has_namespace(key):  # A program in a lost namespace is cut off.
+                    await self._stop(key)
                 await sandbox.build(key, wanted, topology)
 
     async def attend(self, wanted: Assignment) -> None:
         for key in self._supervisors.keys() - wanted.instances.keys():
-            await end(self._supervisors.pop(key)[1])
-        allowed, new = Permission.SERVICES in self._context.allowed, []
+            await end(self._supervisors.pop(key).task)
+        new = []
         for key in wanted.instances:
             if key not in self._supervisors:
                 self._stopping.pop(key, None)  # It did not end, and its revision was undone.
-                supervisor = InstanceSupervisor(
-                    key,
-                    wanted,
-                    self._context.folder,
-                    self._post,
-                    everyone=self._everyone,
-                    allowed=allowed,
-                )
-                self._supervisors[key] = (
-                    supervisor,
-                    self._context.tasks.create_task(supervisor.run()),
-                )
-                new.append(asyncio.ensure_future(supervisor.judged.wait()))
-            self._supervisors[key][0].wanted = wanted
-        # So that an agent's restart does not make healthy instances look unready.
-        for late in (await asyncio.wait(new, timeout=_FIRST_JUDGEMENT))[1] if new else ():
-            late.cancel()
+                supervisor = InstanceSupervisor(key, wanted, self._context, self._post, self._all)
+                self._supervisors[key] = supervisor
+                new.append(wait_for_event(supervisor.health_known, _FIRST_HEALTH_SECONDS))
+            self._supervisors[key].wanted = wanted
+        # Without this wait, an agent's restart would make healthy instances look unready.
+        await asyncio.gather(*new)
         self._post()
 
     async def drain(self) -> None:
         """The programs keep running, and systemd stops them once the agent has ended."""
         drain_times = []
-        for supervisor, task in list(self._supervisors.values()):
-            await end(task)
+        for supervisor in list(self._supervisors.values()):
+            await end(supervisor.task)
             if supervisor.state.ready:
                 drain_times.append(supervisor.workload.drain_time)
-            supervisor.dismiss("its host is shutting down")
+            supervisor.set_health("its host is shutting down")
         if drain_times:
             seconds = min(max(_SHORTEST_DRAIN, *drain_times), _LONGEST_DRAIN)
             log.info("the host is shutting down, so its instances drain for %g s", seconds)
             await asyncio.sleep(seconds)
 
     async def remove(self) -> str:
-        topology = await read_topology()
-        await self._dismiss(
-            sandbox.existing(topology) | _started() | self._supervisors.keys(), topology
-        )
+        await asyncio.gather(*map(self._stop, list(self._supervisors)))
+        await self._remove_others(set(), await read_topology())
         sandbox.forget_resolver()
         if remaining := sandbox.existing(await read_topology()):
             raise HostError(f"the instance {min(remaining)} is still there")
         return "no instance runs"
 
-    async def _dismiss(self, keys: set[str], topology: Topology) -> None:
-        stopping = []
-        for key in keys:
-            supervisor, task = self._supervisors.pop(key, (None, None))
-            await end(task)
-            if supervisor:
-                self._stopping[key] = supervisor
-                supervisor.dismiss()
-            stopping.append(
-                supervisor.daemon if supervisor else Daemon(DAEMON_PREFIX + key, lambda: None)
-            )
-        await asyncio.gather(*(daemon.remove(STOP_SECONDS) for daemon in stopping))
-        self._stopping = {key: one for key, one in self._stopping.items() if key not in keys}
+    async def _stop(self, key: str) -> None:
+        if supervisor := self._supervisors.pop(key, None):
+            self._stopping[key] = supervisor
+            await end(supervisor.task)
+            supervisor.set_health("it is stopping")
+        daemon = supervisor.daemon if supervisor else Daemon(DAEMON_PREFIX + key, lambda: None)
+        await daemon.remove(STOP_SECONDS)
+        self._stopping.pop(key, None)
         self._post()
-        for key in keys:
-            await sandbox.demolish(key, topology)
 
-    def _everyone(self) -> list[InstanceSupervisor]:
-        return [
-            *self._stopping.values(),
-            *(supervisor for supervisor, _ in self._supervisors.values()),
-        ]
+    async def _remove_others(self, kept: Set[str], topology: Topology) -> None:
+        keys = _present(topology) - kept
+        await asyncio.gather(*map(self._stop, keys))
+        for key in keys:
+            await sandbox.delete(key, topology)
+
+    def _all(self) -> list[InstanceSupervisor]:
+        return [*self._stopping.values(), *self._supervisors.values()]
 
     def _post(self) -> None:
-        judged = (supervisor for supervisor in self._everyone() if supervisor.judged.is_set())
-        self._context.reporter.post(
-            instances={supervisor.key: supervisor.state for supervisor in judged}
-        )
+        states = {one.key: one.state for one in self._all() if one.health_known.is_set()}
+        self._context.reporter.post(instances=states)

@@ -1,14 +1,14 @@
-"""Keeps one instance running, and says how it is."""
+"""Keeps one instance running, and reports its health."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
+from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.features import certificates
 from nodemesh.agent.features.services import health, sandbox
-from nodemesh.agent.features.services.overlap import Guard
+from nodemesh.agent.features.services.overlap import OverlapGuard
 from nodemesh.agent.linux import ports
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
@@ -16,6 +16,7 @@ from nodemesh.errors import one_line
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.report import InstanceState
 from nodemesh.protocol.services import STOP_SECONDS, Workload, service_user
+from nodemesh.protocol.steps import Permission
 from nodemesh.waiting import wait_for_event
 
 DAEMON_PREFIX = "instance-"
@@ -27,23 +28,23 @@ _STARTING = "it is starting"
 
 
 class InstanceSupervisor:
+    """It works from its creation until its `task` is ended, which leaves the program running."""
+
     def __init__(
         self,
         key: str,
         wanted: Assignment,
-        folder: Path,
-        changed: Callable[[], None],
-        *,
-        everyone: Callable[[], Iterable["InstanceSupervisor"]],
-        allowed: bool,
+        context: AgentContext,
+        on_change: Callable[[], None],
+        all_instances: Callable[[], Iterable["InstanceSupervisor"]],
     ) -> None:
-        self.wanted = wanted
-        self.judged = asyncio.Event()
-        self.key, self._folder, self._changed, self._allowed = key, folder, changed, allowed
+        self.key, self.wanted, self.on_change, self._context = key, wanted, on_change, context
+        self.health_known = asyncio.Event()
         self._wake = asyncio.Event()
         self._ready, self._restarts, self._message = False, 0, _STARTING
         self.daemon = Daemon(DAEMON_PREFIX + key, self._wake.set)
-        self.guard = Guard(self, everyone, changed)
+        self.guard = OverlapGuard(self, all_instances)
+        self.task = context.tasks.create_task(self._run())
 
     @property
     def state(self) -> InstanceState:
@@ -58,34 +59,30 @@ class InstanceSupervisor:
     def _external(self) -> bool:
         return self.key not in self.wanted.contained
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
         if self._external:
-            await self._watch(_FIRST_CHECK)
+            await self._check_health(_FIRST_CHECK)
         backoff: float = _FIRST_BACKOFF
         while True:
             if obstacle := await self._obstacle():
-                self._say(obstacle)
+                self.set_health(obstacle)
                 await asyncio.sleep(_FIRST_BACKOFF)
                 continue
             began = time.monotonic()
             try:
                 await self._run_once()
-                self._say("it has stopped")
+                self.set_health("it has stopped")
                 cause = await self.daemon.exit_reason()
             except (HostError, OSError) as error:
                 cause = str(error)
             if time.monotonic() - began > _STABLE_SECONDS:
                 backoff = _FIRST_BACKOFF
-            self._say(f"it stopped, and is restarted after {backoff:g} s: {cause}")
+            self.set_health(f"it stopped, and is restarted after {backoff:g} s: {cause}")
             await asyncio.sleep(backoff)
             backoff, self._restarts = min(_LAST_BACKOFF, backoff * 2), self._restarts + 1
 
-    def dismiss(self, why: str = "it is stopping") -> None:
-        """It is reported until it has stopped, which a successor on another host waits for."""
-        self._say(why)
-
     async def _obstacle(self) -> str | None:
-        if not self._allowed:
+        if Permission.SERVICES not in self._context.allowed:
             with contextlib.suppress(HostError):
                 await self.daemon.stop(STOP_SECONDS)
             return "the host does not allow services; run its agent with `--allow services`"
@@ -96,42 +93,42 @@ class InstanceSupervisor:
     async def _run_once(self) -> None:
         workload, starts = self.workload, not self.daemon.running
         if workload.program and starts:
-            identity = certificates.folder_of(self._folder, service_user(workload.service))
+            identity = certificates.folder_of(self._context.folder, service_user(workload.service))
             command, script = sandbox.launch(
                 self.key, workload, workload.program, self.wanted, identity
             )
             await self.daemon.start(command, self.key, script)
-            self._say(self._message if self._restarts else _STARTING)
-        guarding = asyncio.create_task(self._give_way())
+            self.set_health(self._message if self._restarts else _STARTING)
+        guarding = asyncio.create_task(self._kill_on_overlap())
         try:
-            if starts:  # With no port to ask, it must at least last for a while.
+            if starts:  # With no port to check, it must stay up for one interval.
                 await self._pause(_FIRST_CHECK if workload.check.port else workload.check.interval)
-            await self._watch(_FIRST_CHECK)
+            await self._check_health(_FIRST_CHECK)
         finally:
             guarding.cancel()
 
-    async def _give_way(self) -> None:
-        """It gets no time to stop, in which it could write to what the other one is using."""
-        await self.guard.until_displaced()
+    async def _kill_on_overlap(self) -> None:
+        """It is killed at once, since a slow stop could write to the other one's files."""
+        await self.guard.until_it_must_stop()
         await self.daemon.stop(0)
 
-    async def _watch(self, pause: float) -> None:
+    async def _check_health(self, pause: float) -> None:
         """Check its health for as long as it runs: often at first, then at its interval."""
         failures, me = 0, self.wanted.me
         source = me.address if self._external else me.workload_gateway
         while self._external or self.daemon.running:
             check, address = self.workload.check, self.wanted.instances[self.key].address
-            complaint = ports.diverted(self.wanted, address, check.port)
-            complaint = complaint or await health.complaint(check, address, source)
-            if not (complaint or self._ready):
+            problem = ports.diverted(self.wanted, address, check.port)
+            problem = problem or await health.probe(check, address, source)
+            if not (problem or self._ready):
                 # The report that first calls it healthy must also say whether it has data.
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self.guard.look(), check.timeout)
-            failures = failures + 1 if complaint else 0
-            # Why it last stopped says more than that its successor is not listening yet.
-            crashing = complaint and pause < check.interval and self._restarts
-            if not crashing and (not complaint or not self._ready or failures >= check.failures):
-                self._say(complaint)
+                    await asyncio.wait_for(self.guard.scan(), check.timeout)
+            failures = failures + 1 if problem else 0
+            # Just after a restart, the cause of the crash is more useful than a refused port.
+            crashing = problem and pause < check.interval and self._restarts
+            if not crashing and (not problem or not self._ready or failures >= check.failures):
+                self.set_health(problem)
             pause = check.interval if self._ready else min(check.interval, pause * 1.5)
             await self._pause(pause)
 
@@ -140,7 +137,8 @@ class InstanceSupervisor:
             self._wake.clear()
             await wait_for_event(self._wake, seconds)
 
-    def _say(self, complaint: str | None) -> None:
-        self._ready, self._message = complaint is None, one_line(complaint or "", 400)
-        self.judged.set()
-        self._changed()
+    def set_health(self, problem: str | None) -> None:
+        """None means that it is ready."""
+        self._ready, self._message = problem is None, one_line(problem or "", 400)
+        self.health_known.set()
+        self.on_change()
