@@ -13,9 +13,13 @@ GOSSIP_PROTOCOL = 1
 MAX_MISSING = 1000
 MAX_JOBS = 64
 MAX_HELD_PORTS = 32
+MAX_SERVICE_ERRORS = 100
+# A key of `service_errors` that is no step: the certificates that Caddy is still to obtain.
+ACME = "acme"
 ESTABLISHED = "Established"
 
 GossipState = Literal["inactive", "joining", "converged"]
+ServiceErrors = Annotated[dict[Name, Text], Meta(max_length=MAX_SERVICE_ERRORS)]
 
 
 class Liveness(Value):
@@ -48,3 +52,5 @@ class Report(Value):
     proxied: bool = False  # The gateway then sees the address of a proxy, and not the host's.
     # Those that a step needed, for as long as another program holds them.
     held_ports: Annotated[tuple[Port, ...], Meta(max_length=MAX_HELD_PORTS)] = ()
+    # For each step, the services that it had to leave out, and why.
+    service_errors: Annotated[dict[Word, ServiceErrors], Meta(max_length=8)] = {}

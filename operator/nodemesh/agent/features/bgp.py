@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import re
 import shutil
+from collections.abc import Iterable
 from ipaddress import IPv4Address
 
+from nodemesh.agent.core.engine import ANSWER_SECONDS, Engine, find_refused
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
-from nodemesh.agent.linux import daemons, versions
-from nodemesh.agent.linux.daemons import Daemon
+from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.files import write_atomically
@@ -20,11 +21,10 @@ from nodemesh.protocol.services import user_id
 _USER = "bird"
 _HOME = daemons.RUN_FOLDER / "bgp"
 _CONFIG, _SOCKET = _HOME / "bird.conf", _HOME / "bird.ctl"
-_TIMEOUT = 5
+_ACCOUNT = (_USER, "net_bind_service", "net_admin", "net_raw")
+_COMMAND = ("bird", "-f", "-c", str(_CONFIG), "-s", str(_SOCKET))
 _WATCH_EVERY = 2
 _PORT = Port("tcp", 179, IPv4Address("0.0.0.0"))
-# BIRD disables a session for which it cannot listen, and never tries again by itself.
-_NOT_LISTENING = "Error: No listening socket"
 _REMEDY = "stop that program, or make another node the speaker"
 
 
@@ -37,14 +37,14 @@ def _marker(wanted: Assignment, bgp: Bgp) -> str:
     return f"config_{daemons.digest_of(bgp.asn, bgp.neighbors, wanted.me.address)}"
 
 
-def configuration(wanted: Assignment, bgp: Bgp) -> str:
+def configuration(wanted: Assignment, bgp: Bgp, neighbors: Iterable[Neighbor]) -> str:
     routes = " ".join(f"route {block} unreachable;" for block in wanted.mesh.network.ranges)
     sessions = (
         f"protocol bgp {_protocol(neighbor)} {{\n"
         f"  local as {bgp.asn}; neighbor {neighbor.address} as {neighbor.asn}; direct;\n"
         "  hold time 30; connect delay time 1; connect retry time 5; error wait time 2, 30;\n"
         '  ipv4 { import none; export where proto = "ranges"; next hop self; };\n}'
-        for neighbor in bgp.neighbors
+        for neighbor in neighbors
     )
     lines = [
         "log stderr { warning, error, auth, fatal, bug };",
@@ -60,7 +60,7 @@ def configuration(wanted: Assignment, bgp: Bgp) -> str:
 async def _command(command: str) -> list[str]:
     """Each line of a reply has a code or a space in front, and the last has both."""
     try:
-        async with asyncio.timeout(_TIMEOUT):
+        async with asyncio.timeout(ANSWER_SECONDS):
             reader, writer = await asyncio.open_unix_connection(_SOCKET)
             with contextlib.closing(writer):
                 await reader.readuntil(b"\n")
@@ -81,31 +81,42 @@ async def _protocols() -> dict[str, tuple[str, str]]:
     return {row[0]: (row[3], " ".join(row[5:])) for row in rows if len(row) > 4}
 
 
+def _cannot_listen(live: dict[str, tuple[str, str]]) -> bool:
+    """BIRD stops a session for which it cannot listen, and never tries again by itself."""
+    sessions = [found for name, found in live.items() if name.startswith("to_")]
+    stopped = [details for state, details in sessions if state == "down"]
+    # A session that is past BGP's first state has the listening socket.
+    return any(stopped) and all(s == "down" or d.startswith("Idle") for s, d in sessions)
+
+
 class Speaker(Subsystem):
     name = steps.BGP
     needs = (steps.FORWARDING,)
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
-        self._daemon = Daemon("bird", context.repair_requested.set)
+        self._daemon = Engine("bird", context, _ACCOUNT, _COMMAND, {})
+        self._refused: dict[Neighbor, str] = {}
         self._bgp: Bgp | None = None
         self._task: asyncio.Task[None] | None = None
 
     async def observe(self, wanted: Assignment) -> Observation:
         if (bgp := wanted.speaks) is None:
             return Observation(["BIRD is still running"] if self._daemon.running else [])
+        if problem := self._daemon.problem():
+            return Observation([f"BIRD {problem}"])
         try:
             live = await _protocols()
         except HostError as error:
             return Observation([str(error)])
         if _marker(wanted, bgp) not in live:
             return Observation(["BIRD has another configuration"])
-        needed = ("ranges", *map(_protocol, bgp.neighbors))
+        needed = ("ranges", *map(_protocol, self._accepted(bgp)))
         # A session that waits after an error says so; one that was disabled says nothing.
         off = [name for name in needed if live.get(name, ("down", "")) == ("down", "")]
         return Observation(
             [f"BIRD's protocol {name} is missing or disabled" for name in off],
-            upkeep=("down", _NOT_LISTENING) in live.values() and not _PORT.taken(),
+            upkeep=_cannot_listen(live) and not _PORT.taken(),
         )
 
     async def apply(self, wanted: Assignment) -> None:
@@ -113,15 +124,33 @@ class Speaker(Subsystem):
             await self.remove()
             return
         daemons.private_folder(_HOME, _USER)
-        write_atomically(_CONFIG, configuration(wanted, bgp).encode(), owner=user_id(_USER))
+        self._refused = {}
         try:
-            await _protocols()
+            await self._configure(wanted, bgp)
         except HostError:
-            await self._context.engines.provide("bird")
-            bird = await versions.locate("bird")
-            user = daemons.unprivileged(_USER, "net_bind_service", "net_admin", "net_raw")
-            command = [*user, bird, "-f", "-c", str(_CONFIG), "-s", str(_SOCKET)]
-            await self._daemon.start(command, "1")
+            self._refused = await find_refused(
+                bgp.neighbors, lambda neighbors: self._parse(configuration(wanted, bgp, neighbors))
+            )
+            await self._configure(wanted, bgp)
+
+    def _accepted(self, bgp: Bgp) -> list[Neighbor]:
+        return [neighbor for neighbor in bgp.neighbors if neighbor not in self._refused]
+
+    async def _parse(self, config: str) -> None:
+        path = _HOME / "check.conf"
+        write_atomically(path, config.encode(), owner=user_id(_USER))
+        await self._daemon.check("-p", "-c", str(path))
+
+    async def _answers(self) -> bool:
+        with contextlib.suppress(HostError):
+            return bool(await _protocols())
+        return False
+
+    async def _configure(self, wanted: Assignment, bgp: Bgp) -> None:
+        config = configuration(wanted, bgp, self._accepted(bgp))
+        write_atomically(_CONFIG, config.encode(), owner=user_id(_USER))
+        if self._daemon.problem() or not await self._answers():
+            await self._daemon.restart()
         else:
             await _command(f'configure "{_CONFIG}"')
             await _command("enable all")
@@ -159,11 +188,13 @@ class Speaker(Subsystem):
             str(neighbor.address): live.get(_protocol(neighbor), ("", ""))[1] or "not running"
             for neighbor in (self._bgp.neighbors if self._bgp else ())
         }
-        if _NOT_LISTENING in states.values():
+        if _cannot_listen(live):
             try:
                 await self._context.ports.require_free(_PORT, remedy=_REMEDY)
             except HostError as error:
                 states = dict.fromkeys(states, str(error))
+        for neighbor, cause in self._refused.items():
+            states[str(neighbor.address)] = one_line(f"BIRD refuses this neighbor: {cause}", 300)
         # A session that is down cycles through three states, which are reported as one.
         sessions = {
             peer: re.sub("^(Idle|Connect|Active)", "Connecting", s) for peer, s in states.items()

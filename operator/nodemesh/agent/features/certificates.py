@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cryptography import x509
 
+from nodemesh.agent.connection.gateway import UnreachableError
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.programs import HostError
@@ -18,7 +19,7 @@ from nodemesh.pki import certificates
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment, Subject
 from nodemesh.protocol.messages import CertifyRequest
-from nodemesh.protocol.services import user_id
+from nodemesh.protocol.services import service_user, site_certificate, user_id
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ class Certificates(Subsystem):
         self._context = context
         self._root = folder_of(context.folder, "")
         self._rest_until = 0.0
+        # The certificates of services that could not be had. Each fails only its service.
+        self._errors: dict[str, str] = {}
         self._complaints = Complaints(log)
 
     def _survey(self, wanted: Assignment) -> tuple[list[str], list[str]]:
@@ -72,20 +75,35 @@ class Certificates(Subsystem):
 
     async def observe(self, wanted: Assignment) -> Observation:
         lacking, due = self._survey(wanted)
-        differences = [f"the certificate {name} is missing or has expired" for name in lacking]
-        return Observation(differences, upkeep=bool(due))
+        self._errors = {name: error for name, error in self._errors.items() if name in lacking}
+        missing = (name for name in lacking if name not in self._errors)
+        differences = [f"the certificate {name} is missing or has expired" for name in missing]
+        retry = self._errors and time.monotonic() >= self._rest_until
+        return Observation(differences, upkeep=bool(due or retry))
 
     async def apply(self, wanted: Assignment) -> None:
         lacking, due = self._survey(wanted)
-        for name in [*lacking, *due]:
+        for name in sorted([*lacking, *due], key=lambda name: name in self._errors):
+            subject = wanted.mesh.private.certificates[name]
+            service = subject.common_name
             try:
-                await self._obtain(name, wanted.mesh.private.certificates[name])
-            except NodemeshError as error:
-                if name in lacking:
-                    raise HostError(f"cannot get the certificate {name}: {error}") from None
-                self._complaints.report(f"cannot renew the certificate {name} yet: {error}")
+                await self._obtain(name, subject)
+            except (NodemeshError, OSError) as error:
+                message = f"cannot get the certificate {name}: {error}"
+                if name in due:
+                    self._complaints.report(f"cannot renew the certificate {name} yet: {error}")
+                elif name in (service_user(service), site_certificate(service)):
+                    self._errors[name] = message
+                else:
+                    raise HostError(message) from None
                 self._rest_until = time.monotonic() + _RETRY_SECONDS
-                break
+                if isinstance(error, UnreachableError):
+                    break
+
+    async def attend(self, wanted: Assignment) -> None:
+        subjects = wanted.mesh.private.certificates
+        errors = {subjects[name].common_name: error for name, error in self._errors.items()}
+        self._context.reporter.post_service_errors(self.name, errors)
 
     def settle(self, wanted: Assignment) -> None:
         """Not earlier: the operator issues none that only an older revision names."""

@@ -1,6 +1,7 @@
 """Caddy's JSON for ingress and for the mTLS proxy. Only validated names and numbers go in."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from nodemesh.protocol.services import (
 )
 
 Json = dict[str, Any]
+Services = Mapping[str, Service]
 
 CALLER_HEADER = "X-Nodemesh-Caller"
 _RELAYED_HEADER = "X-Nodemesh-Challenge"
@@ -87,9 +89,11 @@ def _server(listen: str, routes: list[Json], **more: Any) -> Json:
     }
 
 
-def mtls(wanted: Assignment, state: Path) -> Json:
+def mtls(wanted: Assignment, services: Services, state: Path) -> Json:
+    if not services:
+        return {}
     names, routes = wanted.mesh.names, []
-    for name, service in wanted.protected.items():
+    for name, service in services.items():
         listed = service.policy.callers if service.policy else ()
         callers = [
             *map(names.service_identity, listed),
@@ -103,7 +107,7 @@ def mtls(wanted: Assignment, state: Path) -> Json:
             asked = {"{http.request.tls.server_name}": [names.service(name)]}
             routes.append({"match": [{"vars": asked}], "handle": [allowed]})
     routes.append(_route(_respond(403, "the caller is not listed in the service's policy\n")))
-    users = [service_user(name) for name in wanted.protected]
+    users = [service_user(name) for name in services]
     clients = {"mode": "require_and_verify", "ca": _trust_pool(state, users[0])}
     server = _server(
         f"{wanted.me.address}:{MTLS_PORT}",
@@ -163,17 +167,15 @@ def _site_handler(wanted: Assignment, state: Path, name: str, service: Service) 
     return handler
 
 
-def ingress(wanted: Assignment, state: Path, authority_file: Path) -> Json:
+def ingress(wanted: Assignment, services: Services, state: Path, authority_file: Path) -> Json:
     mesh, plain, secure, policies, automated = wanted.mesh, [], [], [], []
     # Listed so that its renewal changes the configuration, and Caddy reads its files again.
-    pairs = [
-        _issued_pair(state, name)
-        for name in mesh.private.certificates.keys() & {INGRESS_CERTIFICATE}
-    ]
+    protected = any(service.policy for service in services.values())
+    pairs = [_issued_pair(state, INGRESS_CERTIFICATE)] if protected else []
     redirect = _respond(
         308, headers={"Location": ["https://{http.request.host}{http.request.uri}"]}
     )
-    for name, service in sorted(mesh.services.items()):
+    for name, service in sorted(services.items()):
         if not (site := service.site):
             continue
         hosts, tag = list(site.hosts), site_certificate(name)

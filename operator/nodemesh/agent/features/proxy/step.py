@@ -1,33 +1,45 @@
-"""Caddy, as ingress and as the mTLS proxy: two processes, each reconfigured in place."""
+"""Caddy, as ingress and as the mTLS proxy: two processes, each reconfigured in place.
+
+A service whose part Caddy refuses is left out and reported, and does not fail the step.
+"""
 
 import asyncio
 import contextlib
 import shutil
+import time
 from abc import abstractmethod
+from collections.abc import Container
 from http import HTTPStatus
 from ipaddress import IPv4Address
+from pathlib import Path
 
 import aiohttp
 import msgspec
 
 from nodemesh import mergepatch
+from nodemesh.agent.core.engine import ANSWER_SECONDS, Engine, find_refused
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.features.firewall import step as firewall
 from nodemesh.agent.features.proxy import caddy_config
-from nodemesh.agent.features.proxy.caddy_config import Json
-from nodemesh.agent.linux import daemons, ports, versions
-from nodemesh.agent.linux.daemons import Daemon
+from nodemesh.agent.features.proxy.caddy_config import Json, Services
+from nodemesh.agent.linux import daemons, ports
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.files import write_atomically
 from nodemesh.listeners import Port
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.report import ACME, MAX_SERVICE_ERRORS
 from nodemesh.protocol.services import PROXY_USER, user_id
 
-_TIMEOUT = 20
-_STAMP = "1"
+_COMMAND = ("caddy", "run", "--config", "-")
+_LOAD_SECONDS = 20
 _FIRST_REQUEST = 0.4
+_RETRY_SECONDS = 30
+
+
+class _RefusedError(HostError):
+    """Caddy answered a request with an error."""
 
 
 def _without_keys(config: Json) -> Json:
@@ -49,10 +61,15 @@ class _Caddy(Subsystem):
 
     def __init__(self, context: AgentContext) -> None:
         self._state = context.folder
-        self._engines = context.engines
+        self._reporter = context.reporter
         self._ports = context.ports
-        self._daemon = Daemon(self.name, context.repair_requested.set)
         self._home = daemons.RUN_FOLDER / self.name
+        account, environment = (PROXY_USER, "net_bind_service"), {"HOME": str(self._home)}
+        self._daemon = Engine(self.name, context, account, _COMMAND, environment)
+        self._refused: dict[str, str] = {}
+        # They are tried again for another assignment, or once this time has come.
+        self._refused_in: Assignment | None = None
+        self._retry_at = 0.0
         self._storage = context.folder / self.name
         self._base = {
             "admin": {"listen": f"unix/{self._home}/admin.sock", "config": {"persist": False}},
@@ -64,64 +81,99 @@ class _Caddy(Subsystem):
     def _needed(self, wanted: Assignment) -> bool: ...
 
     @abstractmethod
-    def _apps(self, wanted: Assignment) -> Json: ...
+    def _services(self, wanted: Assignment) -> Services: ...
+
+    @abstractmethod
+    def _apps(self, wanted: Assignment, services: Services) -> Json: ...
 
     async def observe(self, wanted: Assignment) -> Observation:
         if not self._needed(wanted):
             return Observation(["Caddy is still running"] if self._daemon.running else [])
-        if not self._daemon.running:
-            return Observation(["Caddy is not running"])
+        if problem := self._daemon.problem():
+            return Observation([f"Caddy {problem}"])
         try:
-            live = await self._configuration()
+            live, config = await self._configuration(), self._accepted_config(wanted)
         except HostError as error:
             return Observation([str(error)])
-        config = {**self._base, "apps": self._apps(wanted)}
         if _without_keys(live) != _without_keys(config):
             return Observation(["Caddy has another configuration"])
-        return Observation([], upkeep=live != config)
+        retry = wanted != self._refused_in or time.monotonic() > self._retry_at
+        return Observation([], upkeep=live != config or bool(self._refused and retry))
 
     async def apply(self, wanted: Assignment) -> None:
         if not self._needed(wanted):
             await self._stop()
             return
-        try:
-            own = _listeners(await self._configuration())
-        except HostError:
-            own = {}
-            await self._start()
-        config = {**self._base, "apps": self._apps(wanted)}
-        new = [
-            Port("tcp", number, IPv4Address(host) if host else None)
-            for number, host in _listeners(config).items()
-            if number not in own
-        ]
-        await self._ports.require_free(*new, remedy=self.remedy)
+        live = await self._ensure_running()
         self._prepare(wanted)
-        # Caddy's old server hangs up on a connection that it took but has no request from.
-        async with firewall.pausing(own) if own else contextlib.nullcontext():
-            await asyncio.sleep(_FIRST_REQUEST if own else 0)
-            await self._call("POST", "/load", config)
+        if not self._refused:
+            with contextlib.suppress(_RefusedError):
+                await self._load(self._accepted_config(wanted), live)
+                return
+        self._refused = await find_refused(
+            sorted(self._services(wanted)), lambda names: self._validate(wanted, names)
+        )
+        self._refused_in, self._retry_at = wanted, time.monotonic() + _RETRY_SECONDS
+        await self._load(self._accepted_config(wanted), live)
+
+    async def attend(self, wanted: Assignment) -> None:
+        self._reporter.post_service_errors(self.name, self._refused)
 
     async def remove(self) -> str:
         await self._stop()
+        self._reporter.post_service_errors(self.name, {})
         shutil.rmtree(self._storage, ignore_errors=True)
         return f"no Caddy runs for {self.name}"
 
     def _prepare(self, wanted: Assignment) -> None:
         """Write the files that the configuration names."""
 
-    async def _start(self) -> None:
-        await self._engines.provide("caddy")
-        user = daemons.unprivileged(PROXY_USER, "net_bind_service")
-        command = [*user, await versions.locate("caddy"), "run", "--config", "-"]
+    def _config(self, wanted: Assignment, names: Container[str]) -> Json:
+        services = {name: one for name, one in self._services(wanted).items() if name in names}
+        try:
+            return {**self._base, "apps": self._apps(wanted, services)}
+        except (OSError, UnicodeError) as error:
+            raise _RefusedError(f"a certificate cannot be read: {error}") from None
+
+    def _accepted_config(self, wanted: Assignment) -> Json:
+        return self._config(wanted, self._services(wanted).keys() - self._refused.keys())
+
+    async def _validate(self, wanted: Assignment, names: list[str]) -> None:
+        config = msgspec.json.encode(self._config(wanted, set(names)))
+        try:
+            await self._daemon.check("validate", "--config", "-", config=config)
+        except HostError as error:  # Caddy prints its log first, and the cause last.
+            cause = str(error).rpartition("Error: ")[2][-250:]
+            raise HostError(f"Caddy refused: {cause}") from None
+
+    async def _load(self, config: Json, live: Json) -> None:
+        if config == live:
+            return
+        own = _listeners(live)
+        new = [
+            Port("tcp", number, IPv4Address(host) if host else None)
+            for number, host in _listeners(config).items()
+            if number not in own
+        ]
+        await self._ports.require_free(*new, remedy=self.remedy)
+        # Caddy's old server hangs up on a connection that it took but has no request from.
+        async with firewall.pausing(own) if own else contextlib.nullcontext():
+            await asyncio.sleep(_FIRST_REQUEST if own else 0)
+            await self._call("POST", "/load", config)
+
+    async def _ensure_running(self) -> Json:
+        """Return its configuration, after replacing a Caddy that hangs or has other flags."""
+        if not self._daemon.problem():
+            with contextlib.suppress(HostError):
+                return await self._configuration()
         for folder in (self._home, self._storage):
             daemons.private_folder(folder, PROXY_USER)
-        base = msgspec.json.encode(self._base)
-        await self._daemon.start(command, _STAMP, base, {"HOME": str(self._home)})
-        await self._daemon.until(self._configuration)
+        await self._daemon.restart(msgspec.json.encode(self._base))
+        return await self._daemon.until(self._configuration)
 
     async def _stop(self) -> None:
         await self._daemon.remove()
+        self._refused = {}
         shutil.rmtree(self._home, ignore_errors=True)
 
     async def _configuration(self) -> Json:
@@ -130,18 +182,17 @@ class _Caddy(Subsystem):
 
     async def _call(self, method: str, path: str, body: Json | None = None) -> bytes:
         connector = aiohttp.UnixConnector(str(self._home / "admin.sock"))
+        timeout = aiohttp.ClientTimeout(_LOAD_SECONDS if body else ANSWER_SECONDS)
         try:
             async with (
-                aiohttp.ClientSession(
-                    connector=connector, timeout=aiohttp.ClientTimeout(_TIMEOUT)
-                ) as http,
+                aiohttp.ClientSession(connector=connector, timeout=timeout) as http,
                 http.request(method, f"http://127.0.0.1{path}", json=body) as response,
             ):
                 answer = await response.read()
         except (aiohttp.ClientError, OSError) as error:
             raise HostError(f"Caddy does not answer: {str(error) or 'timed out'}") from None
         if response.status != HTTPStatus.OK:
-            raise HostError(f"Caddy refused: {one_line(answer.decode(errors='replace'), 400)}")
+            raise _RefusedError(f"Caddy refused: {one_line(answer.decode(errors='replace'), 400)}")
         return answer
 
 
@@ -151,8 +202,11 @@ class MtlsProxy(_Caddy):
     def _needed(self, wanted: Assignment) -> bool:
         return bool(wanted.protected)
 
-    def _apps(self, wanted: Assignment) -> Json:
-        return caddy_config.mtls(wanted, self._state)
+    def _services(self, wanted: Assignment) -> Services:
+        return wanted.protected
+
+    def _apps(self, wanted: Assignment, services: Services) -> Json:
+        return caddy_config.mtls(wanted, services, self._state)
 
 
 class Ingress(_Caddy):
@@ -162,13 +216,28 @@ class Ingress(_Caddy):
     def _needed(self, wanted: Assignment) -> bool:
         return wanted.me.ingress
 
-    def _apps(self, wanted: Assignment) -> Json:
-        return caddy_config.ingress(wanted, self._state, self._home / self._bundle_name(wanted))
+    def _services(self, wanted: Assignment) -> Services:
+        return {name: service for name, service in wanted.mesh.services.items() if service.site}
 
-    def _bundle_name(self, wanted: Assignment) -> str:
-        return f"acme-{daemons.digest_of(wanted.mesh.acme)}.crt"
+    def _apps(self, wanted: Assignment, services: Services) -> Json:
+        return caddy_config.ingress(wanted, services, self._state, self._bundle(wanted))
+
+    def _bundle(self, wanted: Assignment) -> Path:
+        return self._home / f"acme-{daemons.digest_of(wanted.mesh.acme)}.crt"
 
     def _prepare(self, wanted: Assignment) -> None:
         if wanted.mesh.acme and (bundle := wanted.mesh.acme.authority):
-            path = self._home / self._bundle_name(wanted)
-            write_atomically(path, bundle.encode(), owner=user_id(PROXY_USER))
+            write_atomically(self._bundle(wanted), bundle.encode(), owner=user_id(PROXY_USER))
+
+    async def attend(self, wanted: Assignment) -> None:
+        """Caddy obtains ACME certificates in the background, and only its storage shows them."""
+        obtained = {path.stem for path in self._storage.glob("certificates/*/*/*.crt")}
+        lacking = [
+            (name, f"Caddy has no certificate for {host} yet")
+            for name, service in self._services(wanted).items()
+            if wanted.me.ingress and service.site and service.site.tls == "ACME"
+            for host in service.site.hosts
+            if host not in obtained
+        ]
+        self._reporter.post_service_errors(ACME, dict(lacking[:MAX_SERVICE_ERRORS]))
+        await super().attend(wanted)

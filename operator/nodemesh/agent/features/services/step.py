@@ -1,7 +1,8 @@
-"""This node's service instances. A program's own health is reported, and never fails the step."""
+"""This node's service instances. One that fails is reported, and never fails the step."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Set
 
 from nodemesh.agent.core.subsystem import AgentContext, Handlers, Observation, Subsystem, end
@@ -20,6 +21,7 @@ from nodemesh.waiting import wait_for_event
 log = logging.getLogger(__name__)
 
 _FIRST_HEALTH_SECONDS = 3
+_RETRY_SECONDS = 10
 # Gossip and the caches of DNS and ingress need the first. systemd allows the agent 45 s to stop.
 _SHORTEST_DRAIN, _LONGEST_DRAIN = 5, 40
 
@@ -44,6 +46,8 @@ class Instances(Subsystem):
         self._supervisors: dict[str, InstanceSupervisor] = {}
         # These are reported until they have stopped, which a successor elsewhere waits for.
         self._stopping: dict[str, InstanceSupervisor] = {}
+        self._network_errors: dict[str, str] = {}
+        self._retry_at = 0.0
 
     def requests(self) -> Handlers:
         return {ReadLog: _read_log}
@@ -57,21 +61,28 @@ class Instances(Subsystem):
     async def observe(self, wanted: Assignment) -> Observation:
         topology = await read_topology() if wanted.contained else Topology({}, [])
         extra = _present(topology) - wanted.contained.keys()
-        broken = [key for key in wanted.contained if not sandbox.intact(key, wanted, topology)]
+        built = (key for key in wanted.contained if key not in self._network_errors)
+        broken = [key for key in built if not sandbox.intact(key, wanted, topology)]
         differences = [f"the instance {key} does not belong" for key in sorted(extra)]
         differences += [
             f"the network of the instance {key} is missing or changed" for key in broken
         ]
-        return Observation(differences, {"instances": len(wanted.instances) - len(broken)})
+        retry = bool(self._network_errors) and time.monotonic() > self._retry_at
+        return Observation(differences, {"instances": len(wanted.instances) - len(broken)}, retry)
 
     async def apply(self, wanted: Assignment) -> None:
         topology = await read_topology()
         await self._remove_others(wanted.contained.keys(), topology)
+        errors = {}
         for key in wanted.contained:
-            if not sandbox.intact(key, wanted, topology):
-                if not sandbox.has_namespace(key):  # A program in a lost namespace is cut off.
-                    await self._stop(key)
-                await sandbox.build(key, wanted, topology)
+            if key in self._network_errors or not sandbox.intact(key, wanted, topology):
+                try:
+                    if not sandbox.has_namespace(key):  # A program in a lost one is cut off.
+                        await self._stop(key)
+                    await sandbox.build(key, wanted, topology)
+                except (HostError, OSError) as error:
+                    errors[key] = f"its network cannot be made: {error}"
+        self._network_errors, self._retry_at = errors, time.monotonic() + _RETRY_SECONDS
 
     async def attend(self, wanted: Assignment) -> None:
         for key in self._supervisors.keys() - wanted.instances.keys():
@@ -84,6 +95,7 @@ class Instances(Subsystem):
                 self._supervisors[key] = supervisor
                 new.append(wait_for_event(supervisor.health_known, _FIRST_HEALTH_SECONDS))
             self._supervisors[key].wanted = wanted
+            self._supervisors[key].network_error = self._network_errors.get(key)
         # Without this wait, an agent's restart would make healthy instances look unready.
         await asyncio.gather(*new)
         self._post()

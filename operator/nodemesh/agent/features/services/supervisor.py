@@ -39,6 +39,7 @@ class InstanceSupervisor:
         all_instances: Callable[[], Iterable["InstanceSupervisor"]],
     ) -> None:
         self.key, self.wanted, self.on_change, self._context = key, wanted, on_change, context
+        self.network_error: str | None = None
         self.health_known = asyncio.Event()
         self._wake = asyncio.Event()
         self._ready, self._restarts, self._message = False, 0, _STARTING
@@ -86,6 +87,8 @@ class InstanceSupervisor:
             with contextlib.suppress(HostError):
                 await self.daemon.stop(STOP_SECONDS)
             return "the host does not allow services; run its agent with `--allow services`"
+        if self.network_error and not self.daemon.running:
+            return self.network_error
         if self.workload.program is None and not self.daemon.running:
             return "it cannot start until its Secrets are available"
         return None if self.daemon.running else await self.guard.obstacle()
@@ -118,7 +121,7 @@ class InstanceSupervisor:
         source = me.address if self._external else me.workload_gateway
         while self._external or self.daemon.running:
             check, address = self.workload.check, self.wanted.instances[self.key].address
-            problem = ports.diverted(self.wanted, address, check.port)
+            problem = self.network_error or ports.diverted(self.wanted, address, check.port)
             problem = problem or await health.probe(check, address, source)
             if not (problem or self._ready):
                 # The report that first calls it healthy must also say whether it has data.
