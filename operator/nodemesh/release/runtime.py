@@ -14,7 +14,7 @@ _PYTHON = f"python{_VERSION}"
 PACKAGES = (f"{_PYTHON}-minimal", f"lib{_PYTHON}-stdlib", "libgcc-s1", "libstdc++6")
 _LIBRARIES = (
     *("aiohttp", "cryptography", "dnspython", "durationpy"),
-    *("msgspec", "python-json-logger", "pyyaml", "typer"),
+    *("msgpack", "msgspec", "python-json-logger", "pyyaml", "typer"),
 )
 _SITE = "lib/site-packages"
 _UNUSED_STDLIB = (

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import hmac
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from ipaddress import IPv4Address
 from typing import Any, Self
 
+import msgpack
 import msgspec
 
 from nodemesh.agent.linux.programs import HostError
@@ -20,7 +20,6 @@ _TIMEOUT = 5
 _JOIN_TIMEOUT = 12
 # Tags hold 512 bytes, so an instance goes by the start of its ID.
 _MARK = 6
-_MSGPACK_ARRAY = 0x90
 
 
 def member_name(node: str, address: IPv4Address) -> str:
@@ -88,10 +87,11 @@ class _Members(msgspec.Struct, rename="pascal"):
     members: list[GossipMember]
 
 
-@dataclass(frozen=True)
 class Client:
-    _reader: asyncio.StreamReader
-    _writer: asyncio.StreamWriter
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        # Serf sends the bytes of an address as if they were text.
+        self._messages = msgpack.Unpacker(unicode_errors="replace")
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -103,11 +103,11 @@ class Client:
                 await client._call("handshake", {"Version": 1})
                 await client._call("auth", {"AuthKey": key})
                 yield client
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, ValueError) as error:
             raise HostError(f"Serf does not answer: {str(error) or 'timed out'}") from None
 
     async def members(self) -> dict[str, GossipMember]:
-        listed = msgspec.msgpack.decode(await self._call("members", answers=True), type=_Members)
+        listed = msgspec.convert(await self._call("members", answers=True), _Members)
         return {member.name: member for member in listed.members}
 
     async def announce(self, health: str) -> None:
@@ -130,19 +130,18 @@ class Client:
 
     async def _call(
         self, command: str, body: Any = None, *, answers: bool = False, timeout: float = _TIMEOUT
-    ) -> bytes:
+    ) -> Any:
         parts = [{"Command": command, "Seq": 0}, *([] if body is None else [body])]
-        self._writer.write(b"".join(map(msgspec.msgpack.encode, parts)))
-        # Messages have no length, so a header and its body are read as one array, once whole.
-        data = bytearray([_MSGPACK_ARRAY + 1 + answers])
+        self._writer.write(b"".join(map(msgpack.packb, parts)))
         async with asyncio.timeout(timeout):
-            while more := await self._reader.read(1 << 20):
-                data += more
-                with contextlib.suppress(msgspec.DecodeError):
-                    header, *rest = msgspec.msgpack.decode(data, type=list[msgspec.Raw])
-                    break
-            else:
+            if error := msgspec.convert(await self._receive(), _Header).error:
+                raise HostError(f"Serf refused {command}: {error}")
+            return await self._receive() if answers else None
+
+    async def _receive(self) -> Any:
+        while True:
+            with contextlib.suppress(msgpack.OutOfData):
+                return self._messages.unpack()
+            if not (data := await self._reader.read(1 << 20)):
                 raise HostError("Serf closed the connection")
-        if error := msgspec.msgpack.decode(header, type=_Header).error:
-            raise HostError(f"Serf refused {command}: {error}")
-        return b"".join(map(bytes, rest))
+            self._messages.feed(data)
