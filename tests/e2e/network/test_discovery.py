@@ -1,7 +1,9 @@
 """Gossip as a step of convergence, on hosts whose links really fail."""
 
 import json
+import signal
 
+from tests.support.programs import on, web
 from tests.support.waiting import eventually, throughout
 
 RPC = "127.0.0.1:17373"
@@ -16,9 +18,13 @@ def block(machine, condition="udp dport 51820"):
     )
 
 
-def gossip_members(machine):
+def serf(machine, command, *arguments):
     key = json.loads(machine.sh("cat /run/nodemesh/dns/zone.json"))["rpcKey"]
-    listed = machine.sh(f"serf members -format=json -rpc-addr={RPC} -rpc-auth={key}")
+    return machine.run("serf", command, f"-rpc-addr={RPC}", f"-rpc-auth={key}", *arguments).stdout
+
+
+def gossip_members(machine):
+    listed = serf(machine, "members", "-format=json")
     return {m["name"].partition("@")[0]: m["status"] for m in json.loads(listed)["members"]}
 
 
@@ -62,7 +68,26 @@ def test_an_offline_peer_is_no_drift_and_a_removed_one_is_dropped(team, rack):
 
     team.edit_node("c", cluster=None)
     team.wait_active(2)
-    eventually(lambda: set(gossip_members(a)) == set(gossip_members(b)) == {"a", "b"})
+    eventually(lambda: gossip_members(a)["c"] == gossip_members(b)["c"] == "left")
+
+
+def test_a_host_that_returns_after_it_was_expelled_from_the_gossip_is_seen_again(team, rack):
+    a, b = rack.mesh("ab")
+    b.signal_listener(RPC, signal.SIGSTOP)
+    b.agent.stop()
+    eventually(lambda: gossip_members(a)["b"] == "failed")
+    # Each survivor of an earlier release does this. Serf saves the second for the host's return.
+    for _ in range(2):
+        serf(a, "force-leave", "-prune", f"b@{b.mesh_address}")
+    b.signal_listener(RPC, signal.SIGCONT)
+    eventually(lambda: gossip_members(a).get("b") == "leaving")
+
+    b.start_agent()
+    team.add_service("web", **web(**on("b")))
+    (instance,) = team.wait_service("web")["instances"]
+    eventually(lambda: a.lookup("web.svc.mesh.internal") == [instance["address"]])
+    team.wait_active(2)
+    assert gossip_members(a)["b"] == "leaving"
 
 
 def test_daemons_outlive_the_agent_and_are_replaced_when_they_die(team, rack, control):

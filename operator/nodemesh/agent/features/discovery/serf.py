@@ -63,7 +63,12 @@ class GossipMember(msgspec.Struct, frozen=True, rename="pascal"):
 
     @property
     def alive(self) -> bool:
-        return self.status == "alive" and self.protocol == GOSSIP_PROTOCOL
+        """A member that is `leaving` still answers probes, and may keep that status for ever.
+
+        Serf saves a forced leave for five minutes and applies it to a member that returns. Only
+        a later join by that member undoes it, and the member sees no reason to join.
+        """
+        return self.status in ("alive", "leaving") and self.protocol == GOSSIP_PROTOCOL
 
     @property
     def protocol(self) -> int:
@@ -118,7 +123,11 @@ class Client:
         await self._call("join", peers, answers=True, timeout=_JOIN_TIMEOUT)
 
     async def expel(self, name: str) -> None:
-        await self._call("force-leave", {"Node": name, "Prune": True}, timeout=_JOIN_TIMEOUT)
+        """Stop reconnecting to a dead member. Serf lists it as `left` for a day.
+
+        It is not pruned: a peer that sees it alive by then would erase it, and never list it again.
+        """
+        await self._call("force-leave", {"Node": name}, timeout=_JOIN_TIMEOUT)
 
     async def changes(self) -> AsyncIterator[None]:
         """Yield once, and then whenever a member may have changed. It takes the connection."""
