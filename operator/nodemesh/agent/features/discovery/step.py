@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.discovery import serf
@@ -43,6 +44,8 @@ class Discovery(Subsystem):
         self._wanted: Assignment | None = None
         self._task: asyncio.Task[None] | None = None
         self._wake = asyncio.Event()
+        self._started = asyncio.Event()
+        self._alive: set[str] = set()
         self._looking = asyncio.Lock()
         context.reachable_peers.on_change = self._wake.set
         self._requests: set[str] = set()
@@ -66,6 +69,7 @@ class Discovery(Subsystem):
         )
         await self._daemon.start(command, daemons.digest_of(settings), settings)
         await self._daemon.until(lambda: _members(wanted))
+        self._started.set()
         self._wake.set()
 
     async def attend(self, wanted: Assignment) -> None:
@@ -105,12 +109,13 @@ class Discovery(Subsystem):
 
     async def _follow_gossip(self) -> None:
         while self._wanted:
+            self._started.clear()
             with contextlib.suppress(HostError):
                 async with _connect(self._wanted) as client:
                     async for _ in client.changes():
                         self._wake.set()
             self._wake.set()
-            await asyncio.sleep(1)
+            await wait_for_event(self._started, _SLOWEST)
 
     async def _announce_health(self) -> None:
         reporter, known = self._context.reporter, self._context.reporter.report.instances
@@ -146,6 +151,9 @@ class Discovery(Subsystem):
                 return [], []
         known = {serf.member_name(name, peer.address): name for name, peer in wanted.peers.items()}
         alive = {known[name] for name, member in members.items() if member.alive and name in known}
+        if alive - self._alive:
+            self._context.reachable_peers.gossip_grew = time.monotonic()
+        self._alive = alive
         # Gossip goes round a broken pair, so each link must also work by itself.
         linked = wanted.peers.keys() & self._context.reachable_peers.names
         missing = sorted(wanted.peers.keys() - (alive & linked))

@@ -1,14 +1,14 @@
 """Pings every peer through the tunnel, and has paths changed when they stop working."""
 
 import asyncio
+import pathlib
 import time
 from collections.abc import Awaitable, Callable
 from ipaddress import IPv4Address
-from pathlib import Path
 
 from nodemesh.agent.core.subsystem import ReachablePeers
 from nodemesh.agent.features.wireguard import wg
-from nodemesh.agent.features.wireguard.paths import Paths
+from nodemesh.agent.features.wireguard.paths import Path, Paths
 from nodemesh.agent.linux import echo
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol.mesh import Assignment
@@ -16,6 +16,7 @@ from nodemesh.waiting import wait_for_event
 
 _HANDSHAKE_ATTEMPT = 148  # Bytes. Hearing only these shows that the peer does not hear us.
 _LOOK_EVERY = 1
+_LOOK_AT_QUIET_EVERY = 2  # For a host that ignores pings.
 _NAMES_EVERY = 10
 _AFTER_FAILURE = 15
 
@@ -41,6 +42,8 @@ class PathMonitor:
         self._wake.set()
         if before is wanted:
             return
+        if before is None or before.mesh.members != wanted.mesh.members:
+            self.paths.changed = time.monotonic()
         self._names = {peer.address: name for name, peer in wanted.peers.items()}
         for name, path in list(self.paths.by_peer.items()):
             if name not in wanted.peers:
@@ -81,19 +84,20 @@ class PathMonitor:
         if path := self.paths.by_peer.get(name := self._names.get(address, "")):
             path.heard(size)
             if name not in self._reachable.names:
+                self.paths.changed = time.monotonic()
                 self._reachable.update(self._reachable.names | {name})
 
     async def _round(self, wanted: Assignment, send: echo.Send) -> None:
         now = time.monotonic()
         paths = {name: self.paths.of(wanted, name, now) for name in wanted.peers}
         before = {name: path.decision for name, path in paths.items()}
-        doubtful = {
-            n for n, p in paths.items() if p.relay or now - (p.silent_since or now) >= _LOOK_EVERY
-        }
-        heard = await self._heard_directly(wanted, doubtful, now) if doubtful else set()
+        self.paths.changed = max(self.paths.changed, self._reachable.gossip_grew)
+        pauses = {name: pause for name, p in paths.items() if (pause := self._pause(p, now))}
+        due = pauses and now - self._looked >= 0.9 * min(pauses.values())
+        heard = await self._heard_directly(wanted, set(pauses), now) if due else set()
         self.paths.decide(wanted, heard, now)
         self._reachable.update({name for name, path in paths.items() if path.working})
-        mtu = int(Path("/sys/class/net", wanted.mesh.network.interface, "mtu").read_text())
+        mtu = int(pathlib.Path("/sys/class/net", wanted.mesh.network.interface, "mtu").read_text())
         for name, path in paths.items():
             path.hurry(now)
             for size in path.begin_round(now, mtu, len(paths)) if path.next_round <= now else ():
@@ -111,13 +115,21 @@ class PathMonitor:
         if changed:
             await self._change(changed)
 
+    def _pause(self, path: Path, now: float) -> float | None:
+        """How often this path needs `wg show`, if at all. Pings cost less, and keep their pace."""
+        silent = now - (path.silent_since or now) >= _LOOK_EVERY
+        if silent and path.working:
+            return min(self.paths.backoff(now), 1 if path.answers_pings else _LOOK_AT_QUIET_EVERY)
+        return self.paths.backoff(now) if silent or path.relay else None
+
     async def _heard_directly(self, wanted: Assignment, names: set[str], now: float) -> set[str]:
         """A new handshake proves both directions. A host may also be set to ignore pings."""
-        if now - self._looked < _LOOK_EVERY * 0.9:
-            return set()
         device = await wg.Device.read(wanted.mesh.network.interface)
         live = {n: p for n, m in wanted.peers.items() if (p := device.peers.get(m.public_key))}
-        before = self._seen if now - self._looked < 5 * _LOOK_EVERY else {}
+        before = self._seen
+        if now - self._looked >= 5 * _LOOK_EVERY:
+            # What a path did while it still worked directly says nothing of it now.
+            names = names - {n for n, q in self.paths.by_peer.items() if q.working and not q.relay}
         self._seen, self._looked = live, now
         for name, peer in live.items():
             self.paths.by_peer[name].shook_hands = peer.handshake > 0

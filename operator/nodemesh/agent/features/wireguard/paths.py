@@ -24,6 +24,9 @@ _EACH_ENDPOINT = 5.5
 # Two handshakes that cross cancel each other for five seconds, so one side holds back at first.
 _RIGHT_OF_WAY = 0.7
 _EAGER, _RETRY, _CALM = 0.25, 1, 5
+# The end that is slow to see a direct link again must miss its pings before the other gives up.
+_RELAYED = 2
+_LONGEST_BACKOFF = 60
 NAT_KEEPALIVE, PROBE_KEEPALIVE = 25, 5
 
 
@@ -71,7 +74,7 @@ class Path:
         narrow = bool(self._rounds) and self._rounds[-1] < mtu
         settled = self._best and self._best >= (self.mtu or mtu)
         # A large mesh sends about one round a second in all.
-        calm = _CALM if self.relay else max(_CALM, peers)
+        calm = _RELAYED if self.relay else max(_CALM, peers)
         eager = now - self.born < _FIRST_CONTACT
         self.next_round = now + (calm if settled else _EAGER if eager else _RETRY)
         self._best, self.silent_since = 0, self.silent_since or now
@@ -92,8 +95,10 @@ class Path:
             patience = _QUIET_AFTER
         return self.silent_since is not None and now - self.silent_since >= patience
 
-    def try_next(self, now: float, options: list[Endpoint]) -> None:
-        if options and now - max(self._endpoint_since, self.born) >= _EACH_ENDPOINT:
+    def try_next(self, now: float, options: list[Endpoint], backoff: float) -> None:
+        """The search rests for `backoff` at the likeliest endpoint."""
+        stay = max(_EACH_ENDPOINT, backoff if self.endpoint in options[:1] else 0)
+        if options and now - max(self._endpoint_since, self.born) >= stay:
             position = options.index(self.endpoint) + 1 if self.endpoint in options else 0
             self.endpoint, self.reset, self._endpoint_since = (
                 options[position % len(options)],
@@ -105,6 +110,11 @@ class Path:
 class Paths:
     def __init__(self) -> None:
         self.by_peer: dict[str, Path] = {}
+        self.changed = 0.0  # When a peer last came, went or moved.
+
+    def backoff(self, now: float) -> float:
+        """The seconds between searches for a better path: a tenth of the time without a change."""
+        return min(max(1, (now - self.changed) / 10), _LONGEST_BACKOFF)
 
     def of(self, wanted: Assignment, name: str, now: float) -> Path:
         """A path that works is kept, unless the spec names the endpoint."""
@@ -132,11 +142,15 @@ class Paths:
             n for n, p in paths.items() if wanted.peers[n].relay and p.working and not p.relay
         )
         for name, path in paths.items():
-            if dead := path.is_dead(now):
-                path.working = False
+            dead = path.is_dead(now)
+            if dead and path.working:
+                path.working, self.changed = False, now
             if dead or path.relay:
-                path.try_next(now, candidates(wanted.me, wanted.peers[name]))
+                path.try_next(now, candidates(wanted.me, wanted.peers[name]), self.backoff(now))
                 relay = next((relay for relay in relays if relay != name), None)
+                # A host that returns must find some node that listens to it directly.
+                if dead and wanted.me.relay and self.backoff(now) > _DEAD_AFTER:
+                    relay = None
                 # After the agent's restart, a relay in use has yet to answer for the first time.
                 untried = path.relay and not (
                     paths[path.relay].working or paths[path.relay].is_dead(now)
