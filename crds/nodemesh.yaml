@@ -1335,12 +1335,17 @@ spec:
                     description: The revision that was attempted; absent for a leave.
                   step:
                     type: string
-                    description: The step that failed, if one did.
+                    description: The first step that failed, if one did.
                   verifiedSteps:
-                    description: The steps that succeeded before it.
+                    description: The steps that succeeded.
                     items:
                       type: string
                     type: array
+                  otherErrors:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: The errors of any further steps that failed, by step.
                 type: object
               pendingLeave:
                 description: What the host must still remove.

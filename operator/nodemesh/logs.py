@@ -3,6 +3,7 @@
 import logging
 from enum import StrEnum
 
+from pythonjsonlogger.core import RESERVED_ATTRS
 from pythonjsonlogger.json import JsonFormatter
 
 
@@ -16,7 +17,10 @@ def configure(log_format: LogFormat) -> None:
     if log_format is LogFormat.JSON:
         names = {"levelname": "level", "name": "logger"}
         fields = ["levelname", "name", "message"]
-        handler.setFormatter(JsonFormatter(fields, rename_fields=names, timestamp="time"))
+        omitted = [*RESERVED_ATTRS, "settings"]  # kopf attaches all of its settings to a record.
+        handler.setFormatter(
+            JsonFormatter(fields, rename_fields=names, reserved_attrs=omitted, timestamp="time")
+        )
     else:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     # Libraries report every request and handler call at INFO.

@@ -115,9 +115,11 @@ class FailedAttempt(Model):
     revision: int | None = None
     """The revision that was attempted; absent for a leave."""
     step: str | None = None
-    """The step that failed, if one did."""
+    """The first step that failed, if one did."""
     verified_steps: tuple[str, ...] = ()
-    """The steps that succeeded before it."""
+    """The steps that succeeded."""
+    other_errors: dict[str, str] | None = None
+    """The errors of any further steps that failed, by step."""
 
 
 class NodeStatus(Status):

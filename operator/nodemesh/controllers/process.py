@@ -19,13 +19,14 @@ from typing import NoReturn
 from prometheus_client import REGISTRY
 
 from nodemesh import __version__, metrics
+from nodemesh.controllers.assembly import Controllers
 from nodemesh.controllers.runtime import watches
-from nodemesh.controllers.runtime.manager import Manager
 from nodemesh.controllers.runtime.monitoring import ClusterMetrics, Monitor
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
 from nodemesh.gateway.downloads import Downloads
 from nodemesh.gateway.enrollment import Registrar
+from nodemesh.gateway.presence import Presence
 from nodemesh.gateway.server import Gateway
 from nodemesh.kube import authority as authority_store
 from nodemesh.kube import client, leader_label, preflight, readiness
@@ -100,12 +101,12 @@ async def _keep_label(api: Api, pod: str, interval: float) -> None:
 async def _lead(
     api: Api, authority: Authority, settings: Settings, take_signals: Callable[[], None]
 ) -> None:
-    world = World(api)
+    store, presence = Store(api), Presence()
     credible = await readiness.api_is_ready(api)
     try:
         await authority_store.publish(api, authority, settings.gateway_url)
-        await world.records.load()
-        for cache in world.caches:
+        await store.records.load()
+        for cache in store.caches:
             await cache.load(settings.scopes)
     except ApiError as error:
         if credible and not error.transient:
@@ -113,23 +114,21 @@ async def _lead(
         _start_over(str(error))
     # By default the collector walks every cached object several times during one change.
     gc.set_threshold(10_000, 3, 5)
-    REGISTRY.register(ClusterMetrics(world))
+    REGISTRY.register(ClusterMetrics(store))
     lifetime, interval = settings.certificate_lifetime, settings.repair_interval.total_seconds()
-    registrar = Registrar(api, world.records, authority, lifetime, settings.watched)
+    registrar = Registrar(api, store.records, authority, lifetime, settings.watched)
     names, downloads = settings.gateway_names, Downloads(settings.bundles)
-    gateway = Gateway(authority, registrar, world.presence, names, lifetime, downloads)
+    gateway = Gateway(authority, registrar, presence, names, lifetime, downloads)
     async with asyncio.TaskGroup() as tasks:
-        manager = Manager(world, tasks, settings.command_timeout.total_seconds())
-        manager.start()
+        controllers = Controllers(store, presence, settings.command_timeout.total_seconds())
+        tasks.create_task(controllers.run(settings.scopes, interval))
         tasks.create_task(gateway.serve(settings.bind, settings.gateway_port))
-        tasks.create_task(world.events.run())
-        tasks.create_task(manager.sweep(settings.scopes, interval))
+        tasks.create_task(store.events.run())
+        tasks.create_task(
+            watches.watch(store, controllers.handlers, settings.watched, take_signals)
+        )
         if settings.pod_name:
             tasks.create_task(_keep_label(api, settings.pod_name, interval))
-        try:
-            await watches.watch(api, world, settings.watched, manager.inspect_if_due, take_signals)
-        finally:
-            manager.stop()
 
 
 async def _serve(settings: Settings, take_signals: Callable[[], None]) -> None:

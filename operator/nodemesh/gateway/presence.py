@@ -24,9 +24,9 @@ def _refuse_while_starting(*_: object) -> Issued:
 
 class Presence:
     def __init__(self) -> None:
-        self.on_change: Callable[[Key], None] = lambda _: None
+        # Called with a node's old and new report, or with neither when it comes or goes.
+        self.listeners: list[Callable[[Key, Report | None, Report | None], None]] = []
         self.on_drift: Callable[[Key, Drift], None] = lambda _key, _drift: None
-        self.on_report: Callable[[Key, Report, Report], None] = lambda _key, _old, _new: None
         self.on_certify: Callable[[Key, str, PublicKey], Issued] = _refuse_while_starting
         self._sessions: dict[Key, Session] = {}
         self._expected: dict[Key, asyncio.TimerHandle] = {}
@@ -59,10 +59,14 @@ class Presence:
         for session in self._sessions.values():
             session.abort()
 
+    def on_report(self, key: Key, old: Report | None, new: Report | None) -> None:
+        for listener in self.listeners:
+            listener(key, old, new)
+
     def _give_up(self, key: Key) -> None:
         del self._expected[key]
         self._changed(key)
 
     def _changed(self, key: Key) -> None:
         metrics.AGENTS.set(len(self._sessions))
-        self.on_change(key)
+        self.on_report(key, None, None)

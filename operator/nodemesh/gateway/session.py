@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from nodemesh.api.base import Key
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol import codec, messages, parts
-from nodemesh.protocol.mesh import Subject
 from nodemesh.protocol.messages import (
     Answer,
     Applied,
@@ -77,7 +76,6 @@ class Session:
         self._seen_from = None if hello.report.proxied else _origin(remote)
         self.hello = hello  # Its report is kept current.
         self._take(hello.report)
-        self.offered: dict[str, Subject] = {}  # The certificates of the apply in flight.
         self.closed = False
         self._socket = socket
         self._transport = transport

@@ -8,7 +8,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from nodemesh import mergepatch, metrics
-from nodemesh.api.base import LEAVE_FINALIZER, Key, Resource, Status
+from nodemesh.api.base import Key, Resource, Status
 from nodemesh.errors import one_line
 from nodemesh.kube.client import CONCURRENT_WRITES, Api, Body, Kind
 from nodemesh.kube.index import Index
@@ -68,12 +68,9 @@ class Cache(Index[R]):
             change = mergepatch.diff(resource.status.document(), status.document())
             await self._patch(resource, "/status", {"status": change})
 
-    async def set_finalizer(self, resource: R, *, present: bool) -> None:
-        finalizers = resource.metadata.finalizers
-        if (LEAVE_FINALIZER in finalizers) != present:
-            others = [name for name in finalizers if name != LEAVE_FINALIZER]
-            wanted = [*others, LEAVE_FINALIZER] if present else others
-            await self._patch(resource, "", {"metadata": {"finalizers": wanted}})
+    async def set_finalizers(self, resource: R, finalizers: list[str]) -> None:
+        if set(finalizers) != set(resource.metadata.finalizers):
+            await self._patch(resource, "", {"metadata": {"finalizers": finalizers}})
 
     async def delete(self, resource: R) -> None:
         await self._api.delete(self.kind, resource.key, uid=resource.metadata.uid)

@@ -220,8 +220,9 @@ class Api:
         reviews = Kind("authorization.k8s.io/v1", "selfsubjectaccessreviews")
         return bool((await self.create(reviews, review))["status"]["allowed"])
 
-    def watch_session(self) -> aiohttp.ClientSession:
-        return _session(self._client, connections=0)
+    def watch_session(self, watches: int = 0) -> aiohttp.ClientSession:
+        """For kopf, which holds a connection for each watch and writes finalizers."""
+        return _session(self._client, watches + CONCURRENT_WRITES)
 
 
 async def _configure(

@@ -25,6 +25,16 @@ class Index(Generic[T]):
         """The entries, by name, that `group_by` puts under this name in this namespace."""
         return dict(self._groups.get(key, {}))
 
+    def groups_of(self, key: Key, *versions: T | None) -> set[Key]:
+        """The groups that these versions of the entry with this key fall under."""
+        names = (self._group_by(version) for version in versions if version is not None)
+        return {key.sibling(name) for name in names if name}
+
+    def announce_all(self) -> None:
+        """Call the listeners for every entry, as if it were new."""
+        for key in list(self._entries):
+            self._set(key, self._entries[key])
+
     def _set(self, key: Key, new: T | None) -> None:
         old = self._entries.pop(key, None)
         if old is not None and (name := self._group_by(old)):

@@ -37,9 +37,6 @@ class SecretCache:
     def forget(self, cluster: Key) -> None:
         self._by_cluster.pop(cluster, None)
 
-    def clusters(self) -> list[Key]:
-        return list(self._by_cluster)
-
     async def refresh(self, cluster: Key) -> bool:
         """Return whether any changed."""
         known = dict(self._by_cluster.get(cluster, {}))

@@ -68,6 +68,25 @@ def test_a_revision_is_one_small_message_and_one_status_write_for_each_node(team
         }
 
 
+def test_a_rule_between_two_nodes_touches_nothing_on_a_third(team, control):
+    a, b, c = team.simulated_mesh()
+    rule = {"name": "db", "from": {"nodes": ["a"]}, "to": {"nodes": ["b"]}}
+    for rules in ([rule], [rule | {"ports": [{"port": 5432}]}], []):
+        writes, b.sizes = status_writes(team, "c"), []
+        team.edit_cluster(firewall={"rules": rules})
+        revision = team.wait_active(3)["desiredRevision"]
+        assert (team.node("c")["appliedRevision"], b.revisions[-1]) == (revision, revision)
+        assert (status_writes(team, "c") - writes, len(b.sizes)) == (1, 1)
+
+    # The next operator also knows that c's old revision is the present view.
+    control.restart_operator()
+    eventually(lambda: c.connections == 2)
+    team.edit_cluster(firewall={"rules": [rule]})
+    team.wait_active(3)
+    assert a.commands() == c.commands() == []
+    assert "rules" not in c.document["firewall"]
+
+
 def test_an_edit_that_changes_no_host_makes_no_revision(team):
     (a,) = team.simulated_mesh("a")
     revision = team.cluster()["desiredRevision"]
@@ -216,4 +235,5 @@ def test_a_revision_rises_past_one_that_the_records_forgot(team):
     a.holds = replace(a.holds, revision=40)
     a.restart()
     team.wait_cluster("Active", desiredRevision=41)
-    assert b.revisions == [41]
+    team.wait_node("b", "Converged", appliedRevision=41)
+    assert (a.revisions, b.revisions) == ([41], [])

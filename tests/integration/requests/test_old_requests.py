@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from nodemesh.api.request import NodeRequest
-from nodemesh.controllers.requests.handlers import RequestController
+from nodemesh.controllers.requests.reconciler import RequestReconciler
 from nodemesh.kube import client
 from nodemesh.kube.cache import Cache
 from tests.support.team import manifest
@@ -28,7 +28,7 @@ def reconcile(team, name, *, old):
     async def once():
         async with client.connect(team.kube.kubeconfig) as api:
             (requests := Cache(api, NodeRequest)).put(body)
-            controller = RequestController(SimpleNamespace(requests=requests), None)
+            controller = RequestReconciler(SimpleNamespace(requests=requests), None, None)
             return await controller._reconcile(NodeRequest.read(body).key)
 
     return asyncio.run(once())

@@ -55,7 +55,7 @@ def at_rest(team, agents):
             assert ready["status"] == "True" or ready["reason"] == "TooFewNodes"
             assert all(i["ready"] and i["updated"] for i in found["status"].get("instances", ()))
         revision = team.cluster()["desiredRevision"]
-        assert all(a.holds.revision == revision for a in agents if a.document)
+        assert all(team.node(a.name)["appliedRevision"] == revision for a in agents if a.document)
         return revision, {agent.name: copy.deepcopy(agent.document) for agent in agents}
 
     return eventually(lambda: (first := check()) == check() and first)
@@ -67,8 +67,7 @@ def happened(name, old, new):
         return {workload["service"]: workload["program"] for workload in workloads}
 
     def opened(document):
-        rule = document.get("firewall", {}).get("rules", {}).get("open")
-        return rule if rule and name in rule["targets"]["nodes"] else None
+        return document.get("firewall", {}).get("rules", {}).get("open")
 
     was, now = running(old), running(new)
     fronts = [bool(d and d["members"][name].get("ingress")) for d in (old, new)]

@@ -141,8 +141,8 @@ def test_when_discovery_has_converged(protocol, state, seen, expected, converged
 
 
 @pytest.mark.parametrize(
-    ("mine", "theirs", "doubts"), [(1, 0, []), (0, 0, ["b"]), (1, 1, ["b"]), (0, None, [])]
+    ("mine", "theirs", "missing"), [(1, 0, []), (0, 0, ["b"]), (1, 1, ["b"]), (0, None, [])]
 )
-def test_whom_a_missing_link_counts_against(mine, theirs, doubts):
+def test_whom_a_missing_link_counts_against(mine, theirs, missing):
     peer = None if theirs is None else Liveness(1, "joining", theirs)
-    assert discovery.doubts(Liveness(1, "joining", mine, ("b",)), lambda _: peer) == doubts
+    assert discovery.missing(Liveness(1, "joining", mine, ("b",)), lambda _: peer) == missing

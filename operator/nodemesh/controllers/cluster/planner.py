@@ -1,6 +1,7 @@
 """Makes a cluster's plan. Each decision is recorded before the plan that uses it exists."""
 
 import uuid
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import partial
 
@@ -9,73 +10,78 @@ from msgspec.structs import replace
 from nodemesh.api.base import LEAVE_FINALIZER
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import ROTATE_ANNOTATION, Node
-from nodemesh.controllers.runtime.world import World, wanted_cluster
-from nodemesh.planning.core import blueprint, references
-from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal
-from nodemesh.planning.core.membership import Roster, plan_roster, recorded_members
+from nodemesh.controllers.quorum.membership import leaving_members
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.planning import OvertakenError, compute
+from nodemesh.controllers.runtime.store import Store, wanted_cluster
+from nodemesh.controllers.services import scheduler
+from nodemesh.planning import features, files
+from nodemesh.planning.core import references
+from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal, revision_digest
+from nodemesh.planning.core.feature import Sources
+from nodemesh.planning.core.membership import Roster, plan_roster
 from nodemesh.planning.core.records import (
     WORKLOAD_AUTHORITY,
     ClusterRecord,
     Membership,
     NodeRecord,
     QuorumRecord,
-    ServiceRecord,
-    Traits,
     Trial,
 )
+from nodemesh.planning.core.views import Views
 from nodemesh.planning.network import canaries, rotation
 from nodemesh.planning.quorum import judge as quorum
 from nodemesh.planning.quorum import record as quorum_record
-from nodemesh.planning.services.exposed import Secrets, secrets_named
 from nodemesh.planning.services.scheduling import Schedule
-from nodemesh.planning.services.view import schedule_all, specs_of
 from nodemesh.planning.status.conditions import Problem
-from nodemesh.protocol.messages import Hello
-
-
-class OvertakenError(Exception):
-    """A record changed while it was being planned from, and so another round is due."""
+from nodemesh.protocol.messages import Hello, Position
 
 
 class Planner:
     """One round for one cluster."""
 
-    def __init__(self, world: World, cluster: NodeCluster) -> None:
-        self._world, self._cluster, self._key = world, cluster, cluster.key
-        self._previous = world.plans.get(cluster.key)
+    def __init__(
+        self, store: Store, agents: Agents, cluster: NodeCluster, previous: Plan | None
+    ) -> None:
+        self._store, self._agents, self._previous = store, agents, previous
+        self._cluster, self._key = cluster, cluster.key
         self._spec, self._frozen = cluster.spec, False
         self._next_rotation: datetime | None = None
 
-    async def plan(self) -> Plan:
-        world, key = self._world, self._key
-        record = await world.records.clusters.update(
+    async def plan(self, *, retry_canaries: bool = False) -> Plan:
+        store, key = self._store, self._key
+        record = await store.records.clusters.update(
             key, lambda r: replace(r, mesh_id=r.mesh_id or uuid.uuid4().hex, orphaned=False)
         )
-        keyring = await world.keyrings.open(key, record.mesh_id, in_use=record.revision > 0)
+        keyring = await store.keyrings.open(key, record.mesh_id, in_use=record.revision > 0)
         problem = self._accept(record)
         nodes = {
             n: node
-            for n, node in world.nodes.group(key).items()
+            for n, node in store.nodes.group(key).items()
             if LEAVE_FINALIZER in node.metadata.finalizers
         }
         roster = await self._admit(record.mesh_id, nodes)
-        members = recorded_members(world.records.nodes.group(key), record.mesh_id)
+        members = store.members(key)
 
+        if retry_canaries and record.trial and record.trial.failure:
+            record = replace(record, trial=None)
         asked, staging = self._spec, self._stage(record, members, nodes)
         self._spec, problem = staging.spec, problem or staging.problem
 
-        services = world.records.services.group(key)
-        specs = [spec for service in services.values() for spec in specs_of(service).values()]
-        secrets = await world.secrets.of(key, set().union(*map(secrets_named, specs)))
-        schedules = await self._schedule(services, members, secrets)
+        services = store.records.services.group(key)
+        secrets = await scheduler.read_secrets(store, key, services)
+        schedules = {name: Schedule(found, 0, 0, None) for name, found in services.items()}
+        if services and not self._frozen:
+            hosts = self._agents.hosts(key, members)
+            schedules = await scheduler.schedule(store, key, self._spec, services, hosts, secrets)
         seats, verdict = self._judge_quorum(record, members)
-        deployments = world.deployments.group(key)
-        sources = blueprint.Sources(
+        deployments = store.deployments.group(key)
+        sources = Sources(
             name=key.name,
             spec=self._spec,
             mesh_id=record.mesh_id,
             gossip_key=keyring.gossip_key,
-            members=members | self._lingering(record.mesh_id, seats),
+            members=members | leaving_members(store, key, seats),
             services={name: schedule.record for name, schedule in schedules.items()},
             secrets=secrets,
             deployments={
@@ -85,11 +91,12 @@ class Planner:
             trial=asked if staging.trial else None,
             canaries=staging.trial.canaries if staging.trial else (),
         )
-        drawing = blueprint.draw(sources)
-        desired = await self._decide(record, drawing.blueprint, seats, staging.trial, nodes)
+        node_names = frozenset({*store.nodes.group(key), *members})
+        state = await compute(files.cluster_state, sources)
+        views = await compute(features.build_views, sources)
+        desired = await self._decide(record, sources, views, staging.trial)
         if problem and problem != (self._previous and self._previous.problem):
-            world.events.warning(self._cluster, problem.reason, problem.message)
-        node_names = frozenset({*world.nodes.group(key), *members})
+            store.events.warning(self._cluster, problem.reason, problem.message)
         return Plan(
             spec=self._spec,
             suspended=self._frozen,
@@ -99,12 +106,12 @@ class Planner:
             considered={name: (n.metadata.uid, n.metadata.generation) for name, n in nodes.items()},
             withheld=self._withheld(record.mesh_id, nodes),
             schedules=schedules,
-            service_problems=drawing.service_problems,
+            service_problems=views.service_problems,
             broken_references=self._broken_references(sources, node_names),
             node_names=node_names,
             trust_bundle=keyring.authorities[WORKLOAD_AUTHORITY].pem,
             quorum=verdict,
-            state=drawing.state,
+            state=state,
             canaries=sources.canaries if staging.recheck else None,
             deadlines=(staging.recheck, self._next_rotation),
         )
@@ -126,7 +133,7 @@ class Planner:
             return canaries.Staging(self._spec)
         proved, hosts = (
             NodeClusterSpec.model_validate(record.spec),
-            self._world.hosts(self._key, members),
+            self._agents.hosts(self._key, members),
         )
         statuses = {name: node.status for name, node in nodes.items()}
         return canaries.stage(
@@ -134,17 +141,17 @@ class Planner:
         )
 
     def _records(self, nodes: dict[str, Node]) -> dict[str, NodeRecord]:
-        records, key = self._world.records.nodes, self._key
+        records, key = self._store.records.nodes, self._key
         return {name: records[key.sibling(name)] for name in nodes} | records.group(key)
 
-    def _hellos(self, nodes: dict[str, Node]) -> dict[str, Hello]:
-        sessions = {name: self._world.session(self._key.sibling(name)) for name in nodes}
+    def _hellos(self, nodes: Iterable[str]) -> dict[str, Hello]:
+        sessions = {name: self._agents.session(self._key.sibling(name)) for name in nodes}
         return {name: session.hello for name, session in sessions.items() if session}
 
     async def _admit(self, mesh_id: str, nodes: dict[str, Node]) -> Roster:
-        world, key = self._world, self._key
+        store, key = self._store, self._key
         seen, hellos = self._records(nodes), self._hellos(nodes)
-        roster = plan_roster(key.name, mesh_id, self._spec, nodes, seen, hellos)
+        roster = await compute(plan_roster, key.name, mesh_id, self._spec, nodes, seen, hellos)
         reports = {name: hello.report for name, hello in hellos.items()}
         requests = {
             name: n.metadata.annotations.get(ROTATE_ANNOTATION) for name, n in nodes.items()
@@ -157,14 +164,14 @@ class Planner:
 
         def admit(name: str, record: NodeRecord) -> NodeRecord:
             # A leave may have begun since the roster was planned; it wins.
-            node = world.nodes.get(key.sibling(name))
+            node = store.nodes.get(key.sibling(name))
             still_wanted = node is not None and wanted_cluster(node) == key.name
             if not still_wanted or record.leave or record.membership != seen[name].membership:
                 return record
             return replace(record, membership=roster.members[name])
 
         if not self._frozen:
-            await world.records.nodes.update_all(
+            await store.records.nodes.update_all(
                 {key.sibling(n): partial(admit, n) for n in roster.differing(seen)}
             )
         return roster
@@ -177,87 +184,54 @@ class Planner:
         roster = plan_roster(self._key.name, mesh_id, self._spec, nodes, seen, {})
         return frozenset(roster.differing(seen))
 
-    async def _schedule(
-        self, services: dict[str, ServiceRecord], members: dict[str, Membership], secrets: Secrets
-    ) -> dict[str, Schedule]:
-        if self._frozen or not services:
-            return {name: Schedule(record, 0, 0, None) for name, record in services.items()}
-        hosts = self._world.hosts(self._key, members)
-        schedules = schedule_all(services, hosts, secrets, datetime.now(UTC), self._spec)
-
-        def store(name: str, record: ServiceRecord) -> ServiceRecord:
-            if record != services[name]:
-                raise OvertakenError
-            return schedules[name].record
-
-        changed = [name for name in services if schedules[name].record != services[name]]
-        await self._world.records.services.update_all(
-            {self._key.sibling(name): partial(store, name) for name in changed}
-        )
-        return schedules
-
-    def _lingering(self, mesh_id: str, seats: QuorumRecord) -> dict[str, Membership]:
-        """A node that is leaving stays a peer, and nothing more, until it is out of the quorum."""
-        world, key = self._world, self._key
-        leaves = {name: world.records.nodes[key.sibling(name)].leave for name in seats.seats}
-        return {
-            name: replace(leave, traits=Traits("leaving"))
-            for name, leave in leaves.items()
-            if leave and leave.mesh_id == mesh_id and world.awaits_quorum(key.sibling(name))
-        }
-
     def _judge_quorum(
         self, record: ClusterRecord, members: dict[str, Membership]
     ) -> tuple[QuorumRecord, quorum.Verdict | None]:
         spec, seats, mesh_id = self._spec.quorum, record.quorum, record.mesh_id
         if spec is None:
             return seats, None
-        hosts = self._world.hosts(self._key, members | self._lingering(mesh_id, seats))
+        hosts = self._agents.hosts(
+            self._key, members | leaving_members(self._store, self._key, seats)
+        )
         seats = quorum_record.advance(seats, spec, hosts, mesh_id)
         earlier = self._previous.quorum if self._previous else None
         watch = earlier.watch if earlier else quorum.Watch()
-        records = self._world.records.deployments.group(self._key).values()
+        records = self._store.records.deployments.group(self._key).values()
         busy = {node for deployment in records for node in deployment.in_progress}
         return seats, quorum.judge(spec, seats, hosts, mesh_id, busy, watch, datetime.now(UTC))
 
     async def _decide(
-        self,
-        record: ClusterRecord,
-        drawn: blueprint.Blueprint,
-        seats: QuorumRecord,
-        trial: Trial | None,
-        nodes: dict[str, Node],
+        self, record: ClusterRecord, sources: Sources, views: Views, trial: Trial | None
     ) -> Desired:
-        held = (hello.newest for hello in self._hellos(nodes).values() if hello.newest)
-        position = next_position(record, drawn, held)
+        digest = await compute(revision_digest, sources, views)
         if self._frozen:
-            return Desired(replace(position, revision=record.revision, digest=record.digest), drawn)
+            recorded = Position(record.mesh_id, record.revision, record.digest)
+            return Desired(recorded, views, views_moved_on=digest != record.digest)
+        held = (hello.newest for hello in self._hellos(sources.members).values() if hello.newest)
+        position = next_position(record, digest, held)
 
-        def store(current: ClusterRecord) -> ClusterRecord:
-            if current.quorum not in (record.quorum, seats):
+        def save(current: ClusterRecord) -> ClusterRecord:
+            if current.quorum not in (record.quorum, sources.quorum):
                 raise OvertakenError
-            spec = self._spec.document()
             return replace(
                 current,
                 revision=position.revision,
                 digest=position.digest,
-                spec=spec,
-                quorum=seats,
+                spec=self._spec.document(),
+                quorum=sources.quorum,
                 trial=trial,
             )
 
-        await self._world.records.clusters.update(self._key, store)
+        await self._store.records.clusters.update(self._key, save)
         if position.revision != record.revision:
-            message = f"revision {position.revision} has {len(drawn.mesh.members)} peers"
-            self._world.events.normal(self._cluster, "NewRevision", message)
-        previous = self._previous
-        if previous and previous.desired.position == position and not previous.suspended:
-            return previous.desired
-        return Desired(position, drawn)
+            message = f"revision {position.revision} has {len(sources.peers)} peers"
+            self._store.events.normal(self._cluster, "NewRevision", message)
+        last = self._previous.desired if self._previous else None
+        if last and last.position == position and not last.views_moved_on:
+            return last  # Nodes keep the views that they hold, so equal ones would only add up.
+        return Desired(position, views)
 
-    def _broken_references(
-        self, sources: blueprint.Sources, nodes: frozenset[str]
-    ) -> tuple[str, ...]:
+    def _broken_references(self, sources: Sources, nodes: frozenset[str]) -> tuple[str, ...]:
         broken = list(references.in_cluster(self._spec, sources.services))
         broken += references.to_nodes(self._spec, nodes)
         if self._spec.quorum and not sources.quorum.formed:

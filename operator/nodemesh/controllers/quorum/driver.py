@@ -6,10 +6,13 @@ from collections.abc import Callable
 from functools import partial
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.loop import ReconcileLoop
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
 from nodemesh.logs import Complaints
-from nodemesh.planning.quorum.judge import Verdict
+from nodemesh.planning.core.desired import Plan
 from nodemesh.protocol.messages import ChangeMembers, Done, UpgradeEtcd
 
 log = logging.getLogger(__name__)
@@ -23,30 +26,37 @@ _AFTER_CHANGE = 0.2
 
 class QuorumDriver:
     def __init__(
-        self, world: World, tasks: asyncio.TaskGroup, replan: Callable[[Key], None]
+        self, store: Store, agents: Agents, plans: Plans, replan: Callable[[Key], None]
     ) -> None:
-        self._world, self._tasks, self._replan = world, tasks, replan
+        self.loop = ReconcileLoop("quorum", self._act)
+        self._store, self._agents, self._plans, self._replan = store, agents, plans, replan
         self._acting: set[Key] = set()
         self._complaints = Complaints(log)
+        plans.listeners.append(self._plan_changed)
 
-    def drive(self, key: Key, verdict: Verdict) -> None:
-        if verdict.step and key not in self._acting:
-            self._acting.add(key)
-            self._tasks.create_task(self._act(key, verdict))
+    def _plan_changed(self, key: Key, _old: Plan | None, new: Plan | None) -> None:
+        """A plan that was made while a step was under way is passed over."""
+        if new and new.quorum and new.quorum.step and key not in self._acting:
+            self.loop.wake(key)
 
-    async def _act(self, key: Key, verdict: Verdict) -> None:
+    async def _act(self, key: Key) -> None:
+        plan = self._plans.get(key)
+        if plan is None or plan.suspended or not (verdict := plan.quorum) or not verdict.step:
+            return
+        self._acting.add(key)
         step, leader = verdict.step, verdict.status.leader
         try:
             if step and step.verb == "upgrade":
-                await self._world.ask(key.sibling(step.name), UpgradeEtcd, Done, _UPGRADE_TIMEOUT)
+                await self._agents.ask(key.sibling(step.name), UpgradeEtcd, Done, _UPGRADE_TIMEOUT)
             elif leader and verdict.change and verdict.view:
                 command = partial(ChangeMembers, change=verdict.change, expected=verdict.view)
-                await self._world.ask(key.sibling(leader), command, Done, _TIMEOUT)
-            if step and (cluster := self._world.clusters.get(key)):
-                self._world.events.normal(cluster, "QuorumChanged", f"{step.verb} {step.name}")
+                await self._agents.ask(key.sibling(leader), command, Done, _TIMEOUT)
+            if step and (cluster := self._store.clusters.get(key)):
+                self._store.events.normal(cluster, "QuorumChanged", f"{step.verb} {step.name}")
             await asyncio.sleep(_AFTER_CHANGE)
         except NodemeshError as error:
             self._complaints.report(f"NodeCluster {key}: the quorum's next step must wait: {error}")
             await asyncio.sleep(_AFTER_REFUSAL)
-        self._acting.discard(key)
-        self._replan(key)
+        finally:
+            self._acting.discard(key)
+            self._replan(key)

@@ -8,14 +8,15 @@ from functools import partial
 from msgspec.structs import replace
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, some
 from nodemesh.planning.core.desired import Desired
 from nodemesh.planning.preview import verdicts
 from nodemesh.planning.status.conditions import READY
 from nodemesh.protocol import codec
 from nodemesh.protocol.diagnosis import Connection, Dial, DoctorQuery, Finding
-from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.messages import Examine, Examined, Ping, Pong, Survey, Surveyed
 
 _WITNESSES = 3
@@ -23,15 +24,8 @@ _PING_TIMEOUT, _SURVEY_TIMEOUT, _EXAMINE_TIMEOUT = 4, 6, 18
 _TOLERATED_SKEW = 30
 
 
-def _desired(world: World, key: Key) -> Desired | None:
-    """That of the mesh in which this node is a peer."""
-    member = world.records.nodes[key].membership
-    plan = world.plans.get(key.sibling(member.cluster)) if member else None
-    return plan.desired if plan and key.name in plan.desired.mesh.members else None
-
-
-def _status(world: World, key: Key) -> Finding:
-    node = world.nodes.get(key)
+def _status(store: Store, key: Key) -> Finding:
+    node = store.nodes.get(key)
     if node is None:
         raise NodemeshError(f"there is no Node {key}; see `kubectl get meshnodes`")
     ready = node.status.condition(READY)
@@ -42,14 +36,14 @@ def _status(world: World, key: Key) -> Finding:
     return Finding(key.name, "status", "fail", message, remedy if node.status.attempts else None)
 
 
-async def _silent(world: World, key: Key, desired: Desired) -> Finding:
-    connected = (n for n in desired.mesh.members if n != key.name and world.session(key.sibling(n)))
+async def _silent(agents: Agents, key: Key, desired: Desired) -> Finding:
+    connected = (n for n in desired.members if n != key.name and agents.session(key.sibling(n)))
 
     async def hears(witness: str) -> bool | None:
         with contextlib.suppress(NodemeshError):
             question = partial(Survey, only=(key.name,))
             links = (
-                await world.ask(key.sibling(witness), question, Surveyed, _SURVEY_TIMEOUT)
+                await agents.ask(key.sibling(witness), question, Surveyed, _SURVEY_TIMEOUT)
             ).links
             return bool(links.direct or links.relayed)
         return None
@@ -81,21 +75,21 @@ def _clock(node: str, theirs: float, before: float, after: float) -> Finding:
 
 
 async def _examine(
-    world: World, key: Key, desired: Desired, peer: str | None = None, dial: Dial | None = None
+    agents: Agents, key: Key, desired: Desired, peer: str | None = None, dial: Dial | None = None
 ) -> list[Finding]:
-    if via := desired.mesh.members[key.name].via:
+    if via := desired.members[key.name].via:
         message = "it is external, so it has no agent to ask"
         return [Finding(key.name, "agent", "note", message, f"see `nodemesh doctor {via}`")]
     before = time.time()
     try:
-        pong = await world.ask(key, Ping, Pong, _PING_TIMEOUT)
+        pong = await agents.ask(key, Ping, Pong, _PING_TIMEOUT)
     except NodemeshError:
-        return [await _silent(world, key, desired)]
+        return [await _silent(agents, key, desired)]
     clock = [_clock(key.name, pong.time, before, time.time())] if pong.time and not peer else []
-    offline = tuple(name for name in desired.mesh.members if not world.session(key.sibling(name)))
+    offline = tuple(name for name in desired.members if not agents.session(key.sibling(name)))
     question = partial(Examine, peer=peer, offline=offline, dial=dial)
     try:
-        answer = await world.ask(key, question, Examined, _EXAMINE_TIMEOUT)
+        answer = await agents.ask(key, question, Examined, _EXAMINE_TIMEOUT)
     except NodemeshError as error:
         remedy = "see `journalctl -u nodemesh-agent` on the host"
         return [Finding(key.name, "agent", "fail", str(error), remedy)]
@@ -103,11 +97,13 @@ async def _examine(
     return [Finding(key.name, "agent", "ok", "the agent answers"), *found, *clock]
 
 
-async def _trace(world: World, key: Key, desired: Desired, asked: Connection) -> list[Finding]:
-    mesh = desired.mesh
-    if asked.to in mesh.members:
-        node, address = asked.to, mesh.members[asked.to].address
-    elif (service := mesh.services.get(asked.to)) and service.instances:
+async def _trace(
+    store: Store, agents: Agents, key: Key, desired: Desired, asked: Connection
+) -> list[Finding]:
+    members = desired.members
+    if asked.to in members:
+        node, address = asked.to, members[asked.to].address
+    elif (service := desired.views.shared(f"services/{asked.to}")) and service.instances:
         # One on another node has more in its way.
         chosen = min(service.instances.values(), key=lambda i: (i.retiring, i.node == key.name))
         node, address = chosen.node, chosen.address
@@ -117,26 +113,30 @@ async def _trace(world: World, key: Key, desired: Desired, asked: Connection) ->
             "cluster; see `nodemesh status`"
         )
     dial = Dial(address, asked.port, asked.protocol)
-    guard = mesh.members[node].via or node
-    target = Assignment(guard, replace(mesh, private=desired.private(guard)).as_tried())
+    guard = members[node].via or node
+    target = desired.views.of(guard).assignment()
     rule = verdicts.judge(target, key.name, asked.to, dial)
     ends = {key.name: node, node: key.name}
     reports = await asyncio.gather(
-        *(_examine(world, key.sibling(end), desired, other, dial) for end, other in ends.items())
+        *(_examine(agents, key.sibling(end), desired, other, dial) for end, other in ends.items())
     )
     statuses = [
-        _status(world, key.sibling(end)) for end in ends if world.nodes.get(key.sibling(end))
+        _status(store, key.sibling(end)) for end in ends if store.nodes.get(key.sibling(end))
     ]
     found = [*statuses, *(finding for report in reports for finding in report)]
     shown = (f for f in found if f.result != "ok" or f.check not in ("status", "agent"))
     return [rule, *sorted(shown, key=lambda finding: finding.check == "connect")]
 
 
-async def doctor(world: World, key: Key, arguments: str) -> list[Finding]:
+async def doctor(
+    store: Store, agents: Agents, plans: Plans, key: Key, arguments: str
+) -> list[Finding]:
     connection = codec.decode(arguments, DoctorQuery).connection
-    status, desired = _status(world, key), _desired(world, key)
+    status, member = _status(store, key), store.records.nodes[key].membership
+    plan = plans.get(key.sibling(member.cluster)) if member else None
+    desired = plan.desired if plan and key.name in plan.desired.members else None
     if desired is None and connection:
         raise NodemeshError(f"{key} is no peer in any mesh yet ({status.message})")
     if desired and connection:
-        return await _trace(world, key, desired, connection)
-    return [status, *(await _examine(world, key, desired) if desired else ())]
+        return await _trace(store, agents, key, desired, connection)
+    return [status, *(await _examine(agents, key, desired) if desired else ())]

@@ -1,14 +1,14 @@
 """Drops what is recorded for a host that is gone for good."""
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.runtime.world import World, wanted_cluster
+from nodemesh.controllers.runtime.store import Store, wanted_cluster
 from nodemesh.errors import NodemeshError
 from nodemesh.planning.core.records import NodeRecord
 
 
-async def forget(world: World, key: Key, _: str) -> str:
+async def forget(store: Store, key: Key, _: str) -> str:
     def change(record: NodeRecord) -> NodeRecord:
-        node = world.nodes.get(key)
+        node = store.nodes.get(key)
         if record == NodeRecord():
             raise NodemeshError(f"nothing is recorded for {key}; check the name and namespace")
         if node is None:
@@ -21,5 +21,5 @@ async def forget(world: World, key: Key, _: str) -> str:
             )
         raise NodemeshError(f"{key} is owed no leave, so there is nothing to forget")
 
-    await world.records.nodes.update(key, change)
+    await store.records.nodes.update(key, change)
     return f"forgot {key}"

@@ -4,7 +4,9 @@ import asyncio
 from functools import partial
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.diagnosis import GraphNode, Links
 from nodemesh.protocol.messages import Survey, Surveyed
@@ -14,20 +16,20 @@ _ALL_TOGETHER = 4000
 _TIMEOUT = 10
 
 
-async def graph(world: World, key: Key, _: str) -> list[GraphNode]:
-    plan = world.plans.get(key)
+async def graph(store: Store, agents: Agents, plans: Plans, key: Key, _: str) -> list[GraphNode]:
+    plan = plans.get(key)
     if plan is None:
         raise NodemeshError(f"there is no NodeCluster {key}; see `kubectl get nodeclusters`")
-    members = {name: m for name, m in plan.desired.mesh.members.items() if m.via is None}
+    members = {name: m for name, m in plan.desired.members.items() if m.via is None}
 
     async def ask(name: str) -> GraphNode:
         address, share = str(members[name].address), max(1, _ALL_TOGETHER // len(members))
-        node, revision = world.nodes.get(key.sibling(name)), plan.desired.position.revision
+        node, revision = store.nodes.get(key.sibling(name)), plan.desired.position.revision
         # A host that is behind would say nothing of the peers that it has not heard of.
         current = node is not None and node.status.applied_revision == revision
         survey = partial(Survey, only=() if current else tuple(members))
         try:
-            links = (await world.ask(key.sibling(name), survey, Surveyed, _TIMEOUT)).links
+            links = (await agents.ask(key.sibling(name), survey, Surveyed, _TIMEOUT)).links
         except NodemeshError as error:
             return GraphNode(name, address, error=one_line(str(error), 200))
         down = links.down[:share]

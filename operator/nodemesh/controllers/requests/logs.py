@@ -4,7 +4,8 @@ import asyncio
 from functools import partial
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
 from nodemesh.protocol import codec
 from nodemesh.protocol.logs import InstanceLog, LogQuery
@@ -14,13 +15,13 @@ from nodemesh.protocol.messages import MAX_LOG_BYTES, LogText, ReadLog
 _ALL_TOGETHER = 160 * 1024
 
 
-async def logs(world: World, key: Key, arguments: str) -> list[InstanceLog]:
-    query, service = codec.decode(arguments, LogQuery), world.services.get(key)
+async def logs(store: Store, agents: Agents, key: Key, arguments: str) -> list[InstanceLog]:
+    query, service = codec.decode(arguments, LogQuery), store.services.get(key)
     if service is None:
         raise NodemeshError(f"there is no NodeService {key}; see `kubectl get nodeservices`")
     if service.spec.external:
         raise NodemeshError(f"{key} is external, so its output is wherever its own host keeps it")
-    placed = world.records.services[key].instances
+    placed = store.records.services[key].instances
     nodes = {name: p.node for name, p in placed.items() if query.node in (None, p.node)}
     if not nodes:
         where = f" on {query.node}" if query.node else ""
@@ -32,7 +33,7 @@ async def logs(world: World, key: Key, arguments: str) -> list[InstanceLog]:
             ReadLog, instance=instance, limit=limit, after=query.cursors.get(instance)
         )
         try:
-            answer = await world.ask(key.sibling(node), command, LogText)
+            answer = await agents.ask(key.sibling(node), command, LogText)
         except NodemeshError as error:
             return InstanceLog(instance, node, error=str(error))
         return InstanceLog(instance, node, answer.text[-limit:], answer.cursor)

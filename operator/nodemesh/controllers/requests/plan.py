@@ -14,23 +14,26 @@ from nodemesh.api.service import NodeService
 from nodemesh.controllers.cluster.planner import Planner
 from nodemesh.controllers.requests.rehearsal import rehearse
 from nodemesh.controllers.runtime import departures
-from nodemesh.controllers.runtime.world import World
-from nodemesh.controllers.services.handlers import with_spec
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.planning import compute
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
+from nodemesh.controllers.services.reconciler import with_spec
+from nodemesh.controllers.services.scheduler import read_secrets
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.membership import recorded_members
-from nodemesh.planning.core.records import Membership, NodeRecord, ServiceRecord
+from nodemesh.planning.core.records import NodeRecord, ServiceRecord
 from nodemesh.planning.core.selectors import select
 from nodemesh.planning.preview import forecast
 from nodemesh.planning.preview.forecast import effect
-from nodemesh.planning.services.exposed import program, secrets_named
+from nodemesh.planning.services.exposed import program
 from nodemesh.planning.services.view import specs_of
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec
 from nodemesh.protocol.forecast import Effect, Forecast, Proposal
 
 
-def _read(world: World, namespace: str, proposal: Proposal) -> Iterator[Resource]:
+def _read(store: Store, namespace: str, proposal: Proposal) -> Iterator[Resource]:
     kinds = {kind.__name__: kind for kind in KINDS}
     for body in proposal.objects:
         try:
@@ -40,7 +43,7 @@ def _read(world: World, namespace: str, proposal: Proposal) -> Iterator[Resource
             raise NodemeshError(f"the operator cannot read an object ({cause})") from None
         if found.key.namespace != namespace:
             raise NodemeshError(f"{found.key} is outside {namespace}; plan each namespace alone")
-        for cache in (world.services, world.deployments):
+        for cache in (store.services, store.deployments):
             old = cache.get(found.key)
             if old and isinstance(found, cache.model) and old.spec.cluster != found.spec.cluster:
                 raise NodemeshError(
@@ -49,32 +52,28 @@ def _read(world: World, namespace: str, proposal: Proposal) -> Iterator[Resource
         yield found
 
 
-async def _record(world: World, copy: World) -> None:
+async def _record(store: Store, copy: Store) -> None:
     """What the controllers of Nodes and NodeServices record before a cluster is planned."""
     for key, record in copy.records.nodes.items():
         if node := copy.nodes.get(key):
             await departures.record_move(copy, node)
-        elif record.membership and world.nodes.get(key):  # One that is merely absent stays a peer.
+        elif record.membership and store.nodes.get(key):  # One that is merely absent stays a peer.
             await copy.records.nodes.update(key, NodeRecord.retiring)
     for key, _ in copy.records.services.items():
-        if world.services.get(key) and copy.services.get(key) is None:
+        if store.services.get(key) and copy.services.get(key) is None:
             await copy.records.services.put(key, ServiceRecord())
     for key, service in copy.services.items():
         if not (service.invalid or service.deleting):
             await copy.records.services.update(key, partial(with_spec, service=service))
 
 
-def _members(world: World, key: Key) -> dict[str, Membership]:
-    return recorded_members(world.records.nodes.group(key), world.records.clusters[key].mesh_id)
-
-
-def _of_members(world: World, copy: World, key: Key) -> Iterator[Effect]:
-    before, after = _members(world, key), _members(copy, key)
+def _of_members(store: Store, copy: Store, key: Key) -> Iterator[Effect]:
+    before, after = store.members(key), copy.members(key)
     if leaving := [name for name in before.keys() - after.keys() if before[name].public_key]:
         text = "LEAVES the mesh, and loses its tunnel, its address and what it runs"
         yield effect("leave", "", text, leaving, warning=True)
     peers = {name for name, member in after.items() if member.public_key}
-    if waiting := copy.nodes.group(key).keys() - world.nodes.group(key).keys() - peers:
+    if waiting := copy.nodes.group(key).keys() - store.nodes.group(key).keys() - peers:
         text = "joins once its host is enrolled, connected and in no other cluster"
         yield effect("wait", "", text, waiting)
     for resting, verb in ((True, "enters"), (False, "ends its")):
@@ -86,27 +85,29 @@ def _of_members(world: World, copy: World, key: Key) -> Iterator[Effect]:
             yield effect("maintenance", str(resting).lower(), f"{verb} maintenance", hosts)
 
 
-def _of_deployments(world: World, copy: World, key: Key) -> Iterator[Effect]:
-    def due(state: World, name: str) -> set[tuple[str, str]]:
-        found, members = state.deployments.group(key).get(name), _members(state, key)
+def _of_deployments(store: Store, copy: Store, key: Key) -> Iterator[Effect]:
+    def due(state: Store, name: str) -> set[tuple[str, str]]:
+        found, members = state.deployments.group(key).get(name), state.members(key)
         if found is None or found.spec.suspend:
             return set()
         traits = {n: m.traits for n, m in members.items() if not m.traits.maintenance}
-        record = world.records.deployments[key.sibling(name)]
+        record = store.records.deployments[key.sibling(name)]
         done = record.updated if record.revision == found.spec.revision else ()
         chosen = select(found.spec.selector, traits)
         return {(node, found.spec.revision) for node in chosen if node not in done}
 
     for name, found in sorted(copy.deployments.group(key).items()):
-        if hosts := [node for node, _ in due(copy, name) - due(world, name)]:
+        if hosts := [node for node, _ in due(copy, name) - due(store, name)]:
             text = f"the deployment {name} runs as root, {found.spec.max_unavailable} at a time"
             yield effect("deployment", name, text, hosts, warning=True)
 
 
-def _of_unknown_nodes(world: World, copy: World, key: Key, after: Plan) -> Iterator[Effect]:
+def _of_unknown_nodes(
+    store: Store, copy: Store, key: Key, before: Plan | None, after: Plan
+) -> Iterator[Effect]:
     """Names in the selectors of services and deployments that are unknown only afterwards."""
 
-    def problems(state: World, plan: Plan) -> dict[str, Problem | None]:
+    def problems(state: Store, plan: Plan) -> dict[str, Problem | None]:
         found = [*state.services.group(key).values(), *state.deployments.group(key).values()]
         return {
             f"{type(one).__name__} {one.key.name}": plan.unknown_nodes(one.spec)
@@ -114,17 +115,19 @@ def _of_unknown_nodes(world: World, copy: World, key: Key, after: Plan) -> Itera
             if isinstance(one, NodeService | HostDeployment) and not one.invalid
         }
 
-    known = problems(world, world.plans[key]) if key in world.plans else {}
+    known = problems(store, before) if before else {}
     for subject, problem in sorted(problems(copy, after).items()):
         if problem and problem != known.get(subject):
             yield effect("problem", subject, f"{subject}: {problem.message}", warning=True)
 
 
-async def _foresee(world: World, copy: World, cluster: NodeCluster) -> Forecast:
-    key, before = cluster.key, world.plans.get(cluster.key)
-    after = await Planner(copy, cluster).plan()
-    effects, peers = list(forecast.of_problems(before, after)), len(after.desired.mesh.members)
-    effects += _of_unknown_nodes(world, copy, key, after)
+async def _foresee(
+    store: Store, copy: Store, agents: Agents, cluster: NodeCluster, before: Plan | None
+) -> Forecast:
+    key = cluster.key
+    after = await Planner(copy, agents, cluster, before).plan()
+    effects, peers = list(forecast.of_problems(before, after)), len(after.desired.members)
+    effects += _of_unknown_nodes(store, copy, key, before, after)
     if after.suspended:
         effects.append(
             effect("suspended", "", "it is suspended, so no host changes until it resumes")
@@ -133,12 +136,14 @@ async def _foresee(world: World, copy: World, cluster: NodeCluster) -> Forecast:
     changed = before is None or before.desired.position.digest != after.desired.position.digest
     if after.canaries is not None:
         effects.append(effect("canary", "", "tries the network's changes first", after.canaries))
-        after = await Planner(copy, cluster.but(spec=cluster.spec.but(rollout=None))).plan()
-    hosts, services = copy.hosts(key, _members(copy, key)), copy.records.services.group(key)
-    named = {n for r in services.values() for s in specs_of(r).values() for n in secrets_named(s)}
-    secrets = await copy.secrets.of(key, named)
-    running = world.records.services.group(key)
-    settled = forecast.rolled_out(services, hosts, secrets, datetime.now(UTC), after.spec)
+        unstaged = cluster.but(spec=cluster.spec.but(rollout=None))
+        after = await Planner(copy, agents, unstaged, before).plan()
+    hosts, services = agents.hosts(key, copy.members(key)), copy.records.services.group(key)
+    secrets = await read_secrets(copy, key, services)
+    running = store.records.services.group(key)
+    settled = await compute(
+        forecast.rolled_out, services, hosts, secrets, datetime.now(UTC), after.spec
+    )
     # A service whose Secret is unusable keeps the instances that it has.
     settled |= {
         name: running.get(name, ServiceRecord())
@@ -146,41 +151,47 @@ async def _foresee(world: World, copy: World, cluster: NodeCluster) -> Forecast:
         if isinstance(program(specs_of(record)[record.version], secrets), Problem)
     }
     effects += [
-        *_of_members(world, copy, key),
+        *_of_members(store, copy, key),
         *forecast.of_quorum(before, after, hosts),
-        *_of_deployments(world, copy, key),
-        *forecast.of_hosts(before, after),
+        *_of_deployments(store, copy, key),
+        *await compute(list, forecast.of_hosts(before, after)),
         *forecast.of_services(running, settled),
     ]
     return Forecast(key.name, changed, peers, effects)
 
 
-def _deleted(world: World, cluster: NodeCluster) -> Forecast:
+def _deleted(store: Store, cluster: NodeCluster) -> Forecast:
     kind, text = "leave", "the NodeCluster is deleted, and each host LEAVES the mesh"
     if cluster.spec.deletion_policy is DeletionPolicy.ORPHAN:
         kind, text = "orphan", "the NodeCluster is deleted, and its hosts keep their mesh unmanaged"
-    gone = effect(kind, "", text, _members(world, cluster.key), warning=True)
+    gone = effect(kind, "", text, store.members(cluster.key), warning=True)
     return Forecast(cluster.key.name, False, 0, [gone])
 
 
-async def plan(world: World, key: Key, arguments: str) -> list[Forecast]:
+async def plan(
+    store: Store, agents: Agents, plans: Plans, key: Key, arguments: str
+) -> list[Forecast]:
     """Every cluster of the namespace is planned, since a Node may move from one to another."""
     proposal, namespace = codec.decode(arguments, Proposal), key.namespace
-    given = list(_read(world, namespace, proposal))
-    copy = await rehearse(world, namespace, given, prune=proposal.prune)
+    given = list(_read(store, namespace, proposal))
+    copy = await rehearse(store, namespace, given, prune=proposal.prune)
     for found in given:
         name = getattr(found.spec, "cluster", None)
         if name and copy.clusters.get(key.sibling(name)) is None:
             raise NodemeshError(
                 f"{found.key} names the NodeCluster {name}, which would not exist; add its file"
             )
-    await _record(world, copy)
-    remaining = dict(sorted(copy.clusters.items()))
+    await _record(store, copy)
+    remaining, rehearsed = dict(sorted(copy.clusters.items())), Agents(copy, agents.presence)
     return [
-        *[await _foresee(world, copy, found) for found in remaining.values() if not found.deleting],
+        *[
+            await _foresee(store, copy, rehearsed, found, plans.get(found.key))
+            for found in remaining.values()
+            if not found.deleting
+        ],
         *(
-            _deleted(world, found)
-            for its_key, found in sorted(world.clusters.items())
+            _deleted(store, found)
+            for its_key, found in sorted(store.clusters.items())
             if its_key.namespace == namespace and its_key not in remaining
         ),
     ]

@@ -1,10 +1,10 @@
-"""A copy of one namespace's world, in which the real controllers run and nothing is written."""
+"""A copy of one namespace's objects and records, on which the planner runs and writes nothing."""
 
 import base64
 from typing import Any
 
 from nodemesh.api.base import LEAVE_FINALIZER, Key, Resource
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.client import Api, Body
 from nodemesh.kube.events import Events
 
@@ -52,19 +52,18 @@ def _stored(resource: Resource, old: Resource | None) -> Body:
     return body | {"status": old.status.document() if old else {}, "invalid": resource.invalid}
 
 
-async def rehearse(world: World, namespace: str, given: list[Resource], *, prune: bool) -> World:
+async def rehearse(store: Store, namespace: str, given: list[Resource], *, prune: bool) -> Store:
     """Return the namespace as it is once `given` is applied, before any controller has acted."""
-    api = _ReadOnly(world.api)
-    copy = World(api)
-    copy.presence, copy.events = world.presence, _Silent(api)
-    copy.plans = {key: plan for key, plan in world.plans.items() if key.namespace == namespace}
-    caches: list[tuple[Any, Any]] = list(zip(world.caches, copy.caches, strict=True))
+    api = _ReadOnly(store.api)
+    copy = Store(api)
+    copy.events = _Silent(api)
+    caches: list[tuple[Any, Any]] = list(zip(store.caches, copy.caches, strict=True))
     for real, cache in caches:
         existing: dict[Key, Resource] = {k: v for k, v in real.items() if k.namespace == namespace}
         applied = {found.key: found for found in given if isinstance(found, real.model)}
         for key, found in (applied if prune else existing | applied).items():
             cache.put(_stored(found, existing.get(key)))
-    for name, table in vars(world.records).items():
+    for name, table in vars(store.records).items():
         for key, record in table.items():
             if key.namespace == namespace:
                 await getattr(copy.records, name).put(key, record)

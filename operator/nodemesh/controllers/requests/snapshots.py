@@ -7,10 +7,11 @@ from functools import partial
 from msgspec.structs import replace
 
 from nodemesh.api.base import Key
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, some
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.membership import recorded_members
 from nodemesh.planning.core.records import ClusterRecord, QuorumRecord, Seated
 from nodemesh.planning.quorum.judge import Verdict
 from nodemesh.planning.quorum.record import Hosts, is_candidate
@@ -23,8 +24,8 @@ from nodemesh.protocol.quorum import Chunk, release_series
 _TIMEOUT = 25
 
 
-def _quorum(world: World, key: Key) -> tuple[Plan, Verdict]:
-    plan = world.plans.get(key)
+def _quorum(plans: Plans, key: Key) -> tuple[Plan, Verdict]:
+    plan = plans.get(key)
     if plan is None:
         raise NodemeshError(f"there is no NodeCluster {key}; see `kubectl get nodeclusters`")
     if plan.quorum is None:
@@ -32,15 +33,15 @@ def _quorum(world: World, key: Key) -> tuple[Plan, Verdict]:
     return plan, plan.quorum
 
 
-async def snapshot(world: World, key: Key, arguments: str) -> Chunk:
-    asked, status = codec.decode(arguments, Chunk), _quorum(world, key)[1].status
-    connected = [name for name in status.voters if world.session(key.sibling(name))]
+async def snapshot(agents: Agents, plans: Plans, key: Key, arguments: str) -> Chunk:
+    asked, status = codec.decode(arguments, Chunk), _quorum(plans, key)[1].status
+    connected = [name for name in status.voters if agents.session(key.sibling(name))]
     node = asked.node or (
         status.leader if status.leader in connected else min(connected, default=None)
     )
     if node is None or node not in status.voters:
         raise NodemeshError(f"no such voter of {key} is connected; see `nodemesh quorum status`")
-    answer = await world.ask(
+    answer = await agents.ask(
         key.sibling(node), partial(ReadSnapshot, chunk=asked), SnapshotChunk, _TIMEOUT
     )
     return replace(answer.chunk, node=node)
@@ -67,8 +68,8 @@ def _newest_etcd(host: HostView) -> tuple[float, ...]:
     return release_series(installed) if installed else (math.inf,)
 
 
-async def restore(world: World, key: Key, arguments: str) -> Chunk:
-    given, (plan, verdict) = codec.decode(arguments, Chunk), _quorum(world, key)
+async def restore(store: Store, agents: Agents, plans: Plans, key: Key, arguments: str) -> Chunk:
+    given, (plan, verdict) = codec.decode(arguments, Chunk), _quorum(plans, key)
     if plan.suspended:
         raise NodemeshError(f"{key} is suspended; resume it first")
     if verdict.status.leader and not given.force:
@@ -76,8 +77,8 @@ async def restore(world: World, key: Key, arguments: str) -> Chunk:
             f"the quorum works, and {verdict.status.leader} leads it; to replace its data all "
             "the same, pass --force"
         )
-    members = recorded_members(world.records.nodes.group(key), plan.desired.position.mesh_id)
-    everyone = world.hosts(key, members)
+    members = store.members(key)
+    everyone = agents.hosts(key, members)
     if not given.force and (unheard := _alive_but_unheard(verdict.status.voters, everyone)):
         raise NodemeshError(
             f"the quorum may work: peers see {some(unheard)}, whose agents are not connected; "
@@ -87,7 +88,7 @@ async def restore(world: World, key: Key, arguments: str) -> Chunk:
     node = given.node or min(hosts, key=lambda name: (_newest_etcd(hosts[name]), name), default="")
     if node not in hosts:
         raise NodemeshError(f"no such control-plane member of {key} is connected to restore on")
-    await world.ask(key.sibling(node), partial(WriteSnapshot, chunk=given), Done, _TIMEOUT)
+    await agents.ask(key.sibling(node), partial(WriteSnapshot, chunk=given), Done, _TIMEOUT)
 
     def refound(record: ClusterRecord) -> ClusterRecord:
         old, seats = record.quorum, {node: Seated(members[node].address)}
@@ -97,5 +98,5 @@ async def restore(world: World, key: Key, arguments: str) -> Chunk:
         return record if old.snapshot == given.transfer else replace(record, quorum=new)
 
     if given.last:
-        await world.records.clusters.update(key, refound)
+        await store.records.clusters.update(key, refound)
     return replace(given, node=node, data=b"")

@@ -2,11 +2,11 @@
 
 from datetime import UTC, datetime, timedelta
 
-from nodemesh.api.base import LEAVE_FINALIZER, Key, Resource
+from nodemesh.api.base import Key, Resource
 from nodemesh.api.cluster import DeletionPolicy
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.planning.core.records import ClusterRecord, NodeRecord, ServiceRecord
 
 # A prune deletes a cluster and its objects in any order. Under Orphan, an object that goes first
@@ -14,22 +14,22 @@ from nodemesh.planning.core.records import ClusterRecord, NodeRecord, ServiceRec
 ORPHAN_GRACE = timedelta(seconds=10)
 
 
-async def record_move(world: World, node: Node) -> None:
+async def record_move(store: Store, node: Node) -> None:
     """End the membership of a Node that names another cluster now, or none."""
 
     def follow(record: NodeRecord) -> NodeRecord:
         return record if record.cluster == node.spec.cluster else record.leaving()
 
     if not node.invalid:
-        await world.records.nodes.update(node.key, follow)
+        await store.records.nodes.update(node.key, follow)
 
 
-def _fate(world: World, deleted: Resource, cluster_name: str) -> tuple[bool, float | None]:
+def _fate(store: Store, deleted: Resource, cluster_name: str) -> tuple[bool, float | None]:
     """Whether hosts are to keep what the object stood for, or the seconds until that is known."""
     key = deleted.key.sibling(cluster_name)
-    cluster = world.clusters.get(key)
+    cluster = store.clusters.get(key)
     if cluster is None:
-        return world.records.clusters[key].orphaned, None
+        return store.records.clusters[key].orphaned, None
     if cluster.spec.deletion_policy is not DeletionPolicy.ORPHAN:
         return False, None
     now = datetime.now(UTC)
@@ -37,38 +37,30 @@ def _fate(world: World, deleted: Resource, cluster_name: str) -> tuple[bool, flo
     return cluster.deleting, wait if wait > 0 and not cluster.deleting else None
 
 
-async def finalize(world: World, node: Node) -> float | None:
-    """Let a deleted Node go, or return the seconds after which to try again."""
-    if LEAVE_FINALIZER not in node.metadata.finalizers:
-        return None
-    member = world.records.nodes[node.key].membership
+async def retire_node(store: Store, node: Node) -> float | None:
+    """Record a Node's deletion, or return the seconds after which to try again."""
+    member = store.records.nodes[node.key].membership
     orphaned, wait = False, None
     if member and member.cluster == node.spec.cluster:
-        orphaned, wait = _fate(world, node, member.cluster)
-    if wait is None:
-        if not orphaned:
-            await world.records.nodes.update(node.key, NodeRecord.retiring)
-        await world.nodes.set_finalizer(node, present=False)
+        orphaned, wait = _fate(store, node, member.cluster)
+    if wait is None and not orphaned:
+        await store.records.nodes.update(node.key, NodeRecord.retiring)
     return wait
 
 
-async def finalize_service(world: World, service: NodeService) -> float | None:
-    if LEAVE_FINALIZER not in service.metadata.finalizers:
-        return None
-    orphaned, wait = _fate(world, service, service.spec.cluster)
-    if wait is None:
-        if not orphaned:
-            await world.records.services.update(service.key, lambda _: ServiceRecord())
-        await world.services.set_finalizer(service, present=False)
+async def remove_service(store: Store, service: NodeService) -> float | None:
+    orphaned, wait = _fate(store, service, service.spec.cluster)
+    if wait is None and not orphaned:
+        await store.records.services.put(service.key, ServiceRecord())
     return wait
 
 
-async def erase_cluster(world: World, key: Key) -> None:
+async def erase_cluster(store: Store, key: Key) -> None:
     """Drop all that is kept for a cluster, but for the leaves that its hosts are owed."""
-    records = world.records
+    records = store.records
     for name in records.services.group(key):
         await records.services.update(key.sibling(name), lambda _: ServiceRecord())
     mesh_id = records.clusters[key].mesh_id
     await records.clusters.update(key, lambda _: ClusterRecord())
     if mesh_id:
-        await world.keyrings.discard(mesh_id)
+        await store.keyrings.discard(mesh_id)

@@ -11,17 +11,17 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from nodemesh.api.node import NodePhase
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
 from nodemesh.listeners import why_not_listening
 from nodemesh.planning.status.conditions import READY, STALLED
 
 
 class ClusterMetrics(Collector):
-    """Only the leader has a loaded world, so only it reports clusters."""
+    """Only the leader has a loaded store, so only it reports clusters."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, meaning: str, *more: str) -> GaugeMetricFamily:
@@ -34,15 +34,15 @@ class ClusterMetrics(Collector):
         nodes = gauge("nodes", "Its members, by phase.", "phase")
         offline = gauge("nodes_unreachable", "Its members whose agent is not connected.")
         leaves = gauge("leaves_owed", "Former members whose hosts have yet to leave.")
-        for key, cluster in self._world.clusters.items():
+        for key, cluster in self._store.clusters.items():
             status, counts = cluster.status, cluster.status.nodes
             ready.add_metric(key, status.holds(READY))
             stalled.add_metric(key, status.holds(STALLED))
             revision.add_metric(key, status.desired_revision or 0)
             offline.add_metric(key, counts.total - counts.reachable if counts else 0)
-            records = self._world.records.nodes.group(key).values()
+            records = self._store.records.nodes.group(key).values()
             leaves.add_metric(key, sum(record.leave is not None for record in records))
-            phases = Counter(node.status.phase for node in self._world.nodes.group(key).values())
+            phases = Counter(node.status.phase for node in self._store.nodes.group(key).values())
             for phase in NodePhase:
                 nodes.add_metric([*key, phase], phases[phase])
         yield from (ready, stalled, revision, nodes, offline, leaves)

@@ -1,18 +1,20 @@
-"""kopf's part: watches that feed the caches, and each cluster's drift timer."""
+"""Running kopf, whose watches feed the caches."""
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import aiohttp
 import kopf
 
-from nodemesh.api.base import GROUP, TIMER_FINALIZER, VERSION, Key
-from nodemesh.api.cluster import NodeCluster
-from nodemesh.controllers.runtime.world import World
+from nodemesh.api.base import GROUP, LEAVE_FINALIZER, VERSION, Key
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.cache import Cache
-from nodemesh.kube.client import Api
+
+
+def key_of(metadata: Mapping[str, Any]) -> Key:
+    return Key(metadata["namespace"], metadata["name"])
 
 
 class _Forever:
@@ -37,7 +39,7 @@ class _NoDiffs(kopf.DiffBaseStorage):
 
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
-    settings.persistence.finalizer = TIMER_FINALIZER
+    settings.persistence.finalizer = LEAVE_FINALIZER
     settings.persistence.diffbase_storage = _NoDiffs()
     settings.posting.enabled = False
     settings.scanning.disabled = True
@@ -48,6 +50,9 @@ def _settings() -> kopf.OperatorSettings:
     settings.watching.server_timeout = 60
     settings.watching.client_timeout = 65
     settings.queueing.exit_timeout = 0.2
+    # A deleted object's daemon ends its round first, and kopf goes on as soon as it has.
+    settings.background.instant_exit_timeout = 5
+    settings.background.cancellation_polling = 1
     return settings
 
 
@@ -59,28 +64,20 @@ def _feed(cache: Cache[Any], registry: kopf.OperatorRegistry) -> None:
     async def feed(event: kopf.RawEvent, **_: Any) -> None:
         body: Any = event["object"]
         if event["type"] == "DELETED":
-            meta = body["metadata"]
-            cache.drop(Key(meta["namespace"], meta["name"]), meta["uid"])
+            cache.drop(key_of(body["metadata"]), body["metadata"]["uid"])
         else:
             cache.put(body)
 
 
 async def watch(
-    api: Api,
-    world: World,
+    store: Store,
+    registry: kopf.OperatorRegistry,
     namespaces: Sequence[str],
-    tick: Callable[[Key], None],
     take_signals: Callable[[], None],
 ) -> None:
-    """Run kopf until cancelled."""
-    registry = kopf.OperatorRegistry()
-    for cache in world.caches:
+    """Run kopf with these handlers until cancelled."""
+    for cache in store.caches:
         _feed(cache, registry)
-
-    # Each cluster has its own driftInterval, so the timer only asks whether that has passed.
-    @kopf.timer(GROUP, VERSION, NodeCluster.plural, interval=1, registry=registry)
-    async def drift(namespace: str | None, name: str | None, **_: Any) -> None:
-        tick(Key(namespace or "", name or ""))
 
     sessions: list[aiohttp.ClientSession] = []
 
@@ -88,8 +85,8 @@ async def watch(
     async def login(**_: Any) -> kopf.AiohttpSession:
         if sessions:  # The token was refused; give its successor time to arrive.
             await asyncio.sleep(2)
-        sessions[:] = [api.watch_session()]
-        return kopf.AiohttpSession(server=api.server, aiohttp_session=sessions[0])
+        sessions[:] = [store.api.watch_session(len(store.caches) * (len(namespaces) or 1))]
+        return kopf.AiohttpSession(server=store.api.server, aiohttp_session=sessions[0])
 
     # Not `kopf.operator()`: on its way out that waits for, and then cancels, our tasks too.
     stop = asyncio.Event()

@@ -1,24 +1,13 @@
 """A node's attempts: when one is due, whether its answer is good, and the wait after a bad one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from nodemesh.api.cluster import Retry
 from nodemesh.api.node import FailedAttempt, NodeStatus
 from nodemesh.errors import one_line
-from nodemesh.planning.core.desired import Desired
-from nodemesh.protocol import steps
-from nodemesh.protocol.messages import Applied
-
-
-@dataclass(frozen=True)
-class Requirement:
-    """A step of convergence, and what the agent must have observed after it."""
-
-    step: str
-    condition: str
-    facts: dict[str, int]
-    version: int = 1
+from nodemesh.planning.core.views import View
+from nodemesh.protocol.messages import Applied, Position, Step
 
 
 @dataclass(frozen=True)
@@ -26,35 +15,11 @@ class Failure:
     error: str
     step: str | None = None
     verified_steps: tuple[str, ...] = ()
+    other_errors: dict[str, str] = field(default_factory=dict)  # By step.
 
 
-def requirements(desired: Desired, node: str) -> list[Requirement]:
-    """The steps that this node has a use for, in the order in which they run."""
-    mesh, private = desired.mesh, desired.private(node)
-    me, entries = mesh.members.get(node), desired.entries
-    tunnel = {
-        "port": (me and me.port) or mesh.network.port,
-        "peers": entries[None] - 1 + entries[node],
-    }
-    services = [mesh.services[workload.service] for workload in private.workloads.values()]
-    table = [
-        (True, steps.FIREWALL, "FirewallReady", {}),
-        (True, steps.WIREGUARD, "WireGuardReady", tunnel),
-        (True, steps.DISCOVERY, "DiscoveryReady", {}),
-        (True, steps.DNS, "DNSReady", {}),
-        (True, steps.FILES, "FilesReady", {}),
-        (private.certificates, steps.CERTIFICATES, "CertificatesReady", {}),
-        (private.seat, steps.QUORUM, "QuorumMemberReady", {}),
-        (mesh.bgp and node in mesh.bgp.speakers, steps.BGP, "BGPReady", {}),
-        (services, steps.INSTANCES, "InstancesReady", {"instances": len(services)}),
-        (any(service.policy for service in services), steps.MTLS, "MTLSReady", {}),
-        (me and me.ingress, steps.INGRESS, "IngressReady", {}),
-    ]
-    return [Requirement(step, kind, facts) for used, step, kind, facts in table if used]
-
-
-def missing_capability(desired: Desired, node: str, capabilities: dict[str, int]) -> Failure | None:
-    for needed in requirements(desired, node):
+def missing_capability(view: View, capabilities: dict[str, int]) -> Failure | None:
+    for needed in view.requirements.values():
         if capabilities.get(needed.step, 0) < needed.version:
             return Failure(
                 f"the agent lacks the capability {needed.step}/{needed.version}; "
@@ -64,29 +29,34 @@ def missing_capability(desired: Desired, node: str, capabilities: dict[str, int]
     return None
 
 
-def judge(answer: Applied, desired: Desired, node: str) -> Failure | None:
+def _step_error(step: Step, expected: dict[str, int]) -> str | None:
+    if step.error is not None:
+        return f"{step.name}: {step.error}"
+    for fact, value in expected.items():
+        if (seen := step.facts.get(fact)) != value:
+            return f"{step.name}: the host reports {fact} {seen}, not {value}"
+    return None
+
+
+def judge(answer: Applied, sent: Position, view: View) -> Failure | None:
     """Check what the agent observed against what it was asked."""
-    if answer.position != desired.position:
+    if answer.position != sent:
         return Failure(
             f"the agent answered for revision {answer.position.revision} "
-            f"({answer.position.digest[:8]}), but was sent {desired.position.revision} "
-            f"({desired.position.digest[:8]})"
+            f"({answer.position.digest[:8]}), but was sent {sent.revision} ({sent.digest[:8]})"
         )
-    if answer.error is not None:
-        return Failure(answer.error)
-    needed = {r.step: r for r in requirements(desired, node)}
-    verified: list[str] = []
+    needed, errors = view.requirements, {}
     for step in answer.steps:
-        if step.error is not None:
-            return Failure(f"{step.name}: {step.error}", step.name, tuple(verified))
-        if requirement := needed.pop(step.name, None):
-            for fact, expected in requirement.facts.items():
-                if (seen := step.facts.get(fact)) != expected:
-                    error = f"{step.name}: the host reports {fact} {seen}, not {expected}"
-                    return Failure(error, step.name, tuple(verified))
-            verified.append(step.name)
-    if unreported := next(iter(needed), None):
-        return Failure(f"the agent reported nothing of {unreported}", unreported, tuple(verified))
+        if error := _step_error(step, needed[step.name].facts if step.name in needed else {}):
+            errors[step.name] = one_line(error)
+    reported = [step.name for step in answer.steps]
+    verified = tuple(name for name in reported if name in needed and name not in errors)
+    if answer.error is not None:
+        return Failure(answer.error, None, verified, errors)
+    if first := next(iter(errors), None):
+        return Failure(errors.pop(first), first, verified, errors)
+    if unreported := next((name for name in needed if name not in reported), None):
+        return Failure(f"the agent reported nothing of {unreported}", unreported, verified)
     return None
 
 
@@ -115,7 +85,10 @@ def failed(
         attempts=attempts,
         next_attempt_time=(now + backoff(retry, attempts)).replace(microsecond=0),
         failed_attempt=FailedAttempt(
-            revision=revision, step=failure.step, verified_steps=failure.verified_steps
+            revision=revision,
+            step=failure.step,
+            verified_steps=failure.verified_steps,
+            other_errors=failure.other_errors or None,
         ),
     )
 

@@ -1,59 +1,44 @@
 """The revisions of a cluster's mesh, and the plan that holds the present one."""
 
-import hashlib
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
 
-import msgspec
-
-from nodemesh import mergepatch
 from nodemesh.api.cluster import NodeClusterSpec
-from nodemesh.api.node import ROTATE_ANNOTATION, Node
-from nodemesh.mergepatch import Document
 from nodemesh.planning.core import references
-from nodemesh.planning.core.blueprint import Blueprint
-from nodemesh.planning.core.membership import introduced
-from nodemesh.planning.core.records import ClusterRecord, Membership
+from nodemesh.planning.core.feature import Sources
+from nodemesh.planning.core.records import ClusterRecord
+from nodemesh.planning.core.views import Views, digest_of
 from nodemesh.planning.quorum.judge import Verdict
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem
-from nodemesh.protocol import codec
-from nodemesh.protocol.mesh import Mesh, Private
-from nodemesh.protocol.messages import Hello, Position
+from nodemesh.protocol.mesh import Member
+from nodemesh.protocol.messages import Position
 
-# How far an agent's word can raise a revision, after the records were restored from a backup.
+# How far an agent's report can raise a revision, after the records were restored from a backup.
 MAX_REVISION_GAP = 1_000_000
-_NOTHING = Private()
 
 
-def next_position(
-    record: ClusterRecord, blueprint: Blueprint, held: Iterable[Position]
-) -> Position:
-    """Keep the revision unless the mesh changed, or a host holds one that the record forgot."""
-    digest = hashlib.sha256(codec.encode(blueprint)).hexdigest()[:32]
+def revision_digest(sources: Sources, views: Views) -> str:
+    """It changes with any host's view, and with the canaries, whose trial needs a revision."""
+    digests = {name: views.of(name).digest for name in sources.hosts}
+    return digest_of(
+        [digests, sources.canaries, sources.trial and sources.trial.firewall.document()]
+    )
+
+
+def next_position(record: ClusterRecord, digest: str, held: Iterable[Position]) -> Position:
+    """Keep the revision unless a view changed, or a host holds one that the record forgot."""
     forgotten = [
         position.revision
         for position in held
         if position.mesh_id == record.mesh_id
-        and record.revision <= position.revision <= record.revision + MAX_REVISION_GAP
-        and (position.revision, position.digest) != (record.revision, record.digest)
+        and record.revision < position.revision <= record.revision + MAX_REVISION_GAP
     ]
     revision = record.revision
     if forgotten or digest != record.digest:
         revision = max(forgotten, default=revision) + 1
     return Position(mesh_id=record.mesh_id, revision=revision, digest=digest)
-
-
-def says_nothing_new(hello: Hello, node: Node, member: Membership, position: Position) -> bool:
-    """Whether a reconnect leaves the plan as it is, which spares planning again."""
-    newest = hello.newest
-    ahead = newest is not None and newest != position and newest.revision >= position.revision
-    asked = node.metadata.annotations.get(ROTATE_ANNOTATION)
-    owes_rotation = asked not in (None, member.rotation_request)
-    return introduced(member, hello) == member and not (ahead or owes_rotation)
 
 
 def refusal(spec: NodeClusterSpec, accepted: NodeClusterSpec) -> Problem | None:
@@ -72,42 +57,17 @@ def refusal(spec: NodeClusterSpec, accepted: NodeClusterSpec) -> Problem | None:
 
 @dataclass(frozen=True)
 class Desired:
-    """One revision of a mesh, ready to be sent."""
+    """One revision of a mesh."""
 
     position: Position
-    blueprint: Blueprint
-    _patches: dict[Position, Document] = field(default_factory=dict, compare=False)
+    views: Views
+    # While a cluster is suspended, its records may move on and its revision does not.
+    views_moved_on: bool = False
 
     @property
-    def mesh(self) -> Mesh:
-        return self.blueprint.mesh
-
-    @cached_property
-    def document(self) -> Document:
-        return codec.to_document(self.mesh)
-
-    @cached_property
-    def encoded_members(self) -> msgspec.Raw:
-        """They are most of a whole document, and the same for every host that needs one."""
-        return msgspec.Raw(codec.encode(self.mesh.members))
-
-    @cached_property
-    def entries(self) -> Counter[str | None]:
-        """How many members come in through each node, and under None those with an agent."""
-        return Counter(member.via for member in self.mesh.members.values())
-
-    def private(self, node: str) -> Private:
-        return self.blueprint.private.get(node, _NOTHING)
-
-    def patch_from(self, base: "Desired | None", node: str) -> Document:
-        """Nearly all agents hold the same base, so the shared delta is computed once."""
-        if base and base.position not in self._patches:
-            self._patches[base.position] = mergepatch.diff(base.document, self.document)
-        shared = self._patches[base.position] if base else self.document
-        old, new = base.private(node) if base else _NOTHING, self.private(node)
-        if old == new:
-            return shared
-        return shared | {"private": mergepatch.diff(codec.to_document(old), codec.to_document(new))}
+    def members(self) -> dict[str, Member]:
+        members: dict[str, Member] = self.views.shared("members")
+        return members
 
 
 @dataclass(frozen=True)
@@ -131,6 +91,18 @@ class Plan:
     state: str = ""
     canaries: tuple[str, ...] | None = None  # Set while a change is on trial.
     deadlines: tuple[datetime | None, ...] = ()
+
+    def nodes_affected(self, previous: "Plan | None") -> set[str] | None:
+        """The nodes that this plan tells something new, or None for all of them."""
+
+        def common(plan: Plan) -> object:
+            return plan.desired.position, plan.desired.views_moved_on, plan.suspended
+
+        if previous is None or common(previous) != common(self):
+            return None
+        changed = previous.considered.items() ^ self.considered.items()
+        problems = previous.node_problems.items() ^ self.node_problems.items()
+        return {*dict(changed), *dict(problems), *(previous.withheld ^ self.withheld)}
 
     def unknown_nodes(self, spec: references.Spec) -> Problem | None:
         return references.as_problem(references.to_nodes(spec, self.node_names))

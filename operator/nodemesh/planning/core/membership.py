@@ -10,6 +10,7 @@ from nodemesh.api.cluster import Network, NodeClusterSpec
 from nodemesh.api.node import Node
 from nodemesh.planning.core import traits
 from nodemesh.planning.core.addresses import allocate
+from nodemesh.planning.core.feature import ClusterInputs, NodeInputs, edits_of
 from nodemesh.planning.core.records import Membership, NodeRecord, Traits
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.mesh import Endpoint
@@ -45,6 +46,16 @@ def introduced(member: Membership, hello: Hello) -> Membership:
         seen_from=None if report.seen_from in addresses else report.seen_from,
         permissions=tuple(p.value for p in Permission if p in hello.capabilities),
     )
+
+
+def read_node(cluster: ClusterInputs, inputs: NodeInputs) -> object:
+    """What a node's membership is made from. A reconnect that tells nothing new changes none."""
+    record, hello = inputs.record, inputs.hello
+    member = record.membership
+    newest = hello.newest if hello else None
+    forgotten = newest if newest and newest.revision > cluster.record.revision else None
+    told = introduced(member, hello) if member and hello else member
+    return edits_of(inputs.node), record, told, forgotten
 
 
 def present_key(hello: Hello) -> str:

@@ -55,6 +55,13 @@ def _missed(liveness: Liveness, trial: Trial, hosts: Mapping[str, HostView]) -> 
     return [peer for peer in liveness.missing if peer in hosts and peer not in trial.excused]
 
 
+def _is_lost(name: str, hosts: Mapping[str, HostView]) -> bool:
+    """Being off the gateway is not enough, since the gateway may be the one that is away."""
+    reports = (host.report.liveness for host in hosts.values() if host.report)
+    missed = [name in liveness.missing for liveness in reports if liveness]
+    return hosts[name].offline_since is not None and bool(missed) and all(missed)
+
+
 def _failure(
     name: str, trial: Trial, hosts: Mapping[str, HostView], status: NodeStatus, *, over: bool
 ) -> str | None:
@@ -64,7 +71,7 @@ def _failure(
     if not over:
         return None
     if report is None or report.liveness is None:
-        return "it lost contact with the gateway" if hosts[name].offline_since else None
+        return "it lost contact with the gateway and its peers" if _is_lost(name, hosts) else None
     lost = [peer for peer in _missed(report.liveness, trial, hosts) if hosts[peer].report]
     return f"it cannot see {some(lost)}" if lost else None
 
@@ -123,6 +130,7 @@ def stage(
         ):
             trial = replace(trial, since=now)
     if trial.failure:
-        message = f"the change was rolled back on the canary {trial.failure}; change the spec"
+        remedy = "change the spec, or try again with `nodemesh reconcile`"
+        message = f"the change was rolled back on the canary {trial.failure}; {remedy}"
         return Staging(held, trial, Problem("CanaryFailed", message))
     return Staging(held, trial, recheck=now + _LOOK_EVERY)

@@ -7,6 +7,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
+from nodemesh.api.firewall import Action, Firewall
 from nodemesh.api.service import Strategy
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import Placed, ServiceRecord
@@ -16,9 +17,11 @@ from nodemesh.planning.services import strategy
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.planning.services.view import schedule_all, specs_of
+from nodemesh.protocol.documents import CONFIG_FILE
 from nodemesh.protocol.forecast import Effect
-from nodemesh.protocol.mesh import Mesh, Rule
+from nodemesh.protocol.mesh import Member
 from nodemesh.protocol.report import InstanceState, Report
+from nodemesh.protocol.steps import BGP
 
 _LISTED = 100
 _ROUNDS = 6
@@ -135,36 +138,36 @@ def of_services(
             yield effect("stop", name, f"the service {name} stops", stopping)
 
 
-def _targets(rule: Rule | None, mesh: Mesh) -> set[str]:
-    if rule is None:
-        return set()
-    named = (mesh.services[name] for name in rule.targets.services if name in mesh.services)
-    hosts = {instance.node for service in named for instance in service.instances.values()}
-    gates = mesh.bgp.speakers if mesh.bgp and rule.sources.cidrs else ()
-    for name, member in mesh.members.items():
-        routed = any(lan.overlaps(block) for lan in member.routes for block in rule.targets.cidrs)
-        if routed or name in rule.targets:
-            hosts.add(member.via or name)
-    return {*hosts, *gates}
+def _changes(before: Plan | None, after: Plan) -> defaultdict[str, set[str]]:
+    """For each place in the views, the hosts that are told something new there."""
+    changes = defaultdict(set)
+    for name in (name for name, member in after.desired.members.items() if member.via is None):
+        old = before.desired.views.of(name).sections if before else {}
+        new = after.desired.views.of(name).sections
+        for place in old.keys() | new.keys():
+            if place not in old or place not in new or old[place].digest != new[place].digest:
+                changes[place].add(name)
+    return changes
 
 
-def _of_firewall(old: Mesh, new: Mesh) -> Iterator[Effect]:
-    was, now = old.firewall, new.firewall
-    if was.allow_all != now.allow_all:
-        text = f"traffic that no rule allows is now {'let in' if now.allow_all else 'dropped'}"
-        yield effect("firewall", "defaultAction", text, new.members, warning=True)
-    if replace(was, allow_all=now.allow_all, rules=now.rules) != now:
-        yield effect("firewall", "settings", "the firewall's settings change", new.members)
-    for name in sorted(was.rules.keys() | now.rules.keys()):
-        before, after = was.rules.get(name), now.rules.get(name)
-        if before != after:
-            verb = "is added" if before is None else "is removed" if after is None else "changes"
-            hosts = (_targets(before, old) | _targets(after, new)) & new.members.keys()
+def _of_firewall(
+    old: Firewall, new: Firewall, changes: Mapping[str, set[str]], everyone: Iterable[str]
+) -> Iterator[Effect]:
+    if old.default_action is not new.default_action:
+        fate = "let in" if new.default_action is Action.ALLOW else "dropped"
+        text = f"traffic that no rule allows is now {fate}"
+        yield effect("firewall", "defaultAction", text, everyone, warning=True)
+    if set(old.container_interfaces) != set(new.container_interfaces):
+        yield effect("firewall", "settings", "the firewall's settings change", everyone)
+    was, now = ({rule.name for rule in firewall.rules} for firewall in (old, new))
+    for name in sorted(was | now):
+        if hosts := changes.get(f"firewall/rules/{name}"):
+            verb = "is added" if name not in was else "changes" if name in now else "is removed"
             yield effect("firewall", name, f"the rule {name} {verb}", hosts)
 
 
-def _of_peers(old: Mesh, new: Mesh) -> Iterator[Effect]:
-    pairs = {n: (old.members.get(n), member) for n, member in new.members.items()}
+def _of_peers(old: Mapping[str, Member], new: Mapping[str, Member]) -> Iterator[Effect]:
+    pairs = {name: (old.get(name), member) for name, member in new.items()}
     if joining := [name for name, (was, _) in pairs.items() if was is None]:
         yield effect("join", "", "joins the mesh, and becomes every host's peer", joining)
     if changed := [
@@ -180,45 +183,40 @@ def _of_peers(old: Mesh, new: Mesh) -> Iterator[Effect]:
             yield effect("ingress", verb, f"ingress {verb}", hosts)
 
 
-def _of_settings(old: Mesh, new: Mesh) -> Iterator[Effect]:
-    for name in new.network.__struct_fields__:
+def _of_settings(
+    old: NodeClusterSpec, new: NodeClusterSpec, everyone: Iterable[str]
+) -> Iterator[Effect]:
+    for name in ("port", "mtu"):  # The others cannot change.
         if (was := getattr(old.network, name)) != (now := getattr(new.network, name)):
             text = f"the tunnel's {name} changes from {was or 'automatic'} to {now or 'automatic'}"
-            yield effect("network", name, text, new.members)
-    if old.domain != new.domain:
-        text = f"every name moves from {old.domain} to {new.domain}"
-        yield effect("dns", "domain", text, new.members, warning=True)
-    if old.bgp != new.bgp:
-        speakers = (name for bgp in (old.bgp, new.bgp) if bgp for name in bgp.speakers)
-        yield effect("bgp", "", "the BGP sessions change", speakers)
-    fronts = [name for name, member in new.members.items() if member.ingress]
-    if old.acme != new.acme:
-        yield effect("acme", "", "the ACME settings change", fronts)
-    for name, service in sorted(new.services.items()):
-        earlier = old.services.get(name)
-        if service.site != (earlier and earlier.site):
-            yield effect("site", name, f"the ingress of {name} changes", fronts)
-        if service.policy != (earlier and earlier.policy):
-            hosts = (instance.node for instance in service.instances.values())
-            yield effect("mtls", name, f"the mTLS policy of {name} changes", hosts)
+            yield effect("network", name, text, everyone)
+    if old.dns.domain != new.dns.domain:
+        text = f"every name moves from {old.dns.domain} to {new.dns.domain}"
+        yield effect("dns", "domain", text, everyone, warning=True)
 
 
 def of_hosts(before: Plan | None, after: Plan) -> Iterator[Effect]:
-    new = after.desired.mesh
-    if before is None:
-        empty = replace(new, members={}, services={}, bgp=None, acme=None)
-        old = replace(empty, firewall=replace(new.firewall, rules={}))
-    else:
-        old = before.desired.mesh
-    yield from (*_of_peers(old, new), *_of_settings(old, new), *_of_firewall(old, new))
-    if before and (
-        rewritten := [
-            name
-            for name in old.members.keys() & new.members.keys()
-            if before.desired.private(name).files != after.desired.private(name).files
-        ]
-    ):
-        yield effect("files", "", "cluster-config.json is rewritten", rewritten)
+    old = before.spec if before else after.spec.but(firewall=after.spec.firewall.but(rules=()))
+    peers, members = before.desired.members if before else {}, after.desired.members
+    changes = _changes(before, after)
+    yield from _of_peers(peers, members)
+    yield from _of_settings(old, after.spec, members)
+    ingress_nodes = {name for name, member in members.items() if member.ingress}
+    plans = [plan for plan in (before, after) if plan]
+    speakers = {n for p in plans for n in members if BGP in p.desired.views.of(n).requirements}
+    candidates = [
+        ("bgp", "", "the BGP sessions change", changes["bgp"] & speakers),
+        ("acme", "", "the ACME settings change", changes["acme"]),
+    ]
+    for name, schedule in sorted(after.schedules.items()):
+        sites = changes[f"services/{name}/site"] & ingress_nodes
+        proxies = changes[f"services/{name}/policy"] & _versions(schedule.record).keys()
+        candidates.append(("site", name, f"the ingress of {name} changes", sites))
+        candidates.append(("mtls", name, f"the mTLS policy of {name} changes", proxies))
+    yield from (effect(kind, name, text, hosts) for kind, name, text, hosts in candidates if hosts)
+    yield from _of_firewall(old.firewall, after.spec.firewall, changes, members)
+    if rewritten := changes[f"private/files/{CONFIG_FILE}"] & peers.keys():
+        yield effect("files", "", f"{CONFIG_FILE} is rewritten", rewritten)
 
 
 def of_problems(before: Plan | None, after: Plan) -> Iterator[Effect]:

@@ -1,41 +1,21 @@
-"""The quorum's part of what hosts are told."""
-
-from collections.abc import Mapping
+"""The quorum's part of the views."""
 
 from msgspec.structs import replace
 
-from nodemesh.api.quorum import Quorum
 from nodemesh.api.selector import Role
-from nodemesh.planning.core.records import (
-    CLIENT_AUTHORITY,
-    PEER_AUTHORITY,
-    Membership,
-    QuorumRecord,
-)
+from nodemesh.planning.core.feature import ClusterInputs, Feature, NodeInputs, Sources
+from nodemesh.planning.core.records import CLIENT_AUTHORITY, PEER_AUTHORITY, QuorumRecord
 from nodemesh.planning.core.selectors import select
+from nodemesh.planning.core.views import Views
+from nodemesh.planning.files import cluster_state
+from nodemesh.planning.services.view import certify
 from nodemesh.protocol import quorum as wire
+from nodemesh.protocol import steps
 from nodemesh.protocol.documents import ETCDCTL_FILE
-from nodemesh.protocol.mesh import Private, Subject
+from nodemesh.protocol.mesh import Subject
 from nodemesh.protocol.names import Names
 
 _CERTIFICATES = "/var/lib/nodemesh/certificates"
-
-
-def shared_part(
-    spec: Quorum, record: QuorumRecord, mesh_id: str, peers: Mapping[str, Membership]
-) -> wire.Quorum:
-    traits = {name: member.traits for name, member in peers.items()}
-    members = sorted(record.seats.keys() & peers.keys())
-    candidates = {name for name, found in traits.items() if found.role == Role.CONTROL_PLANE}
-    # Nobody writes to a quorum that could still be founded anew.
-    clients = [*members, *(select(spec.clients, traits) if spec.clients else ())]
-    return wire.Quorum(
-        lineage=wire.Lineage(mesh_id, record.epoch),
-        retention=int(spec.retention.total_seconds()),
-        peers=tuple(sorted({*members, *candidates})),
-        members=tuple(members),
-        clients=dict.fromkeys(clients if record.formed else (), True),
-    )
 
 
 def _seat(record: QuorumRecord, name: str) -> wire.Seat:
@@ -46,18 +26,11 @@ def _seat(record: QuorumRecord, name: str) -> wire.Seat:
     return wire.Seat(seated.id, seated.learner, joins=everyone)
 
 
-def add_private_parts(
-    private: dict[str, Private],
-    shared: wire.Quorum,
-    record: QuorumRecord,
-    peers: Mapping[str, Membership],
-    names: Names,
-    state: str,
-) -> None:
+def _add_clients(sources: Sources, views: Views, quorum: wire.Quorum) -> None:
     endpoints = ",".join(
-        f"https://{peers[name].address}:{wire.CLIENT_PORT}"
-        for name in shared.members
-        if not record.seats[name].learner
+        f"https://{sources.hosts[name].address}:{wire.CLIENT_PORT}"
+        for name in quorum.members
+        if not sources.quorum.seats[name].learner
     )
     folder = f"{_CERTIFICATES}/{wire.CLIENT_CERTIFICATE}"
     settings = {
@@ -67,19 +40,65 @@ def add_private_parts(
         "KEY": f"{folder}/tls.key",
     }
     environment = "".join(f"export ETCDCTL_{name}={value}\n" for name, value in settings.items())
-    for name in shared.clients:
-        private[name].certificates[wire.CLIENT_CERTIFICATE] = Subject(CLIENT_AUTHORITY, wire.CLIENT)
-        private[name].files[ETCDCTL_FILE] = environment
-    for name in shared.members:
-        hosts = (str(peers[name].address), names.node(name))
-        # A peer's certificate names only its address: etcd would look any DNS name up.
-        private[name].certificates.update(
-            {
-                wire.PEER_CERTIFICATE: Subject(PEER_AUTHORITY, "peer", wire.ETCD_USER, hosts[:1]),
-                wire.SERVER_CERTIFICATE: Subject(CLIENT_AUTHORITY, "server", wire.ETCD_USER, hosts),
-                wire.ROOT_CERTIFICATE: Subject(CLIENT_AUTHORITY, wire.ROOT),
-            }
-        )
-        private[name] = replace(private[name], seat=_seat(record, name), state=state)
-    for name in record.dismissed.keys() & peers.keys():
-        private[name] = replace(private[name], dismissed=record.dismissed[name])
+    views.add(f"private/files/{ETCDCTL_FILE}", environment, quorum.clients)
+    certify(views, wire.CLIENT_CERTIFICATE, Subject(CLIENT_AUTHORITY, wire.CLIENT), quorum.clients)
+
+
+def _add_members(sources: Sources, views: Views, members: tuple[str, ...]) -> None:
+    for name in members:
+        hosts = (str(sources.hosts[name].address), Names(sources.spec.dns.domain).node(name))
+        # A peer's certificate names only its address, since etcd would look any DNS name up.
+        for certificate, subject in {
+            wire.PEER_CERTIFICATE: Subject(PEER_AUTHORITY, "peer", wire.ETCD_USER, hosts[:1]),
+            wire.SERVER_CERTIFICATE: Subject(CLIENT_AUTHORITY, "server", wire.ETCD_USER, hosts),
+            wire.ROOT_CERTIFICATE: Subject(CLIENT_AUTHORITY, wire.ROOT),
+        }.items():
+            certify(views, certificate, subject, [name])
+        views.add("private/seat", _seat(sources.quorum, name), [name])
+    views.add("private/state", cluster_state(sources), members)
+    views.require(steps.QUORUM, "QuorumMemberReady", members)
+
+
+def _build(sources: Sources, views: Views) -> None:
+    spec, record, traits = sources.spec.quorum, sources.quorum, sources.host_traits
+    if spec is None:
+        return
+    # Any host may have the data of an earlier quorum, which it recognises by the lineage.
+    common = wire.Quorum(
+        wire.Lineage(sources.mesh_id, record.epoch), int(spec.retention.total_seconds())
+    )
+    views.add("quorum", common)
+    members = tuple(sorted(record.seats.keys() & traits.keys()))
+    candidates = {name for name, found in traits.items() if found.role == Role.CONTROL_PLANE}
+    clients = [*members, *(select(spec.clients, traits) if spec.clients else ())]
+    quorum = replace(
+        common,
+        peers=tuple(sorted({*members, *candidates})),
+        members=members,
+        # Nobody writes to a quorum that could still be founded anew.
+        clients=dict.fromkeys(clients if record.formed else (), True),
+    )
+    views.add("quorum", quorum, quorum.peers)
+    _add_clients(sources, views, quorum)
+    _add_members(sources, views, members)
+    for name in record.dismissed.keys() & traits.keys():
+        views.add("private/dismissed", record.dismissed[name], [name])
+
+
+def _reads(inputs: ClusterInputs) -> object:
+    updating = {node for r in inputs.deployment_records.values() for node in r.in_progress}
+    return inputs.record.quorum, updating
+
+
+def _reads_of_node(inputs: NodeInputs) -> object:
+    report = inputs.report
+    liveness = report and (report.liveness if report.quorum else report.liveness is not None)
+    return inputs.contact, report and report.quorum, liveness
+
+
+def _in_use(inputs: ClusterInputs) -> object:
+    """The recorded spec is the one in force while the object's own is invalid or suspended."""
+    return inputs.cluster.spec.quorum or "quorum" in (inputs.record.spec or {})
+
+
+FEATURE = Feature(_build, _reads, _reads_of_node, _in_use)

@@ -1,21 +1,23 @@
-"""A cluster's services: scheduling them all, and their part of the mesh's document."""
+"""A cluster's services: scheduling them all, and their part of the views."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Collection, Mapping
 from datetime import datetime
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.service import NodeServiceSpec, Strategy, TlsMode
 from nodemesh.api.traffic import MtlsMode
 from nodemesh.planning.core import references
+from nodemesh.planning.core.feature import Feature, Sources
 from nodemesh.planning.core.records import WORKLOAD_AUTHORITY, Placed, ServiceRecord
+from nodemesh.planning.core.views import Views
 from nodemesh.planning.services import exposed
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.scheduling import Fleet, HostView, Schedule, schedule
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import services as wire
-from nodemesh.protocol.mesh import Private, Subject
+from nodemesh.protocol import steps
+from nodemesh.protocol.mesh import Subject
 from nodemesh.protocol.names import Names
 
 
@@ -74,44 +76,47 @@ def _policy(name: str, cluster: NodeClusterSpec) -> wire.Policy | None:
     return wire.Policy(callers, strict) if policies else None
 
 
-@dataclass
-class ServicePlan:
-    services: dict[str, wire.Service] = field(default_factory=dict)
-    problems: dict[str, Problem] = field(default_factory=dict)
-    private: defaultdict[str, Private] = field(default_factory=lambda: defaultdict(Private))
+def certify(views: Views, name: str, subject: Subject, nodes: Collection[str]) -> None:
+    """Have each of these hosts obtain a certificate, for a key that it makes itself."""
+    views.add(f"private/certificates/{name}", subject, nodes)
+    views.require(steps.CERTIFICATES, "CertificatesReady", nodes)
 
 
-class _Planner:
-    def __init__(self, cluster: NodeClusterSpec, fronts: list[str], secrets: Secrets) -> None:
-        self.plan = ServicePlan()
-        self._cluster, self._fronts, self._secrets = cluster, fronts, secrets
-        self._names = Names(cluster.dns.domain)
+class _Builder:
+    def __init__(self, sources: Sources, views: Views) -> None:
+        self._cluster, self._secrets, self._views = sources.spec, sources.secrets, views
+        self.ingress_nodes = [name for name, m in sources.hosts.items() if m.traits.ingress]
+        self._problems = views.service_problems
+        self._names = Names(sources.spec.dns.domain)
         self._claims: dict[str, str] = {}
 
     def add(self, name: str, record: ServiceRecord, instances: dict[str, Placed]) -> None:
-        specs = specs_of(record)
+        views, specs = self._views, specs_of(record)
         spec, policy = specs[record.version], _policy(name, self._cluster)
         if isinstance(problem := exposed.program(spec, self._secrets), Problem):
-            self.plan.problems[name] = problem
+            self._problems[name] = problem
         if broken := references.as_problem(references.to_groups(spec, self._cluster)):
-            self.plan.problems.setdefault(name, broken)
-        workloads = {
-            version: _workload(name, old, self._secrets, spec.strategy)
-            for version, old in specs.items()
-        }
-        user = wire.service_user(name)
-        hosts, uris = (self._names.service(name),), (self._names.service_identity(name),)
+            self._problems.setdefault(name, broken)
+        # Every node answers DNS queries for the service.
+        listed = {key: _instance(p, specs[p.version]) for key, p in instances.items()}
+        views.add(f"services/{name}", wire.Service(listed, spec.external is not None))
+
+        workloads = {v: _workload(name, s, self._secrets, spec.strategy) for v, s in specs.items()}
         for key, placed in instances.items():
-            private = self.plan.private[placed.node]
-            private.workloads[key] = workloads[placed.version]
-            private.certificates[user] = Subject(WORKLOAD_AUTHORITY, name, user, hosts, uris)
+            views.add(f"private/duties/{key}", workloads[placed.version], [placed.node])
+        nodes, user = {placed.node for placed in instances.values()}, wire.service_user(name)
+        hosts, uris = (self._names.service(name),), (self._names.service_identity(name),)
+        certify(views, user, Subject(WORKLOAD_AUTHORITY, name, user, hosts, uris), nodes)
+
         site = self._site(name, spec)
-        if site and policy:
+        ingress_nodes = self.ingress_nodes if site else []
+        views.add(f"services/{name}/site", site, [*nodes, *ingress_nodes] if site else ())
+        if policy:
+            views.add(f"services/{name}/policy", policy, [*nodes, *ingress_nodes])
+            views.require(steps.MTLS, "MTLSReady", nodes)
             identity = (self._names.ingress_identity,)
             subject = Subject(WORKLOAD_AUTHORITY, "ingress", wire.PROXY_USER, uris=identity)
-            self._certify_fronts(wire.INGRESS_CERTIFICATE, subject)
-        listed = {key: _instance(p, specs[p.version]) for key, p in instances.items()}
-        self.plan.services[name] = wire.Service(listed, spec.external is not None, site, policy)
+            certify(views, wire.INGRESS_CERTIFICATE, subject, ingress_nodes)
 
     def _site(self, name: str, spec: NodeServiceSpec) -> wire.Site | None:
         if spec.ingress is None:
@@ -120,38 +125,42 @@ class _Planner:
         hosts = tuple(host for host in asked if self._claims.setdefault(host, name) == name)
         if lost := [host for host in asked if host not in hosts]:
             message = f"the host name {lost[0]} belongs to the older {self._claims[lost[0]]}"
-            self.plan.problems.setdefault(name, Problem("HostNameTaken", message))
-        if not self._fronts:
+            self._problems.setdefault(name, Problem("HostNameTaken", message))
+        if not self.ingress_nodes:
             message = "no member serves ingress; set `ingress: true` on a Node, pool or class"
-            self.plan.problems.setdefault(name, Problem("NoIngressNode", message, lasting=False))
+            self._problems.setdefault(name, Problem("NoIngressNode", message, lasting=False))
         if not hosts:
             return None
         if tls.secret_name:
             pair = exposed.key_pair(self._secrets, tls.secret_name)
             if isinstance(pair, Problem):
-                self.plan.problems.setdefault(name, pair)
+                self._problems.setdefault(name, pair)
                 return None
-            for node in self._fronts:
-                self.plan.private[node].site_keys[name] = pair
+            self._views.add(f"private/siteKeys/{name}", pair, self.ingress_nodes)
         if tls.mode is TlsMode.INTERNAL:
             subject = Subject(WORKLOAD_AUTHORITY, name, hosts=hosts)
-            self._certify_fronts(wire.site_certificate(name), subject)
+            certify(self._views, wire.site_certificate(name), subject, self.ingress_nodes)
+        if tls.mode is TlsMode.ACME:
+            acme = self._cluster.acme
+            settings = wire.Acme(acme.server, acme.email, acme.ca_bundle)
+            self._views.add("acme", settings, self.ingress_nodes)
         return wire.Site(hosts, tls.mode.value)
 
-    def _certify_fronts(self, name: str, subject: Subject) -> None:
-        for node in self._fronts:
-            self.plan.private[node].certificates[name] = subject
+
+def _build(sources: Sources, views: Views) -> None:
+    builder, counts = _Builder(sources, views), Counter[str]()
+    for name, record in sorted(sources.services.items(), key=lambda item: (item[1].since, item[0])):
+        sent = {k: p for k, p in record.instances.items() if p.node in sources.hosts and p.assigned}
+        builder.add(name, record, sent)
+        counts.update(placed.node for placed in sent.values())
+    for node, count in counts.items():
+        views.require(steps.INSTANCES, "InstancesReady", [node], instances=count)
+    views.require(steps.INGRESS, "IngressReady", builder.ingress_nodes)
 
 
-def plan_services(
-    cluster: NodeClusterSpec,
-    records: Mapping[str, ServiceRecord],
-    ingress: Mapping[str, bool],
-    secrets: Secrets,
-) -> ServicePlan:
-    """`ingress` has an entry for every peer."""
-    planner = _Planner(cluster, [node for node, serves in ingress.items() if serves], secrets)
-    for name, record in sorted(records.items(), key=lambda item: (item[1].since, item[0])):
-        sent = {k: p for k, p in record.instances.items() if p.node in ingress and p.assigned}
-        planner.add(name, record, sent)
-    return planner.plan
+FEATURE = Feature(
+    _build,
+    reads=lambda inputs: inputs.services,
+    reads_of_node=lambda inputs: (inputs.contact, inputs.report and inputs.report.instances),
+    in_use=lambda inputs: inputs.services,
+)

@@ -82,7 +82,7 @@ def cluster_phase(standings: Set[Standing]) -> ClusterPhase:
 def _quorum(
     cluster: NodeCluster, plan: Plan, *, reconnecting: bool
 ) -> tuple[QuorumStatus | None, list[Finding]]:
-    """While the leader's agent is only reconnecting, its last word stands."""
+    """While the leader's agent is only reconnecting, the last conditions are kept."""
     verdict, previous = plan.quorum, cluster.status
     if verdict is None:
         return None, []

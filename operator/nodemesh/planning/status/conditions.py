@@ -10,6 +10,7 @@ from nodemesh.api.base import Condition, Status, Truth
 READY = "Ready"
 RECONCILING = "Reconciling"
 STALLED = "Stalled"
+REACHABLE = "Reachable"
 
 
 class Finding(NamedTuple):

@@ -6,10 +6,11 @@ from datetime import datetime
 from nodemesh.api.node import Node, NodePhase, NodeStatus, PendingLeave
 from nodemesh.api.quorum import FORCE_LEAVE_ANNOTATION
 from nodemesh.errors import one_line, some
-from nodemesh.planning.core import attempts
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import Membership, NodeRecord
+from nodemesh.planning.core.views import Requirement
 from nodemesh.planning.status.conditions import (
+    REACHABLE,
     Finding,
     Problem,
     behind,
@@ -23,11 +24,9 @@ from nodemesh.protocol import steps
 from nodemesh.protocol.reach import is_public
 from nodemesh.protocol.report import ESTABLISHED, Report
 
-REACHABLE = "Reachable"
-
 
 @dataclass(frozen=True)
-class NodeView:
+class NodeFacts:
     """All that is known of one node."""
 
     node: Node
@@ -46,23 +45,23 @@ class NodeView:
         return self.progress.applied_revision == revision and not self.unsettled
 
 
-def _standing(view: NodeView) -> tuple[NodePhase | None, list[Finding]]:
-    node, plan = view.node, view.plan
-    if (leave := view.record.leave) and view.awaits_quorum:
+def _standing(facts: NodeFacts) -> tuple[NodePhase | None, list[Finding]]:
+    node, plan = facts.node, facts.plan
+    if (leave := facts.record.leave) and facts.awaits_quorum:
         message = (
             f"it leaves once it is out of the quorum of {leave.cluster}; to force it, list it "
             f"in that NodeCluster's annotation {FORCE_LEAVE_ANNOTATION}"
         )
         return NodePhase.LEAVING, reconciling("QuorumMember", message)
     if leave:
-        message = view.progress.error or f"the host has yet to leave {leave.cluster}"
+        message = facts.progress.error or f"the host has yet to leave {leave.cluster}"
         return NodePhase.LEAVING, reconciling("LeaveOwed", message)
     if node.invalid:
         return NodePhase.ERROR, stalled("InvalidSpec", node.invalid)
     if node.spec.cluster is None:
         return NodePhase.UNASSIGNED, ready("Unassigned", "the Node names no cluster")
-    if view.stall:
-        return NodePhase.PENDING, behind(view.stall)
+    if facts.stall:
+        return NodePhase.PENDING, behind(facts.stall)
     if plan is None:
         message = f"there is no NodeCluster {node.spec.cluster} in this namespace"
         return NodePhase.UNASSIGNED, reconciling("ClusterNotFound", message)
@@ -70,21 +69,21 @@ def _standing(view: NodeView) -> tuple[NodePhase | None, list[Finding]]:
         return NodePhase.ERROR, problem.findings()
     if node.spec.external:
         return None, ready("External", "it has its address; with no agent, nothing is observed")
-    return _member_standing(view, plan)
+    return _member_standing(facts, plan)
 
 
-def _member_standing(view: NodeView, plan: Plan) -> tuple[NodePhase, list[Finding]]:
-    progress, revision = view.progress, plan.desired.position.revision
+def _member_standing(facts: NodeFacts, plan: Plan) -> tuple[NodePhase, list[Finding]]:
+    progress, revision = facts.progress, plan.desired.position.revision
     waiting = unready if plan.suspended else reconciling
     if progress.failed_attempt:
         return NodePhase.ERROR, waiting("ApplyFailed", progress.error or "")
-    if view.drift:
-        return NodePhase.PENDING, waiting("Drifted", one_line("; ".join(view.drift)))
-    converged = view.has_applied(revision) and view.node.metadata.name not in plan.withheld
+    if facts.drift:
+        return NodePhase.PENDING, waiting("Drifted", one_line("; ".join(facts.drift)))
+    converged = facts.has_applied(revision) and facts.node.metadata.name not in plan.withheld
     phase = NodePhase.CONVERGED if converged else NodePhase.PENDING
-    if not view.reachable:
-        contact = _contact(view)
-        waiting = unready if view.node.spec.maintenance else waiting
+    if not facts.reachable:
+        contact = _contact(facts)
+        waiting = unready if facts.node.spec.maintenance else waiting
         return phase, (unready if converged else waiting)(contact.reason, contact.message)
     if converged:
         return phase, ready("Converged", f"applied revision {revision}")
@@ -93,21 +92,21 @@ def _member_standing(view: NodeView, plan: Plan) -> tuple[NodePhase, list[Findin
     return phase, reconciling("Applying", f"applying revision {revision}")
 
 
-def _contact(view: NodeView) -> Finding:
-    if view.reachable:
+def _contact(facts: NodeFacts) -> Finding:
+    if facts.reachable:
         return Finding(REACHABLE, True, "Connected", "the agent is connected")
-    if view.record.identity is None:
-        remedy = f"nodemesh token create --node {view.node.metadata.name}"
+    if facts.record.identity is None:
+        remedy = f"nodemesh token create --node {facts.node.metadata.name}"
         return Finding(REACHABLE, False, "NotEnrolled", f"no host has enrolled; see `{remedy}`")
     return Finding(REACHABLE, False, "Unreachable", "the agent is not connected")
 
 
-def _live(view: NodeView, needed: attempts.Requirement, previous: NodeStatus) -> Finding | None:
+def _live(facts: NodeFacts, needed: Requirement, previous: NodeStatus) -> Finding | None:
     """For steps whose health depends on others, and so is no part of converging."""
-    kind, report = needed.condition, view.report
+    kind, report = needed.condition, facts.report
     if needed.step not in (steps.BGP, steps.QUORUM):
         return None
-    if report is None:  # It is reconnecting, and its last word stands.
+    if report is None:  # The agent is reconnecting, so the last condition is kept.
         last = previous.condition(kind)
         return Finding(kind, previous.holds(kind), last.reason, last.message) if last else None
     if needed.step == steps.QUORUM:
@@ -126,20 +125,22 @@ def _live(view: NodeView, needed: attempts.Requirement, previous: NodeStatus) ->
 
 
 def _subsystem(
-    view: NodeView, needed: attempts.Requirement, revision: int, previous: NodeStatus
+    facts: NodeFacts, needed: Requirement, revision: int, previous: NodeStatus
 ) -> Finding:
-    kind, attempt = needed.condition, view.progress.failed_attempt
-    if not view.reachable:
+    kind, attempt = needed.condition, facts.progress.failed_attempt
+    if not facts.reachable:
         return Finding(kind, None, "Unreachable", "the agent is not connected")
     if attempt and attempt.step == needed.step:
-        return Finding(kind, False, "ApplyFailed", view.progress.error or "")
-    if drift := [line for line in view.drift if line.startswith(f"{needed.step}:")]:
+        return Finding(kind, False, "ApplyFailed", facts.progress.error or "")
+    if attempt and (error := (attempt.other_errors or {}).get(needed.step)):
+        return Finding(kind, False, "ApplyFailed", error)
+    if drift := [line for line in facts.drift if line.startswith(f"{needed.step}:")]:
         return Finding(kind, False, "Drifted", one_line("; ".join(drift)))
     if attempt:
         verified = attempt.revision == revision and needed.step in attempt.verified_steps
     else:
-        verified = view.has_applied(revision)
-    if verified and (live := _live(view, needed, previous)):
+        verified = facts.has_applied(revision)
+    if verified and (live := _live(facts, needed, previous)):
         return live
     if verified:
         return Finding(kind, True, "Verified", "the host's live state matches")
@@ -153,18 +154,18 @@ def _endpoint(member: Membership, plan: Plan) -> str | None:
     return host and (f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
 
 
-def describe_node(view: NodeView, previous: NodeStatus, now: datetime) -> NodeStatus:
-    phase, findings = _standing(view)
-    error = view.progress.error
+def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> NodeStatus:
+    phase, findings = _standing(facts)
+    error = facts.progress.error
     if phase is NodePhase.ERROR:
         error = findings[0].message
-    hosted = view.node.spec.external is None
-    findings += [_contact(view)] if hosted else []
-    member, leave = view.record.membership, view.record.leave
-    if view.plan and member and hosted:
-        desired = view.plan.desired
-        for needed in attempts.requirements(desired, view.node.metadata.name):
-            findings.append(_subsystem(view, needed, desired.position.revision, previous))
+    hosted = facts.node.spec.external is None
+    findings += [_contact(facts)] if hosted else []
+    member, leave = facts.record.membership, facts.record.leave
+    if facts.plan and member and hosted:
+        desired = facts.plan.desired
+        for needed in desired.views.of(facts.node.metadata.name).requirements.values():
+            findings.append(_subsystem(facts, needed, desired.position.revision, previous))
     pending_leave = None
     if leave:
         pending_leave = PendingLeave(
@@ -173,8 +174,8 @@ def describe_node(view: NodeView, previous: NodeStatus, now: datetime) -> NodeSt
             address=str(leave.address),
             workload_cidr=str(leave.workload_cidr),
         )
-    generation = view.node.metadata.generation
-    return view.progress.but(
+    generation = facts.node.metadata.generation
+    return facts.progress.but(
         observed_generation=generation,
         conditions=stamp(findings, previous, generation, now),
         phase=phase,
@@ -182,6 +183,6 @@ def describe_node(view: NodeView, previous: NodeStatus, now: datetime) -> NodeSt
         address=str(member.address) if member else None,
         workload_cidr=str(member.workload_cidr) if member else None,
         public_key=member.public_key if member else None,
-        endpoint=_endpoint(member, view.plan) if member and view.plan else None,
+        endpoint=_endpoint(member, facts.plan) if member and facts.plan else None,
         pending_leave=pending_leave,
     )

@@ -1,14 +1,15 @@
 """Reconciles all of a cluster's HostDeployments at once. A host is recorded before it is told."""
 
-import asyncio
 import contextlib
 from datetime import UTC, datetime
 from functools import partial
 
 from nodemesh.api.base import Key
 from nodemesh.api.deployment import HostDeployment
-from nodemesh.controllers.runtime.queue import WorkQueue
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.loop import ReconcileLoop
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
 from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan
@@ -19,8 +20,9 @@ from nodemesh.planning.deployments.dispatch import Dispatcher, Hosts, Situation
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.deployments import Order
 from nodemesh.protocol.messages import Deploy, Done
+from nodemesh.protocol.report import Report
 
-_REST = 0.1
+_PAUSE = 0.1
 _WHILE_IN_FLIGHT = 5
 
 
@@ -33,21 +35,34 @@ def _problem(deployment: HostDeployment, plan: Plan | None) -> Problem | None:
     return references.as_problem(references.to_groups(deployment.spec, plan.spec))
 
 
-class DeploymentController:
-    def __init__(self, world: World, tasks: asyncio.TaskGroup) -> None:
-        self.queue = WorkQueue("HostDeployment", self._reconcile, tasks, lambda _: _REST)
-        self._world = world
-        self._tasks = tasks
+class DeploymentReconciler:
+    def __init__(self, store: Store, agents: Agents, plans: Plans) -> None:
+        self.loop = ReconcileLoop("HostDeployment", self._reconcile, pause=lambda _: _PAUSE)
+        self._store, self._agents, self._plans = store, agents, plans
+        store.deployments.listeners.append(self._deployment_changed)
+        plans.listeners.append(lambda key, _old, _new: self.loop.wake(key))
+        agents.presence.listeners.append(self._agent_changed)
+
+    def _deployment_changed(
+        self, key: Key, old: HostDeployment | None, new: HostDeployment | None
+    ) -> None:
+        for cluster in self._store.deployments.groups_of(key, old, new):
+            self.loop.wake(cluster)
+
+    def _agent_changed(self, key: Key, old: Report | None, new: Report | None) -> None:
+        cluster = self._store.records.nodes[key].cluster
+        if cluster and not (old and new and (old.jobs, old.liveness) == (new.jobs, new.liveness)):
+            self.loop.wake(key.sibling(cluster))
 
     async def _reconcile(self, key: Key) -> float | None:
-        world, now = self._world, datetime.now(UTC)
-        objects, stored = world.deployments.group(key), world.records.deployments.group(key)
-        plan = world.plans.get(key)
-        if not (objects or stored) or (plan is None and world.clusters.get(key)):
+        store, now = self._store, datetime.now(UTC)
+        objects, stored = store.deployments.group(key), store.records.deployments.group(key)
+        plan = self._plans.get(key)
+        if not (objects or stored) or (plan is None and store.clusters.get(key)):
             return None
         mesh_id = plan.desired.position.mesh_id if plan else ""
-        members = recorded_members(world.records.nodes.group(key), mesh_id)
-        hosts = world.hosts(key, members)
+        members = recorded_members(store.records.nodes.group(key), mesh_id)
+        hosts = self._agents.hosts(key, members)
         problems = {name: _problem(found, plan) for name, found in objects.items()}
         specs = {name: found.spec for name, found in objects.items() if not found.invalid}
         records = {}
@@ -57,7 +72,7 @@ class DeploymentController:
             records[name] = dispatch.absorb(name, record, revision, hosts, now)
 
         verdict = plan.quorum if plan else None
-        seats = world.records.clusters[key].quorum.seats if verdict else {}
+        seats = store.records.clusters[key].quorum.seats if verdict else {}
         voters = {name for name, seat in seats.items() if not seat.learner}
         # While membership is changing, no voter can be spared.
         healthy = verdict.healthy if verdict and not verdict.step else frozenset()
@@ -68,7 +83,7 @@ class DeploymentController:
         for name, record in dispatcher.records.items():
             keep = (name in objects and plan) or record.in_progress
             stays = record if keep else DeploymentRecord()
-            await world.records.deployments.put(key.sibling(name), stays)
+            await store.records.deployments.put(key.sibling(name), stays)
         for name, spec in specs.items():
             self._send(key, dispatch.order_for(name, spec), dispatcher.records[name], hosts)
         for name, found in objects.items():
@@ -77,7 +92,7 @@ class DeploymentController:
             status = dispatch.describe_deployment(
                 found, record, hosts, problems[name], held_back, now, unknown_nodes=unknown
             )
-            await world.deployments.write_status(found, status)
+            await store.deployments.write_status(found, status)
         return _WHILE_IN_FLIGHT if any(r.in_progress for r in dispatcher.records.values()) else None
 
     def _send(self, cluster: Key, order: Order, record: DeploymentRecord, hosts: Hosts) -> None:
@@ -85,7 +100,7 @@ class DeploymentController:
 
         async def send(node: str) -> None:
             with contextlib.suppress(NodemeshError):
-                await self._world.ask(cluster.sibling(node), partial(Deploy, order=order), Done)
+                await self._agents.ask(cluster.sibling(node), partial(Deploy, order=order), Done)
 
         for node, host_run in record.in_progress.items():
             report = hosts[node].report
@@ -95,4 +110,4 @@ class DeploymentController:
                 and host_run.revision == order.revision
                 and not (job and job.revision == order.revision)
             ):
-                self._tasks.create_task(send(node))
+                self.loop.spawn(send(node))

@@ -1,8 +1,8 @@
 """Answers NodeRequests."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from nodemesh.api.base import Key
 from nodemesh.api.request import NodeRequest, NodeRequestStatus, RequestAction
@@ -12,8 +12,10 @@ from nodemesh.controllers.requests.graph import graph
 from nodemesh.controllers.requests.logs import logs
 from nodemesh.controllers.requests.plan import plan
 from nodemesh.controllers.requests.snapshots import restore, snapshot
-from nodemesh.controllers.runtime.queue import WorkQueue
-from nodemesh.controllers.runtime.world import World
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.loop import ReconcileLoop
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.kube.client import ApiError
 from nodemesh.planning.status.conditions import ready, stalled, stamp
@@ -21,24 +23,25 @@ from nodemesh.protocol import codec
 
 # Whoever asked has given up by then, and would not expect a restore to begin.
 _LIFETIME = timedelta(minutes=10)
-_ACTIONS: dict[RequestAction, Callable[[World, Key, str], Awaitable[object]]] = {
-    RequestAction.FORGET: forget,
-    RequestAction.LOGS: logs,
-    RequestAction.SNAPSHOT: snapshot,
-    RequestAction.RESTORE: restore,
-    RequestAction.DOCTOR: doctor,
-    RequestAction.GRAPH: graph,
-    RequestAction.PLAN: plan,
-}
 
 
-class RequestController:
-    def __init__(self, world: World, tasks: asyncio.TaskGroup) -> None:
-        self.queue = WorkQueue("NodeRequest", self._reconcile, tasks)
-        self._world = world
+class RequestReconciler:
+    def __init__(self, store: Store, agents: Agents, plans: Plans) -> None:
+        self.loop = ReconcileLoop("NodeRequest", self._reconcile)
+        self._store = store
+        self._actions: dict[RequestAction, Callable[[Key, str], Awaitable[object]]] = {
+            RequestAction.FORGET: partial(forget, store),
+            RequestAction.LOGS: partial(logs, store, agents),
+            RequestAction.SNAPSHOT: partial(snapshot, agents, plans),
+            RequestAction.RESTORE: partial(restore, store, agents, plans),
+            RequestAction.DOCTOR: partial(doctor, store, agents, plans),
+            RequestAction.GRAPH: partial(graph, store, agents, plans),
+            RequestAction.PLAN: partial(plan, store, agents, plans),
+        }
+        store.requests.listeners.append(lambda key, _old, _new: self.loop.wake(key))
 
     async def _reconcile(self, key: Key) -> float | None:
-        request = self._world.requests.get(key)
+        request = self._store.requests.get(key)
         if request is None:
             return None
         meta, now = request.metadata, datetime.now(UTC)
@@ -48,7 +51,7 @@ class RequestController:
         elif meta.generate_name:  # One with a name of its own may be in Git, and would come back.
             if left > 0:
                 return left
-            await self._world.requests.delete(request)  # Its command was killed.
+            await self._store.requests.delete(request)  # Its command was killed.
         return None
 
     async def _answer(self, request: NodeRequest, *, expired: bool) -> None:
@@ -56,9 +59,7 @@ class RequestController:
         try:
             if expired:
                 raise NodemeshError("the request is over ten minutes old; make it again")
-            answer = await _ACTIONS[spec.action](
-                self._world, key.sibling(spec.target), spec.arguments
-            )
+            answer = await self._actions[spec.action](key.sibling(spec.target), spec.arguments)
             findings, result = (
                 ready("Done", "the request was carried out"),
                 codec.encode(answer).decode(),
@@ -72,4 +73,4 @@ class RequestController:
         status = NodeRequestStatus(
             observed_generation=generation, conditions=conditions, result=result
         )
-        await self._world.requests.write_status(request, status)
+        await self._store.requests.write_status(request, status)

@@ -1,0 +1,89 @@
+"""Makes the controllers, each of which listens for what it depends on, and runs them."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+import kopf
+
+from nodemesh.controllers.cluster import handlers as cluster_handlers
+from nodemesh.controllers.cluster.publisher import Publisher
+from nodemesh.controllers.cluster.reconciler import ClusterReconciler
+from nodemesh.controllers.deployments.reconciler import DeploymentReconciler
+from nodemesh.controllers.node import handlers as node_handlers
+from nodemesh.controllers.node.reconciler import NodeReconciler
+from nodemesh.controllers.quorum.driver import QuorumDriver
+from nodemesh.controllers.requests.reconciler import RequestReconciler
+from nodemesh.controllers.runtime import departures
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
+from nodemesh.controllers.services import handlers as service_handlers
+from nodemesh.controllers.services.reconciler import ServiceReconciler
+from nodemesh.gateway.presence import STARTUP_GRACE, Presence
+from nodemesh.kube.client import ApiError
+from nodemesh.planning.core.records import TokenRecord
+from nodemesh.planning.status.conditions import REACHABLE
+
+log = logging.getLogger(__name__)
+
+# A spent token is remembered this long past its end, in case clocks were wrong.
+_TOKEN_MEMORY = timedelta(days=1)
+
+
+class Controllers:
+    """The store must be loaded first, so that nothing seems absent."""
+
+    def __init__(self, store: Store, presence: Presence, command_timeout: float) -> None:
+        agents, plans = Agents(store, presence), Plans()
+        self._store, self._plans = store, plans
+        self._nodes = nodes = NodeReconciler(store, agents, plans, command_timeout)
+        clusters = ClusterReconciler(store, agents, plans, nodes.apply_all)
+        services = ServiceReconciler(store, agents, plans)
+        self._publisher = Publisher(store, plans)
+        self._loops = [
+            *(nodes.loop, clusters.loop, services.loop, self._publisher.loop),
+            DeploymentReconciler(store, agents, plans).loop,
+            QuorumDriver(store, agents, plans, clusters.replan).loop,
+            RequestReconciler(store, agents, plans).loop,
+        ]
+        self.handlers = kopf.OperatorRegistry()
+        cluster_handlers.register(self.handlers, store, clusters, nodes)
+        node_handlers.register(self.handlers, store, nodes)
+        service_handlers.register(self.handlers, store, services, clusters.replan)
+        for key, node in store.nodes.items():
+            if node.status.holds(REACHABLE):
+                presence.expect(key, STARTUP_GRACE)
+        for cache in (store.deployments, store.requests):  # These have no daemons to start them.
+            cache.announce_all()
+
+    async def run(self, namespaces: Sequence[str | None], repair_interval: float) -> None:
+        """Repair what outlives its object or escapes a watch. Cancelling this stops every loop."""
+        try:
+            while True:
+                await asyncio.sleep(repair_interval)
+                try:
+                    await self._repair(namespaces)
+                except ApiError as error:
+                    log.warning("periodic repair failed: %s", error)
+        finally:
+            for loop in self._loops:
+                loop.close()
+
+    async def _repair(self, namespaces: Sequence[str | None]) -> None:
+        store, records = self._store, self._store.records
+        for key, record in records.nodes.items():
+            if record.leave:
+                self._nodes.loop.wake(key)
+        for key, token in records.tokens.items():
+            if token.expires and token.expires + _TOKEN_MEMORY < datetime.now(UTC):
+                await records.tokens.update(key, lambda _: TokenRecord())
+        for key, _ in records.clusters.items():
+            unclaimed = records.clusters[key].orphaned and store.clusters.get(key) is None
+            if unclaimed and not records.nodes.group(key):
+                await departures.erase_cluster(store, key)
+        for key, _ in self._plans.items():
+            self._publisher.loop.wake(key)
+        for cache in store.caches:
+            await cache.prune(namespaces)

@@ -1,0 +1,165 @@
+"""Reconciles a NodeCluster: keeps its plan current and sums up its status."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from nodemesh.api.base import TIMER_FINALIZER, Key
+from nodemesh.api.cluster import DeletionPolicy, NodeCluster
+from nodemesh.controllers.cluster.inputs import Inputs
+from nodemesh.controllers.cluster.planner import Planner
+from nodemesh.controllers.runtime import departures, finalizers
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.loop import ReconcileLoop
+from nodemesh.controllers.runtime.planning import OvertakenError
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
+from nodemesh.errors import NodemeshError, one_line
+from nodemesh.kube.client import ApiError, ConflictError
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.status.cluster import describe_cluster, listed, still_applying, unplanned
+from nodemesh.planning.status.conditions import Problem
+
+_PAUSE, _PAUSE_PER_NODE = 0.05, 0.0002
+_RETRY_PLANNING = 10
+# While only the counts move, a status write this often is enough.
+_PROGRESS_EVERY = 1.0
+
+
+@dataclass
+class _Memory:
+    handled_request: str | None
+    outdated: bool = True
+    status_written: float = 0
+
+
+class ClusterReconciler:
+    def __init__(
+        self, store: Store, agents: Agents, plans: Plans, apply_all: Callable[[Key], None]
+    ) -> None:
+        self.loop = ReconcileLoop("NodeCluster", self._reconcile, store.clusters, self._pause)
+        self._store, self._agents, self._plans, self._apply_all = store, agents, plans, apply_all
+        self._inputs = Inputs(store, agents, self.loop.wake)
+        self._memories: dict[Key, _Memory] = {}
+
+    def replan(self, key: Key) -> None:
+        """For what no watch and no agent reports."""
+        if memory := self._memories.get(key):
+            memory.outdated = True
+        self.loop.wake(key)
+
+    async def dissolve(self, cluster: NodeCluster) -> None:
+        records, key = self._store.records, cluster.key
+
+        def dismiss(record: NodeRecord) -> NodeRecord:
+            return record.leaving() if record.cluster == key.name else record
+
+        self._forget(key)
+        members = [name for name, record in records.nodes.group(key).items() if record.membership]
+        if members and cluster.spec.deletion_policy is DeletionPolicy.ORPHAN:
+            await records.clusters.update(key, lambda record: replace(record, orphaned=True))
+        else:
+            await records.nodes.update_all({key.sibling(name): dismiss for name in members})
+            await departures.erase_cluster(self._store, key)
+
+    def _pause(self, key: Key) -> float:
+        """A round reads every Node, so a large cluster gets fewer, and a change stays linear."""
+        plan = self._plans.get(key)
+        return max(_PAUSE, _PAUSE_PER_NODE * len(plan.considered) if plan else 0)
+
+    async def _reconcile(self, key: Key) -> float | None:
+        clusters = self._store.clusters
+        cluster = clusters.get(key)
+        if cluster is None or cluster.deleting:
+            self._forget(key)
+            if cluster:  # It may have been deleted under an earlier release.
+                kept = [name for name in cluster.metadata.finalizers if name != TIMER_FINALIZER]
+                await clusters.set_finalizers(cluster, kept)
+            return None
+        if not await finalizers.is_claimed(clusters, cluster):
+            return finalizers.CLAIM_SECONDS
+        memory = self._memories.setdefault(key, _Memory(cluster.status.last_handled_reconcile_at))
+        memory.outdated |= self._inputs.have_changed(cluster)
+        plan = self._plans.get(key)
+        if plan is None or memory.outdated or (plan.recheck and plan.recheck <= datetime.now(UTC)):
+            plan = await self._replan(cluster, memory)
+        if plan is None:
+            return _RETRY_PLANNING
+        waits, latest = [], clusters.get(key)
+        if latest and _same_spec(latest, cluster) and not latest.deleting:
+            waits.append(await self._write_status(latest, plan, memory))
+        waits.append((plan.recheck - datetime.now(UTC)).total_seconds() if plan.recheck else None)
+        return min((wait for wait in waits if wait is not None), default=None)
+
+    def _forget(self, key: Key) -> None:
+        self._memories.pop(key, None)
+        self._inputs.forget(key)
+        self._store.secrets.forget(key)
+        self._plans.put(key, None)
+
+    async def _replan(self, cluster: NodeCluster, memory: _Memory) -> Plan | None:
+        key, request, plan = cluster.key, cluster.reconcile_request, None
+        requested, memory.outdated = request not in (None, memory.handled_request), False
+        planner = Planner(self._store, self._agents, cluster, self._plans.get(key))
+        try:
+            plan = await planner.plan(retry_canaries=requested)
+        except OvertakenError:
+            self.loop.wake(key)
+        except ApiError as error:
+            if not (error.transient or isinstance(error, ConflictError)):
+                await self._stall(cluster, Problem("PlanningFailed", str(error)))
+            raise
+        except NodemeshError as error:
+            await self._stall(cluster, Problem("KeysUnavailable", str(error)))
+        except Exception as error:
+            await self._stall(cluster, Problem("PlanningFailed", one_line(repr(error), 500)))
+            raise
+        finally:
+            memory.outdated |= plan is None
+        if plan:
+            memory.handled_request = request
+            if requested:
+                self._apply_all(key)
+            self._plans.put(key, plan)
+        return plan
+
+    async def _stall(self, cluster: NodeCluster, problem: Problem) -> None:
+        self._plans.stall(cluster.key, problem)
+        clusters = self._store.clusters
+        latest = clusters.get(cluster.key) or cluster
+        await clusters.write_status(latest, unplanned(latest, problem, datetime.now(UTC)))
+
+    async def _write_status(
+        self, cluster: NodeCluster, plan: Plan, memory: _Memory
+    ) -> float | None:
+        store, key, presence = self._store, cluster.key, self._agents.presence
+        nodes = store.nodes.group(key)
+        wait = memory.status_written + _PROGRESS_EVERY - time.monotonic()
+        if wait > 0 and still_applying(
+            cluster, plan, nodes, lambda name: presence.reachable(key.sibling(name))
+        ):
+            return wait
+        reachable = {name for name in nodes if presence.reachable(key.sibling(name))}
+        reconnecting = {name for name in reachable if not self._agents.session(key.sibling(name))}
+        records, now = store.records.nodes.group(key), datetime.now(UTC)
+        status = describe_cluster(cluster, plan, nodes, records, reachable, reconnecting, now)
+        absent = store.records.services.group(key).keys() - store.services.group(key).keys()
+        status = status.but(
+            last_handled_reconcile_at=memory.handled_request, absent_services=listed(absent)
+        )
+        if status == cluster.status:
+            return None
+        if wait > 0 and status.but(nodes=cluster.status.nodes) == cluster.status:
+            return wait
+        await store.clusters.write_status(cluster, status)
+        memory.status_written = time.monotonic()
+        return None
+
+
+def _same_spec(one: NodeCluster, other: NodeCluster) -> bool:
+    first, second = one.metadata, other.metadata
+    return (first.uid, first.generation) == (second.uid, second.generation)

@@ -1,0 +1,293 @@
+"""Reconciles a node: feeds its state machine, sends what that decides, and writes its status."""
+
+import contextlib
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from nodemesh import metrics
+from nodemesh.api.base import Key
+from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
+from nodemesh.api.node import Node, NodeStatus
+from nodemesh.controllers.node import commands, issuer
+from nodemesh.controllers.node.limiter import ApplyLimiter
+from nodemesh.controllers.node.peers import MissingPeers
+from nodemesh.controllers.quorum.membership import awaits_quorum
+from nodemesh.controllers.runtime import departures, finalizers
+from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.loop import ReconcileLoop
+from nodemesh.controllers.runtime.plans import Plans
+from nodemesh.controllers.runtime.store import Store
+from nodemesh.errors import NodemeshError, one_line
+from nodemesh.gateway.session import DisconnectedError, Session
+from nodemesh.kube.client import ApiError
+from nodemesh.pki.certificates import PublicKey
+from nodemesh.planning.core.attempts import Failure
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.progress import Command, Progress, Target, Verb
+from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.status.conditions import Problem
+from nodemesh.planning.status.node import NodeFacts, describe_node
+from nodemesh.protocol.messages import Applied, Drift, Inspected, Issued, Left, Pause
+from nodemesh.protocol.report import Report
+
+_DEFAULTS = NodeClusterSpec()
+
+
+@dataclass
+class _Machine:
+    """A node's state machine, with the object and the connection that it was last told of."""
+
+    progress: Progress = field(default_factory=Progress)
+    uid: str | None = None
+    session: Session | None = None
+    paused: bool | None = None  # What this connection was last told of local repair.
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+class NodeReconciler:
+    def __init__(self, store: Store, agents: Agents, plans: Plans, timeout: float) -> None:
+        self.loop = ReconcileLoop("Node", self._reconcile, store.nodes)
+        self._store, self._agents, self._plans, self._timeout = store, agents, plans, timeout
+        self._machines: dict[Key, _Machine] = {}
+        self._missing = MissingPeers(store.records.nodes, agents, self.loop.wake)
+        self._limiter = ApplyLimiter()
+        for index in (store.nodes, store.records.nodes):
+            index.listeners.append(lambda key, _old, _new: self.loop.wake(key))
+        store.clusters.listeners.append(self._cluster_changed)
+        plans.listeners.append(self._plan_changed)
+        agents.presence.listeners.append(self._agent_changed)
+        agents.presence.on_drift = self._drifted
+        agents.presence.on_certify = self._certify
+
+    def apply_all(self, cluster: Key) -> None:
+        """Have every node apply its view now, whether it has converged or is waiting to retry."""
+        for key in map(cluster.sibling, self._store.nodes.group(cluster)):
+            self._machine(key).progress.request_apply(_now())
+            self.loop.wake(key)
+
+    def inspect_all(self, cluster: Key) -> None:
+        for key in map(cluster.sibling, self._store.nodes.group(cluster)):
+            if self._agents.session(key):
+                self._machine(key).progress.request_inspection()
+                self.loop.wake(key)
+
+    def _cluster_changed(self, key: Key, old: NodeCluster | None, new: NodeCluster | None) -> None:
+        if _is_paused(old) != _is_paused(new):
+            self._plan_changed(key, None, None)
+
+    def _plan_changed(self, key: Key, old: Plan | None, new: Plan | None) -> None:
+        affected = new.nodes_affected(old) if new else None
+        leaving = (n for n, record in self._store.records.nodes.group(key).items() if record.leave)
+        for name in self._store.node_names(key) if affected is None else {*affected, *leaving}:
+            self.loop.wake(key.sibling(name))
+
+    def _agent_changed(self, key: Key, old: Report | None, new: Report | None) -> None:
+        self.loop.wake(key)
+        if not (old and new) or _sees_anyone(old) != _sees_anyone(new):
+            self._missing.changed(key)
+        if old and new and set(old.held_ports) - set(new.held_ports):
+            self._machine(key).progress.end_wait(_now())  # What was in its way has gone.
+
+    def _drifted(self, key: Key, drift: Drift) -> None:
+        if drift.repaired:
+            metrics.DRIFTS.labels("agent").inc()
+            if node := self._store.nodes.get(key):
+                message = f"the agent repaired: {'; '.join(drift.repaired)}"
+                self._store.events.warning(node, "DriftRepaired", message)
+        self._machine(key).progress.drifted(drift.remaining)
+        self.loop.wake(key)
+
+    def _certify(self, key: Key, name: str, public_key: PublicKey) -> Issued:
+        """The view that a host is applying counts too, since it may have a successor already."""
+        plan = self._plans.get(key.sibling(self._store.records.nodes[key].cluster or ""))
+        command = self._machines[key].progress.command if key in self._machines else None
+        views = (plan and plan.desired.views.of(key.name), command and command.target.view)
+        subjects = (view.get(f"private/certificates/{name}") for view in views if view)
+        if plan is None or (subject := next(filter(None, subjects), None)) is None:
+            raise NodemeshError(f"{key} has no use for the certificate {name}")
+        keyring = self._store.keyrings[plan.desired.position.mesh_id]
+        return issuer.issue(keyring, plan.spec, subject, public_key)
+
+    def _machine(self, key: Key) -> _Machine:
+        """Return the node's machine, once it knows of the present object and connection."""
+        node, session = self._store.nodes.get(key), self._agents.session(key)
+        machine = self._machines.get(key) or self._machines.setdefault(key, _Machine())
+        if machine.uid != (uid := node.metadata.uid if node else None):
+            machine.uid = uid
+            machine.progress.resume(node.status if node else NodeStatus())
+        if machine.session is not session:
+            machine.session, machine.paused = session, None
+            machine.progress.disconnected()
+            if session:
+                machine.progress.connected(session.hello)
+        return machine
+
+    async def _reconcile(self, key: Key) -> float | None:
+        store = self._store
+        if (node := store.nodes.get(key)) and not node.deleting:
+            if not await finalizers.is_claimed(store.nodes, node):
+                return finalizers.CLAIM_SECONDS
+            await departures.record_move(store, node)
+
+        # Nothing is awaited from here to the status write, so all of it judges the same state.
+        node, record, machine = store.nodes.get(key), store.records.nodes[key], self._machine(key)
+        node, progress, now = node if node and not node.deleting else None, machine.progress, _now()
+        if (session := self._agents.presence.session(key)) and machine.session is None:
+            session.abort()  # Its identity has ended.
+        plan = None
+        if node and node.spec.cluster and not record.leave:
+            cluster = key.sibling(node.spec.cluster)
+            plan = self._plans.get(cluster)
+            if store.clusters.get(cluster) and not _has_planned(plan, node, record):
+                if stall := self._plans.stalls.get(cluster):
+                    await self._write_status(node, progress, None, stall)
+                return None  # The plan that includes this Node wakes it.
+        target = self._advance(key, node, plan, machine, now)
+        if node and (record.leave or not progress.is_quiet(now)):
+            await self._write_status(node, progress, plan, lacks_view=progress.lacks(target))
+        elif not (node or record.leave or progress.command or machine.session):
+            del self._machines[key]
+        deadline = progress.next_deadline(now)
+        return (deadline - _now()).total_seconds() if deadline else None
+
+    def _advance(
+        self, key: Key, node: Node | None, plan: Plan | None, machine: _Machine, now: datetime
+    ) -> Target:
+        progress, session, record = (
+            machine.progress,
+            machine.session,
+            self._store.records.nodes[key],
+        )
+        paused = _is_paused(self._store.clusters.get(key.sibling(record.cluster or "")))
+        if session and machine.paused != paused:
+            machine.paused = paused
+            self.loop.spawn(_tell_pause(session, paused))
+        if node:
+            progress.note_request(node.reconcile_request, now)
+        if record.leave:
+            target = self._leaving_target(key, record.leave.cluster, paused=paused)
+        else:
+            target = _member_target(key, plan, session, paused=paused)
+        if (command := progress.advance(target, self._missing.of(key), now)) and session:
+            self.loop.spawn(self._carry_out(key, progress, session, command))
+        while progress.events:
+            event, events = progress.events.pop(0), self._store.events
+            if event.reason == "DriftDetected":
+                metrics.DRIFTS.labels("operator").inc()
+            if node:
+                post = events.warning if event.warning else events.normal
+                post(node, event.reason, event.message)
+        return target
+
+    def _leaving_target(self, key: Key, cluster: str, *, paused: bool) -> Target:
+        plan = self._plans.get(key.sibling(cluster))
+        target = Target(plan.spec if plan else _DEFAULTS, suspended=paused, leaving=True)
+        if not awaits_quorum(self._store, key):
+            return target
+        if plan is None or plan.suspended or key.name not in plan.desired.members:
+            return Target(target.spec, suspended=True, leaving=True)
+        position, view = plan.desired.position, plan.desired.views.of(key.name)
+        return Target(plan.spec, position.mesh_id, position.revision, view, True, paused, True)
+
+    async def _carry_out(
+        self, key: Key, progress: Progress, session: Session, command: Command
+    ) -> None:
+        async def apply() -> Applied | Inspected | Left | Failure:
+            progress.sent(_now())
+            return await commands.send(session, command, self._timeout)
+
+        answer: Applied | Inspected | Left | Failure | None = None
+        try:
+            if command.verb is Verb.APPLY:
+                view = None if command.base else command.target.view
+                answer = await self._limiter.run(apply, len(view.get("members")) if view else 0)
+            else:
+                answer = await commands.send(session, command, self._timeout)
+            if isinstance(answer, Left):
+                answer = await self._record_leave(key, session, answer)
+        except DisconnectedError:
+            pass
+        except Exception as error:
+            answer = Failure(f"the operator failed: {one_line(repr(error), 300)}")
+            raise
+        finally:
+            progress.answered(answer, _now())
+            self.loop.wake(key)
+            if answer and command.verb is Verb.APPLY:
+                metrics.APPLIES.labels("success" if progress.holds_a_view else "failure").inc()
+
+    async def _record_leave(self, key: Key, session: Session, left: Left) -> Left | Failure:
+        cluster = self._store.records.nodes[key].cluster
+        session.abort()  # The host's key went with its membership. Its next Hello brings a new one.
+        try:
+            await self._store.records.nodes.update(key, NodeRecord.left)
+        except ApiError as error:
+            return Failure(f"the leave could not be recorded: {error}")
+        if node := self._store.nodes.get(key):
+            self._store.events.normal(node, "Left", f"left {cluster}: {'; '.join(left.verified)}")
+        return left
+
+    async def _write_status(
+        self,
+        node: Node,
+        progress: Progress,
+        plan: Plan | None,
+        stall: Problem | None = None,
+        *,
+        lacks_view: bool = False,
+    ) -> None:
+        key, record = node.key, self._store.records.nodes[node.key]
+        reachable = self._agents.presence.reachable(key) and record.identity is not None
+        asked = progress.apply_requested and reachable and not (plan and plan.suspended)
+        facts = NodeFacts(
+            node,
+            record,
+            plan,
+            progress.status,
+            reachable,
+            drift=progress.drift,
+            report=self._agents.report(key),
+            awaits_quorum=awaits_quorum(self._store, key),
+            stall=stall,
+            unsettled=asked or lacks_view,
+        )
+        await self._store.nodes.write_status(node, describe_node(facts, node.status, _now()))
+
+
+def _member_target(key: Key, plan: Plan | None, session: Session | None, *, paused: bool) -> Target:
+    if plan is None:
+        return Target(_DEFAULTS)
+    desired, member = plan.desired, plan.desired.members.get(key.name)
+    keys = (session.report.keys or (session.hello.public_key,)) if session else None
+    is_peer = member and not member.via and (keys is None or member.public_key in keys)
+    return Target(
+        plan.spec,
+        desired.position.mesh_id,
+        desired.position.revision,
+        desired.views.of(key.name) if is_peer else None,
+        view_is_exact=not desired.views_moved_on,
+        suspended=paused or plan.suspended,
+    )
+
+
+async def _tell_pause(session: Session, paused: bool) -> None:
+    with contextlib.suppress(DisconnectedError):
+        await session.tell(Pause(paused))
+
+
+def _is_paused(cluster: NodeCluster | None) -> bool:
+    return cluster is not None and cluster.spec.suspend and not cluster.deleting
+
+
+def _sees_anyone(report: Report) -> bool | None:
+    return bool(report.liveness.alive) if report.liveness else None
+
+
+def _has_planned(plan: Plan | None, node: Node, record: NodeRecord) -> bool:
+    name = node.metadata.name
+    if plan is None or plan.considered.get(name) != (node.metadata.uid, node.metadata.generation):
+        return False
+    return record.membership is not None or name in plan.node_problems or plan.suspended

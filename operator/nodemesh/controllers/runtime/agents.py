@@ -1,0 +1,56 @@
+"""The connected agents, as the controllers see and ask them."""
+
+from collections.abc import Callable, Mapping
+
+from nodemesh.api.base import Key, Truth
+from nodemesh.controllers.runtime.store import Store
+from nodemesh.errors import NodemeshError
+from nodemesh.gateway.presence import Presence
+from nodemesh.gateway.session import A, DisconnectedError, Session
+from nodemesh.planning.core.records import Membership
+from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.status.conditions import REACHABLE
+from nodemesh.protocol.messages import Command
+from nodemesh.protocol.report import Report
+
+
+class Agents:
+    def __init__(self, store: Store, presence: Presence) -> None:
+        self.presence = presence
+        self._store = store
+
+    def session(self, node: Key) -> Session | None:
+        """The connection of the host that is enrolled as this node now."""
+        session = self.presence.session(node)
+        current = session and session.identity == self._store.records.nodes[node].identity
+        return session if session and current and not session.closed else None
+
+    def report(self, node: Key) -> Report | None:
+        session = self.session(node)
+        return session.report if session else None
+
+    async def ask(
+        self, node: Key, build: Callable[[int], Command], expected: type[A], timeout: float = 15
+    ) -> A:
+        """Send a command to a node's agent. Every failure is a NodemeshError of one line."""
+        try:
+            if session := self.session(node):
+                return await session.ask(build, expected, timeout)
+        except TimeoutError:
+            raise NodemeshError(f"{node.name} did not answer within {timeout:g} s") from None
+        except DisconnectedError:
+            pass
+        raise NodemeshError(f"the agent of {node.name} is not connected")
+
+    def hosts(self, cluster: Key, members: Mapping[str, Membership]) -> dict[str, HostView]:
+        """Those of the members whose host has ever connected, each with its latest report."""
+
+        def view(key: Key, member: Membership) -> HostView:
+            report, node = self.report(key), self._store.nodes.get(key)
+            contact = node.status.condition(REACHABLE) if node and not report else None
+            since = (
+                contact.last_transition_time if contact and contact.status is Truth.FALSE else None
+            )
+            return HostView(member, report, since)
+
+        return {name: view(cluster.sibling(name), m) for name, m in members.items() if m.addresses}

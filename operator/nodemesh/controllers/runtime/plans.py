@@ -1,0 +1,25 @@
+"""Each cluster's latest plan. The cluster's reconciler writes here, and the others listen."""
+
+from nodemesh.api.base import Key
+from nodemesh.kube.index import Index
+from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.status.conditions import Problem
+
+
+class Plans(Index[Plan]):
+    """Listeners get no previous plan when a stall begins or ends, since that affects everything."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stalls: dict[Key, Problem] = {}  # Why no new plan can be made for these clusters.
+
+    def put(self, cluster: Key, plan: Plan | None) -> None:
+        if self.stalls.pop(cluster, None):
+            self._entries.pop(cluster, None)
+        self._set(cluster, plan)
+
+    def stall(self, cluster: Key, problem: Problem) -> None:
+        """Keep the last plan, if there is one."""
+        if self.stalls.get(cluster) != problem:
+            self.stalls[cluster] = problem
+            self._set(cluster, self._entries.pop(cluster, None))

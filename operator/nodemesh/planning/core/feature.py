@@ -1,0 +1,107 @@
+"""How a feature declares what it reads, what it adds to views, and which steps it needs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from nodemesh.api.base import LEAVE_FINALIZER, Resource
+from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
+from nodemesh.api.deployment import HostDeployment, HostDeploymentSpec
+from nodemesh.api.node import Node
+from nodemesh.planning.core.records import (
+    ClusterRecord,
+    DeploymentRecord,
+    Membership,
+    NodeRecord,
+    QuorumRecord,
+    ServiceRecord,
+    Traits,
+)
+from nodemesh.planning.core.views import Views
+from nodemesh.planning.services.exposed import Secrets
+from nodemesh.planning.status.conditions import REACHABLE
+from nodemesh.protocol.messages import Hello
+from nodemesh.protocol.report import Report
+
+
+class ClusterInputs(NamedTuple):
+    """What Kubernetes holds for one cluster, apart from its nodes."""
+
+    cluster: NodeCluster
+    record: ClusterRecord
+    services: Mapping[str, ServiceRecord]
+    deployments: Mapping[str, HostDeployment]
+    deployment_records: Mapping[str, DeploymentRecord]
+
+
+class NodeInputs(NamedTuple):
+    node: Node | None
+    record: NodeRecord
+    hello: Hello | None  # Set while its agent is connected.
+
+    @property
+    def report(self) -> Report | None:
+        return self.hello.report if self.hello else None
+
+    @property
+    def contact(self) -> tuple[bool, bool, bool]:
+        """Whether the host is connected, is shown as reachable, and sees any peer."""
+        liveness = self.report.liveness if self.report else None
+        reachable = self.node is not None and self.node.status.holds(REACHABLE)
+        return self.hello is not None, reachable, bool(liveness and liveness.alive)
+
+
+def edits_of(resource: Resource | None) -> object:
+    """A value that changes when the object is edited, and not when its status is written."""
+    if resource is None:
+        return None
+    meta = resource.metadata
+    claimed = LEAVE_FINALIZER in meta.finalizers
+    return meta.uid, meta.generation, meta.labels, meta.annotations, claimed, resource.deleting
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The recorded decisions from which views are made."""
+
+    name: str
+    spec: NodeClusterSpec
+    mesh_id: str
+    gossip_key: str = field(repr=False)
+    members: Mapping[str, Membership]
+    services: Mapping[str, ServiceRecord] = field(default_factory=dict)
+    secrets: Secrets = field(default_factory=dict)
+    deployments: Mapping[str, HostDeploymentSpec] = field(default_factory=dict)
+    quorum: QuorumRecord = field(default_factory=QuorumRecord)
+    trial: NodeClusterSpec | None = None  # Its port, MTU and firewall go to the canaries.
+    canaries: tuple[str, ...] = ()
+
+    @cached_property
+    def hosts(self) -> dict[str, Membership]:
+        """The members whose agent has connected at least once. Each has a view."""
+        return {name: m for name, m in self.members.items() if m.public_key and m.addresses}
+
+    @cached_property
+    def peers(self) -> dict[str, Membership]:
+        """The hosts, and the external nodes that come in through them."""
+        return self.hosts | {name: m for name, m in self.members.items() if m.via in self.hosts}
+
+    @cached_property
+    def host_traits(self) -> dict[str, Traits]:
+        return {name: member.traits for name, member in self.hosts.items()}
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A cluster is planned again when a value that `reads` or `reads_of_node` returns changes.
+
+    Every feature may rely on the cluster's spec and on its members, which are always read.
+    """
+
+    # Adds the feature's sections to the views, and requires its steps.
+    build: Callable[[Sources, Views], None] = lambda _sources, _views: None
+    reads: Callable[[ClusterInputs], object] = lambda _: None
+    reads_of_node: Callable[[NodeInputs], object] = lambda _: None
+    # While this is false, nothing is read for the feature.
+    in_use: Callable[[ClusterInputs], object] = lambda _: True

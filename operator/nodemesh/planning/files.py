@@ -1,0 +1,37 @@
+"""Each host's `cluster-config.json`, and the cluster's published state."""
+
+from nodemesh.planning.core import documents
+from nodemesh.planning.core.feature import ClusterInputs, Feature, Sources, edits_of
+from nodemesh.planning.core.views import Views
+from nodemesh.planning.services.view import specs_of
+from nodemesh.protocol import steps
+from nodemesh.protocol.documents import CONFIG_FILE, as_text
+
+
+def _nodes(sources: Sources) -> dict[str, documents.Described]:
+    members = sources.members.items()
+    return {name: documents.Described(m.traits, m.address, m.workload_cidr) for name, m in members}
+
+
+def cluster_state(sources: Sources) -> str:
+    services = {name: specs_of(record)[record.version] for name, record in sources.services.items()}
+    state = documents.cluster_state(
+        sources.name, sources.spec, _nodes(sources), services, sources.deployments
+    )
+    return as_text(state)
+
+
+def _build(sources: Sources, views: Views) -> None:
+    spec, nodes = sources.spec, _nodes(sources)
+    founders = (sources.quorum.founders or spec.quorum.initial_peers) if spec.quorum else ()
+    for name in sources.hosts:
+        config = documents.node_config(sources.name, spec, founders, nodes, name)
+        views.add(f"private/files/{CONFIG_FILE}", as_text(config), [name])
+    views.require(steps.FILES, "FilesReady")
+
+
+def _reads(inputs: ClusterInputs) -> object:
+    return {name: edits_of(deployment) for name, deployment in inputs.deployments.items()}
+
+
+FEATURE = Feature(_build, _reads)

@@ -1,0 +1,80 @@
+"""The firewall's rules. Each goes only to the hosts that enforce it."""
+
+from collections.abc import Iterable, Mapping, Set
+
+from nodemesh.api import firewall as api
+from nodemesh.planning.core.feature import Feature, Sources
+from nodemesh.planning.core.records import Traits
+from nodemesh.planning.core.selectors import select, selects_everyone
+from nodemesh.planning.core.views import Views
+from nodemesh.planning.network import bgp
+from nodemesh.protocol import steps
+from nodemesh.protocol.mesh import Bgp, Firewall, Group, PortRange, Rule
+
+
+def _group(side: api.Side, traits: Mapping[str, Traits]) -> Group:
+    if side.services:
+        return Group(services=tuple(sorted(set(side.services))))
+    if side.cidrs:
+        return Group(cidrs=tuple(sorted(set(side.cidrs))))
+    if selects_everyone(side):
+        return Group(everyone=True)
+    return Group(nodes=dict.fromkeys(select(side, traits), True))
+
+
+def _ports(ports: Iterable[api.PortRange]) -> tuple[PortRange, ...]:
+    ranges = sorted({(p.protocol, p.port, p.end_port or p.port) for p in ports})
+    return tuple(PortRange(kind.wire, low, high) for kind, low, high in ranges)
+
+
+def _enforcers(targets: Group, sources: Sources) -> set[str]:
+    """The hosts behind which the targets are."""
+    if targets.everyone:
+        return set(sources.hosts)
+    records = (sources.services[name] for name in targets.services if name in sources.services)
+    routers = (
+        name
+        for block in targets.cidrs
+        for name, member in sources.hosts.items()
+        if any(block.overlaps(lan) for lan in member.routes)
+    )
+    return {
+        *(sources.peers[name].via or name for name in targets.nodes),
+        *(p.node for record in records for p in record.instances.values() if p.assigned),
+        *routers,
+    }
+
+
+def _add_firewall(spec: api.Firewall, sources: Sources, views: Views, hosts: Set[str]) -> None:
+    allow_all = spec.default_action is api.Action.ALLOW
+    interfaces = tuple(sorted(set(spec.container_interfaces)))
+    views.add("firewall", Firewall(allow_all, container_interfaces=interfaces), hosts)
+    traits = {name: member.traits for name, member in sources.peers.items()}
+    with_guests = {member.via for member in sources.peers.values() if member.via}
+    speakers = bgp.speakers(sources)
+    for entry in spec.rules:
+        origins, targets = _group(entry.source, traits), _group(entry.target, traits)
+        if Group() in (origins, targets) or (allow_all and not origins.cidrs):
+            continue  # It can have no effect.
+        rule = Rule(origins, targets, _ports(entry.ports or ()))
+        place, enforcers = f"firewall/rules/{entry.name}", _enforcers(targets, sources) & hosts
+        views.add(place, rule, enforcers)
+        if targets.nodes:
+            # A host that guards only itself need not hear which other nodes the rule opens.
+            itself = Rule(origins, Group(everyone=True), rule.ports)
+            views.add(place, itself, enforcers - with_guests)
+        if origins.cidrs and speakers and sources.spec.bgp:
+            # The speakers judge outside clients, whom the targets then see under their addresses.
+            views.add(place, rule, hosts & set(speakers))
+            views.add("bgp", Bgp(sources.spec.bgp.asn, speakers), enforcers - set(speakers))
+
+
+def _build(sources: Sources, views: Views) -> None:
+    canaries = sources.hosts.keys() & sources.canaries
+    _add_firewall(sources.spec.firewall, sources, views, sources.hosts.keys() - canaries)
+    if sources.trial:
+        _add_firewall(sources.trial.firewall, sources, views, canaries)
+    views.require(steps.FIREWALL, "FirewallReady")
+
+
+FEATURE = Feature(_build)
