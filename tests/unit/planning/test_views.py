@@ -37,7 +37,7 @@ def service(node, **spec):
         **spec,
     }
     placed = Placed(node, "v", FLEET[node].workload_cidr[2])
-    return ServiceRecord("c", version="v", versions={"v": spec}, instances={"web-1": placed})
+    return ServiceRecord("c", version="v", versions={"v": spec}, instances={"0123456789": placed})
 
 
 def sources(members=FLEET, services=None, **spec):
