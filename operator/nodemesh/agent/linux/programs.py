@@ -104,8 +104,10 @@ async def run(
     return output + errors if with_errors else output
 
 
-async def run_json(program: str, *arguments: str) -> Any:
+async def run_json(program: str, *arguments: str, kind: Any = Any) -> Any:
+    """Names and comments that other programs gave to their objects need not be valid UTF-8."""
+    printed = (await run(program, "-j", *arguments)).decode(errors="replace")
     try:
-        return msgspec.json.decode(await run(program, "-j", *arguments))
-    except (msgspec.DecodeError, UnicodeError) as error:
+        return msgspec.json.decode(printed, type=kind)
+    except msgspec.DecodeError as error:
         raise HostError(f"cannot read what {program} printed: {error}") from None

@@ -7,7 +7,6 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Coroutine
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any
@@ -76,6 +75,7 @@ class Server(asyncio.DatagramProtocol):
                 self._asked = time.monotonic()
 
     async def _respond(self, data: bytes, client: str, *, stream: bool) -> bytes | None:
+        """A query that cannot be read gets no answer."""
         try:
             query = dns.message.from_wire(data)
         except (dns.exception.DNSException, ValueError):
@@ -115,10 +115,11 @@ class Server(asyncio.DatagramProtocol):
 
     def datagram_received(self, data: bytes, sender: tuple[str, int]) -> None:
         async def reply() -> None:
-            if response := await self._respond(data, sender[0], stream=False):
-                self._transport.sendto(response, sender)
+            with contextlib.suppress(dns.exception.DNSException):
+                if response := await self._respond(data, sender[0], stream=False):
+                    self._transport.sendto(response, sender)
 
-        self._tasks.create_task(_alone(reply()))
+        self._tasks.create_task(reply())
 
     async def serve_stream(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -129,16 +130,10 @@ class Server(asyncio.DatagramProtocol):
                 async with asyncio.timeout(_CLIENT_TIMEOUT):
                     data = await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
                     client = writer.get_extra_info("peername")[0]
-                    writer.write(await _alone(self._respond(data, client, stream=True)) or b"")
+                    with contextlib.suppress(dns.exception.DNSException):
+                        writer.write(await self._respond(data, client, stream=True) or b"")
                     await writer.drain()
         self._clients -= 1
-
-
-async def _alone(work: Coroutine[Any, Any, bytes | None]) -> bytes | None:
-    """A query that cannot be answered gets no answer, and troubles no other."""
-    with contextlib.suppress(dns.exception.DNSException):
-        return await work
-    return None
 
 
 def _become(user: int) -> None:

@@ -84,14 +84,6 @@ class GossipMember(msgspec.Struct, frozen=True, rename="pascal"):
         return self.alive and _mark(instance, retiring=retiring) in marks
 
 
-class _Header(msgspec.Struct, rename="pascal"):
-    error: str | None = None
-
-
-class _Members(msgspec.Struct, rename="pascal"):
-    members: list[GossipMember]
-
-
 class Client:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -112,8 +104,9 @@ class Client:
             raise HostError(f"Serf does not answer: {str(error) or 'timed out'}") from None
 
     async def members(self) -> dict[str, GossipMember]:
-        listed = msgspec.convert(await self._call("members", answers=True), _Members)
-        return {member.name: member for member in listed.members}
+        answer = await self._call("members", answers=True)
+        listed = msgspec.convert(answer.get("Members"), list[GossipMember])
+        return {member.name: member for member in listed}
 
     async def announce(self, health: str) -> None:
         await self._call("tags", {"Tags": {"healthy": health}})
@@ -139,18 +132,18 @@ class Client:
 
     async def _call(
         self, command: str, body: Any = None, *, answers: bool = False, timeout: float = _TIMEOUT
-    ) -> Any:
+    ) -> dict[str, Any]:
         parts = [{"Command": command, "Seq": 0}, *([] if body is None else [body])]
         self._writer.write(b"".join(map(msgpack.packb, parts)))
         async with asyncio.timeout(timeout):
-            if error := msgspec.convert(await self._receive(), _Header).error:
+            if error := (await self._receive()).get("Error"):
                 raise HostError(f"Serf refused {command}: {error}")
-            return await self._receive() if answers else None
+            return await self._receive() if answers else {}
 
-    async def _receive(self) -> Any:
+    async def _receive(self) -> dict[str, Any]:
         while True:
             with contextlib.suppress(msgpack.OutOfData):
-                return self._messages.unpack()
+                return msgspec.convert(self._messages.unpack(), dict[str, Any])
             if not (data := await self._reader.read(1 << 20)):
                 raise HostError("Serf closed the connection")
             self._messages.feed(data)

@@ -13,7 +13,7 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.listeners import Port
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import GOSSIP_PORT, Assignment
-from nodemesh.protocol.report import GOSSIP_PROTOCOL, MAX_MISSING, InstanceState, Liveness, Report
+from nodemesh.protocol.report import GOSSIP_PROTOCOL, MAX_MISSING, InstanceState, Liveness
 from nodemesh.waiting import wait_for_event
 
 _USER = "gossip"
@@ -89,7 +89,7 @@ class Discovery(Subsystem):
     async def _run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_gossip())
-            tasks.create_task(self._announce_health())
+            tasks.create_task(self._follow_health())
             pause = _QUICKEST
             while True:
                 if await wait_for_event(self._wake, pause):
@@ -117,14 +117,10 @@ class Discovery(Subsystem):
             self._wake.set()
             await wait_for_event(self._started, _SLOWEST)
 
-    async def _announce_health(self) -> None:
+    async def _follow_health(self) -> None:
         reporter, known = self._context.reporter, self._context.reporter.report.instances
-
-        def differs(report: Report) -> bool:
-            return report.instances != known
-
         while True:
-            await reporter.until(differs)
+            await reporter.until(lambda report: report.instances != known)  # noqa: B023
             known = reporter.report.instances
             self._wake.set()
 

@@ -5,8 +5,6 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import msgspec
-
 from nodemesh.agent.features.firewall import firewalld, nft
 from nodemesh.agent.features.firewall import step as firewall
 from nodemesh.agent.features.firewall.foreign_rules import (
@@ -52,12 +50,8 @@ def _has_legacy(family: str) -> bool:
 
 
 async def _read_nftables() -> list[Table]:
-    listing = await programs.run("nft", "-j", "--stateless", "--terse", "list", "ruleset")
-    try:
-        objects = msgspec.json.decode(listing.decode(errors="replace"))["nftables"]
-    except msgspec.DecodeError as error:
-        raise HostError(f"cannot read what nft printed: {error}") from None
-    return [await _as_its_owner_sees_it(table) for table in read_nftables(objects)]
+    listing = await programs.run_json("nft", "--stateless", "--terse", "list", "ruleset")
+    return [await _as_its_owner_sees_it(table) for table in read_nftables(listing["nftables"])]
 
 
 _nftables = kernel.CachedRead(_read_nftables, firewall.foreign_generation)

@@ -50,9 +50,9 @@ class OwnTraffic:
     bridges: tuple[str, ...]  # With br_netfilter, their frames cross the forward hook too.
 
 
-def own_traffic() -> OwnTraffic | None:
-    """None on a host that forwards everything."""
-    if _is_on("all"):
+def own_traffic(wanted: Assignment) -> OwnTraffic | None:
+    """None unless the host forwards for the mesh alone."""
+    if not wanted.forwards or _is_on("all"):
         return None
     bridges = sorted(path.parent.name for path in Path("/sys/class/net").glob("*/bridge"))
     return OwnTraffic(_own_routers(), tuple(bridges))

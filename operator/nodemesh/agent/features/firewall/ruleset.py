@@ -54,7 +54,7 @@ def _judged_here(wanted: Assignment) -> Json:
 
 
 def _peers_lans(wanted: Assignment) -> list[IPv4Network]:
-    return sorted(lan for peer in wanted.peers.values() for lan in peer.routes)
+    return [lan for peer in wanted.peers.values() for lan in peer.routes]
 
 
 def _onward(chain: str, wanted: Assignment) -> Iterator[Json]:
@@ -86,8 +86,8 @@ def _forwarded(wanted: Assignment) -> Iterator[Json]:
         yield rule(chain, "another node's LAN", *out, lans, nft.ORIGINAL, DROP)
     if wanted.me.routes:
         yield nft.chain(chain := "to-lan", "postrouting", _SNAT, "nat")
-    for lan in wanted.me.routes:
-        yield rule(chain, "routes", meta("iifname", interface), destination(lan), nft.MASQUERADE)
+        lans = sets.addresses("daddr", wanted.me.routes)
+        yield rule(chain, "routes", meta("iifname", interface), lans, nft.MASQUERADE)
 
 
 def _from_mesh(wanted: Assignment) -> Iterator[Json]:
@@ -128,11 +128,10 @@ def _entering(wanted: Assignment) -> Iterator[Json]:
     yield nft.chain(chain := "entering", "postrouting", _SNAT - 1, "nat")
     for name in wanted.mesh.firewall.container_interfaces:
         yield rule(chain, "containers", meta("iifname", name), ACCEPT)
+    inward = (meta("oifname", network.interface), sets.addresses("daddr", network.ranges))
     outside = [nft.header("ip", "saddr", block, "!=") for block in network.ranges]
     borrowed = {"snat": {"family": "ip", "addr": str(wanted.me.workload_gateway)}}
-    for block in network.ranges:
-        inward = (meta("oifname", network.interface), destination(block))
-        yield rule(chain, "outside clients", *inward, *outside, borrowed)
+    yield rule(chain, "outside clients", *inward, *outside, borrowed)
 
 
 def _through(wanted: Assignment, own: OwnTraffic) -> Iterator[Json]:
@@ -200,16 +199,14 @@ def _arriving(wanted: Assignment) -> Iterator[Json]:
     yield rule(chain, "mesh", meta("iifname", network.interface), nft.goto("from-mesh"))
     if wanted.contained:
         yield rule(chain, "instances", meta("iifname", CABLES), nft.goto("from-instance"))
-    for block in network.ranges:
-        yield rule(chain, "not from the mesh", source(block), DROP)
+    yield rule(chain, "not from the mesh", sets.addresses("saddr", network.ranges), DROP)
     yield rule(chain, "replies", REPLY, ACCEPT)
     yield rule(chain, "related", nft.state("related"), ACCEPT)
     for name in wanted.mesh.firewall.container_interfaces:
         yield rule(chain, "containers", meta("iifname", name), ACCEPT)
     for entrance in access.entrances(wanted):
         yield from _opening(chain, entrance)
-    for block in network.ranges:
-        yield rule(chain, "not from the mesh", destination(block), DROP)
+    yield rule(chain, "not from the mesh", sets.addresses("daddr", network.ranges), DROP)
 
 
 def _leaving(wanted: Assignment) -> Iterator[Json]:
@@ -217,8 +214,7 @@ def _leaving(wanted: Assignment) -> Iterator[Json]:
     yield nft.chain(chain := "leaving", "postrouting", _AFTER_SNAT)
     for name in (network.interface, "lo", CABLES):
         yield rule(chain, "inside", meta("oifname", name), ACCEPT)
-    for block in network.ranges:
-        yield rule(chain, "not into the mesh", destination(block), DROP)
+    yield rule(chain, "not into the mesh", sets.addresses("daddr", network.ranges), DROP)
 
 
 def _objects(wanted: Assignment, own: OwnTraffic | None) -> Iterator[Json]:
@@ -231,7 +227,7 @@ def _objects(wanted: Assignment, own: OwnTraffic | None) -> Iterator[Json]:
     yield from _leaving(wanted)
     yield from _entering(wanted) if wanted.speaks else ()
     yield from _forwarded(wanted) if wanted.forwards else ()
-    yield from _through(wanted, own) if wanted.forwards and own else ()
+    yield from _through(wanted, own) if own else ()
     yield from _pause() if wanted.protected or wanted.me.ingress else ()
     yield from _mtls(wanted) if wanted.protected else ()
 

@@ -21,10 +21,6 @@ from nodemesh.protocol.mesh import Assignment
 _CLEAR = [{"add": {"table": TABLE}}, {"delete": {"table": TABLE}}]
 
 
-class _Listing(msgspec.Struct):
-    nftables: list[msgspec.Raw]
-
-
 def _digests(objects: Iterable[Json]) -> dict[str, bytes]:
     """A digest of each part of a table: of each chain with its rules in order, and of each set."""
     parts: dict[str, bytes] = defaultdict(bytes)
@@ -45,13 +41,10 @@ def _digests(objects: Iterable[Json]) -> dict[str, bytes]:
 
 
 def _differences(found: dict[str, bytes], needed: dict[str, bytes]) -> list[str]:
+    changed = (part for part in needed if part in found and found[part] != needed[part])
     return [
         *(f"{part} is missing" for part in needed if part not in found),
-        *(
-            f"{part} was changed"
-            for part in needed
-            if found.get(part, needed[part]) != needed[part]
-        ),
+        *(f"{part} was changed" for part in changed),
         *(f"{part} was added" for part in found if part not in needed),
     ]
 
@@ -78,20 +71,14 @@ foreign_generation = _own.others
 
 
 async def _read_table() -> dict[str, bytes] | None:
+    undecoded = dict[str, list[msgspec.Raw]]
     try:
-        printed = await programs.run("nft", "-j", "list", "table", *TABLE.values())
-        listing = msgspec.json.decode(printed, type=_Listing)
-        return _digests(map(msgspec.json.decode, listing.nftables))
+        listing = await programs.run_json("nft", "list", "table", *TABLE.values(), kind=undecoded)
     except HostError:
         if b"table inet nodemesh" in (await programs.run("nft", "list", "tables")).splitlines():
             raise
         return None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise HostError(f"cannot read what nft printed: {error}") from None
-
-
-def _own_traffic(wanted: Assignment) -> forwarding.OwnTraffic | None:
-    return forwarding.own_traffic() if wanted.forwards else None
+    return _digests(map(msgspec.json.decode, listing["nftables"]))
 
 
 @contextlib.asynccontextmanager
@@ -130,7 +117,7 @@ class Firewall(Subsystem):
         return Observation(_differences(live, self._needed(wanted)))
 
     async def apply(self, wanted: Assignment) -> None:
-        objects = ruleset.render(wanted, _own_traffic(wanted))
+        objects = ruleset.render(wanted, forwarding.own_traffic(wanted))
         await _own.make(itertools.chain(_CLEAR, ({"add": entry} for entry in objects)))
 
     async def watch(self, repair_requested: asyncio.Event) -> None:
@@ -152,7 +139,7 @@ class Firewall(Subsystem):
         return "the table inet nodemesh is gone"
 
     def _needed(self, wanted: Assignment) -> dict[str, bytes]:
-        own, last = _own_traffic(wanted), self._last
+        own, last = forwarding.own_traffic(wanted), self._last
         if last is None or last[0] is not wanted or last[1] != own:
             last = self._last = (wanted, own, _digests(ruleset.render(wanted, own)))
         return last[2]

@@ -12,10 +12,6 @@ _LOOKUP_TIMEOUT = 2
 _LOOKUP_LIFETIME = 9
 
 
-def _join(address: str, port: int) -> str:
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-
-
 class Endpoints:
     def __init__(self) -> None:
         self._names: dict[str, tuple[float, list[str]]] = {}
@@ -28,17 +24,17 @@ class Endpoints:
         self._names = {name: self._names.get(name, (0, [])) for name in names}
         await asyncio.gather(*map(self._look_up, names))
         self._settled = {key: self._settled[key] for key in self._settled.keys() & endpoints}
-        found = {name: next(iter(self._names[name][1]), None) for name in names}
-        return {
-            key: _join(address, endpoint.port or 0)
-            if (
-                address := found[endpoint.host]
-                if endpoint.host in found
-                else _literal(endpoint.host)
-            )
-            else None
-            for key, endpoint in endpoints.items()
-        }
+        return {key: self._written(endpoint) for key, endpoint in endpoints.items()}
+
+    def _written(self, endpoint: Endpoint) -> str | None:
+        """The endpoint in the form in which `wg` shows it."""
+        hosts = self._names[endpoint.host][1] if endpoint.host in self._names else [endpoint.host]
+        try:
+            address = ip_address(hosts[0])
+        except (IndexError, ValueError):
+            return None
+        host = f"[{address}]" if address.version == 6 else address
+        return f"{host}:{endpoint.port}"
 
     def is_wrong(self, key: str, wanted: str | None, live: str | None, received: int) -> bool:
         """WireGuard moves an endpoint only for an authentic packet, so other moves are edits."""
@@ -75,10 +71,3 @@ class Endpoints:
             # Round-robin DNS must not look like a move.
             addresses = [a for a in addresses[:1] if a in fresh] or fresh
         self._names[name] = (time.monotonic() + _LOOKUP_LIFETIME, addresses)
-
-
-def _literal(host: str) -> str | None:
-    try:
-        return str(ip_address(host))
-    except ValueError:
-        return None

@@ -37,10 +37,6 @@ class DeviceKey:
     def publics(self) -> tuple[str, ...]:
         return tuple(self._keys)
 
-    @property
-    def public(self) -> str:
-        return self.publics[0]
-
     def use(self, public: str) -> bytes:
         """Make this the key in use, and return its private half as `wg` reads it."""
         keys, (current, successor, *_) = self._keys, self.publics

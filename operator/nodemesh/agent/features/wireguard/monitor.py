@@ -107,11 +107,8 @@ class PathMonitor:
         }
         if now - self._resolved >= _NAMES_EVERY:
             self._resolved = now
-            changed |= {
-                n
-                for n, peer in wanted.peers.items()
-                if peer.endpoint and wg.is_name(peer.endpoint.host)
-            }
+            named = {n: peer.endpoint.host for n, peer in wanted.peers.items() if peer.endpoint}
+            changed |= {name for name, host in named.items() if wg.is_name(host)}
         if changed:
             await self._change(changed)
 

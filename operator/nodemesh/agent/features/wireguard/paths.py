@@ -100,11 +100,8 @@ class Path:
         stay = max(_EACH_ENDPOINT, backoff if self.endpoint in options[:1] else 0)
         if options and now - max(self._endpoint_since, self.born) >= stay:
             position = options.index(self.endpoint) + 1 if self.endpoint in options else 0
-            self.endpoint, self.reset, self._endpoint_since = (
-                options[position % len(options)],
-                True,
-                now,
-            )
+            self.endpoint = options[position % len(options)]
+            self.reset, self._endpoint_since = True, now
 
 
 class Paths:
