@@ -143,7 +143,7 @@ def openings(wanted: Assignment) -> Iterator[Opening]:
 
 
 def entrances(wanted: Assignment) -> Iterator[Opening]:
-    """What a speaker lets in from outside. Only it sees the true source, so it judges for all."""
+    """What a speaker lets in from outside. Only it sees the true source, so only it can filter."""
     for name, rule in sorted(wanted.mesh.firewall.rules.items()) if wanted.speaks else ():
         if rule.sources.cidrs:
             yield Opening("rule", name, _rule_targets(rule, wanted.mesh, None), rule.sources.cidrs)

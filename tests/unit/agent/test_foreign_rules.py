@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodemesh.agent.features.firewall.foreign_rules import Flow, fates, read_iptables
+from nodemesh.agent.features.firewall.foreign_rules import Flow, read_iptables, verdicts
 
 TUNNEL = Flow("tunnel", "input", port=51820, tunnels=("mesh0",))
 INSIDE = Flow("inside", "input", "mesh0", source=IPv4Network("10.240.0.0/16"), port=17946)
@@ -37,15 +37,17 @@ def table(policy, rules):
 
 @pytest.mark.parametrize(("policy", "rules", "flow", "expected"), CASES)
 def test_only_a_default_drop_that_nothing_lifts_blocks(policy, rules, flow, expected):
-    assert fates(table(policy, rules), "INPUT", flow) == expected
+    assert verdicts(table(policy, rules), "INPUT", flow) == expected
 
 
 def test_the_doctor_also_sees_a_drop_that_is_aimed_at_the_mesh():
     aimed = table("ACCEPT", ["INPUT -p udp -m udp --dport 51820 -j DROP"])
-    assert fates(aimed, "INPUT", TUNNEL, narrow=True) == {"drop"}
-    assert fates(aimed, "INPUT", INSIDE, narrow=True) == {"accept"}
+    assert verdicts(aimed, "INPUT", TUNNEL, narrow=True) == {"drop"}
+    assert verdicts(aimed, "INPUT", INSIDE, narrow=True) == {"accept"}
 
 
 @given(st.lists(st.sampled_from([rule for _, rules, _, _ in CASES for rule in rules])))
 def test_an_accept_in_front_lifts_whatever_follows(rules):
-    assert fates(table("DROP", ["INPUT -i mesh0 -j ACCEPT", *rules]), "INPUT", INSIDE) == {"accept"}
+    assert verdicts(table("DROP", ["INPUT -i mesh0 -j ACCEPT", *rules]), "INPUT", INSIDE) == {
+        "accept"
+    }

@@ -39,7 +39,7 @@ def test_the_likeliest_endpoint_is_tried_first(mine, my_nat, expected):
 
 @given(st.integers(600, 1420))
 def test_the_mtu_found_fits_the_path(limit):
-    path = Path(born=0)
+    path = Path(created=0)
     for now in range(1, 9):
         for size in path.begin_round(now, 1420, peers=1):
             if size <= limit:
@@ -48,7 +48,7 @@ def test_the_mtu_found_fits_the_path(limit):
 
 
 def test_one_lost_large_ping_lowers_nothing():
-    path = Path(born=0)
+    path = Path(created=0)
     for now in range(1, 9):
         sizes = path.begin_round(now, 1420, peers=1)
         path.heard(min(sizes) if now == 4 else max(sizes))

@@ -90,7 +90,7 @@ def _scopes() -> list[Scope]:
 
 async def move_to_scopes() -> None:
     """Under systemd, give every running daemon a cgroup of its own."""
-    await scopes.fill(_scopes, _DAEMONS)
+    await scopes.move(_scopes, _DAEMONS)
 
 
 def start_logger(folder: Path) -> subprocess.Popen[bytes]:
@@ -144,7 +144,7 @@ class Daemon:
         return self._record is not None and self._record.digest == digest
 
     def successor(self) -> "Daemon":
-        """One of this name that can start beside this process, which the caller must then stop."""
+        """A daemon of the same name that may start while this one runs. The caller stops this."""
         (self._folder / "process.json").unlink(missing_ok=True)
         return Daemon(self.name, self._notify)
 
@@ -194,7 +194,7 @@ class Daemon:
         write_atomically(self._folder / "process.json", codec.encode(self._record))
 
     async def until(self, answers: Callable[[], Awaitable[T]]) -> T:
-        """Wait until a question to the new process no longer fails."""
+        """Call `answers` until it succeeds. Fail if the process ends or takes too long."""
         deadline, pause = asyncio.get_running_loop().time() + _START_SECONDS, 0.02
         while True:
             try:
@@ -230,6 +230,7 @@ class Daemon:
         return read_log(self.name, limit)[0]
 
     async def exit_reason(self) -> str:
+        """The last line that it printed, and its exit status if that is known."""
         lines = (await self.last_output(2000)).strip().splitlines()
         status = "" if self.exit_status is None else f" (exit status {self.exit_status})"
         return (one_line(lines[-1], 300) if lines else "it printed nothing") + status

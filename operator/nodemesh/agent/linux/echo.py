@@ -28,22 +28,22 @@ def pinging(on_reply: Callable[[IPv4Address, int], None]) -> Iterator[Send]:
     token, loop = os.urandom(8), asyncio.get_running_loop()
     with socket.socket(
         socket.AF_INET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_ICMP
-    ) as wire:
-        wire.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _IGNORE_ROUTE_MTU)
-        wire.setsockopt(_SOL_RAW, _ICMP_FILTER, struct.pack("I", 0xFFFFFFFF ^ (1 << _ECHO_REPLY)))
+    ) as icmp:
+        icmp.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _IGNORE_ROUTE_MTU)
+        icmp.setsockopt(_SOL_RAW, _ICMP_FILTER, struct.pack("I", 0xFFFFFFFF ^ (1 << _ECHO_REPLY)))
 
         def receive() -> None:
             with contextlib.suppress(OSError):
-                while packet := wire.recv(65535):
+                while packet := icmp.recv(65535):
                     if packet[_IP_HEADER + 4 : _IP_HEADER + 12] == token:
                         on_reply(IPv4Address(packet[12:16]), len(packet))
 
         def send(address: IPv4Address, size: int) -> None:
             with contextlib.suppress(OSError):  # It then counts as unanswered.
-                wire.sendto(_request(token, size), (str(address), 0))
+                icmp.sendto(_request(token, size), (str(address), 0))
 
-        loop.add_reader(wire, receive)
+        loop.add_reader(icmp, receive)
         try:
             yield send
         finally:
-            loop.remove_reader(wire)
+            loop.remove_reader(icmp)

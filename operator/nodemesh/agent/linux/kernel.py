@@ -1,6 +1,7 @@
-"""The kernel's word that links, addresses, routes or nftables have changed.
+"""The kernel's netlink notifications that links, addresses, routes or nftables have changed.
 
-It never says what the state is. It prompts a look, and spares one while nothing has happened.
+They are never parsed. They only say when the state must be read again, and when it need not be.
+This does not use pyroute2, whose import alone would cost the agent 10 MB.
 """
 
 import asyncio
@@ -20,34 +21,35 @@ NFTABLES = (_NETFILTER, 1 << 6)
 
 _NEW_GENERATION, _GET_GENERATION = 10 << 8 | 15, 10 << 8 | 16
 _GENERATION_REQUEST = struct.pack("IHH12x", 20, _GET_GENERATION, 1)
-# In case a kernel changes something without a word.
-_LONGEST_MEMORY = 60
+# A cached read expires, in case the kernel changes something and sends no notification.
+_CACHE_SECONDS = 60
 
 
 def _open(family: int, groups: int = 0) -> socket.socket:
-    wire = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, family)
-    wire.bind((0, groups))
-    return wire
+    netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, family)
+    netlink.bind((0, groups))
+    return netlink
 
 
 def _drain(listener: socket.socket) -> bool:
     """Return whether anything was announced."""
-    heard = False
+    received = False
     while True:
         try:
             listener.recv(1)
         except BlockingIOError:
-            return heard
-        except OSError:  # Overrun, which says as much.
+            return received
+        except OSError:  # The queue overflowed, so there were notifications.
             return True
-        heard = True
+        received = True
 
 
 @contextlib.contextmanager
-def watch(topic: tuple[int, int], repair_requested: asyncio.Event) -> Iterator[None]:
+def watch(topic: tuple[int, int], changed: asyncio.Event) -> Iterator[None]:
+    """Set the event on every notification, for as long as the block lasts."""
     loop = asyncio.get_running_loop()
     with _open(*topic) as listener:
-        loop.add_reader(listener, lambda: repair_requested.set() if _drain(listener) else None)
+        loop.add_reader(listener, lambda: changed.set() if _drain(listener) else None)
         try:
             yield
         finally:
@@ -55,7 +57,7 @@ def watch(topic: tuple[int, int], repair_requested: asyncio.Event) -> Iterator[N
 
 
 class NetworkGeneration:
-    """A number that rises with changes. The kernel announces one before its maker is answered."""
+    """A number that rises with each change, before the command that made the change returns."""
 
     def __init__(self) -> None:
         self._listener: socket.socket | None = None
@@ -68,17 +70,17 @@ class NetworkGeneration:
 
 
 def nftables_generation() -> int:
-    """The kernel's own count of transactions. Where it has none, a number that is always new."""
-    with contextlib.suppress(OSError, struct.error), _open(_NETFILTER) as wire:
-        wire.send(_GENERATION_REQUEST)
-        kind, generation = struct.unpack_from("4xH18xI", wire.recv(256))
+    """The kernel's count of transactions. If it gives none, every call returns a new number."""
+    with contextlib.suppress(OSError, struct.error), _open(_NETFILTER) as netlink:
+        netlink.send(_GENERATION_REQUEST)
+        kind, generation = struct.unpack_from("4xH18xI", netlink.recv(256))
         if kind == _NEW_GENERATION:
             return socket.ntohl(generation)
     return -time.monotonic_ns()
 
 
 class CachedRead(Generic[T]):
-    """Live state, which is read anew unless the kernel vouches that it is as it was."""
+    """Reads live state, and reuses the result for as long as the generation stays the same."""
 
     def __init__(self, read: Callable[[], Awaitable[T]], generation: Callable[[], int]) -> None:
         self._read, self._generation = read, generation
@@ -86,6 +88,6 @@ class CachedRead(Generic[T]):
 
     async def __call__(self) -> T:
         generation, now, last = self._generation(), time.monotonic(), self._last
-        if last is None or last[0] != generation or now - last[1] > _LONGEST_MEMORY:
+        if last is None or last[0] != generation or now - last[1] > _CACHE_SECONDS:
             last = self._last = (generation, now, await self._read())
         return last[2]

@@ -16,7 +16,7 @@ from nodemesh.protocol.report import MAX_HELD_PORTS
 from nodemesh.protocol.services import MTLS_PORT
 
 MOVE_IT = "stop that program, or have it listen on another port or address"
-_LOOK_EVERY = 2
+_POLL_SECONDS = 2
 
 
 def tcp_and_udp(number: int, address: IPv4Address) -> tuple[Port, Port]:
@@ -24,7 +24,7 @@ def tcp_and_udp(number: int, address: IPv4Address) -> tuple[Port, Port]:
 
 
 class PortGuard:
-    """It watches each port that it found held, so that the step is tried again once it is free."""
+    """Refuses ports that are in use, and asks for a repair when one of them becomes free."""
 
     def __init__(
         self, tasks: asyncio.TaskGroup, reporter: Reporter, on_free: Callable[[], None]
@@ -42,7 +42,7 @@ class PortGuard:
 
     async def _watch(self) -> None:
         while self._held:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_SECONDS)
             if freed := {port for port in self._held if not port.taken()}:
                 self._note(self._held - freed)
                 self._on_free()

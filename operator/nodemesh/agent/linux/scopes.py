@@ -24,9 +24,9 @@ _MANAGER = (
     "org.freedesktop.systemd1.Manager",
 )
 _ATTEMPTS = 6
-_PATIENCE = 15
+_TIMEOUT = 15
 # At a boot many instances start at once, and one survey serves them all.
-_filling = asyncio.Lock()
+_moving = asyncio.Lock()
 
 
 @dataclass(frozen=True)
@@ -115,18 +115,18 @@ async def _create(scope: Scope, pids: list[int], others: Sequence[Scope]) -> Non
     )
 
 
-async def fill(running: Callable[[], Sequence[Scope]], logs: Path) -> None:
+async def move(running: Callable[[], Sequence[Scope]], logs: Path) -> None:
     """Move the daemons' processes to their scopes. Each logger works in a folder inside `logs`."""
     if not (init.is_systemd() and _BUS.exists()):
         return
     try:
-        async with asyncio.timeout(_PATIENCE), _filling:
-            await _fill([*running(), _LOGS], logs)
+        async with asyncio.timeout(_TIMEOUT), _moving:
+            await _move([*running(), _LOGS], logs)
     except (HostError, TimeoutError) as error:
         log.warning("a daemon stays in the agent's cgroup: %s", str(error) or "systemd is too slow")
 
 
-async def _fill(scopes: Sequence[Scope], logs: Path) -> None:
+async def _move(scopes: Sequence[Scope], logs: Path) -> None:
     """A process may fork or end between the survey and the move, so look again afterwards."""
     failure = HostError("systemd did not move it")
     for attempt in range(_ATTEMPTS):

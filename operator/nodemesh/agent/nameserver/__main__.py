@@ -62,7 +62,7 @@ class Server(asyncio.DatagramProtocol):
             self._records: Records | None = None
 
     async def _ask_gossip(self) -> None:
-        """Serf holds events back for seconds, so ask. While it is away, its last word stands."""
+        """Poll Serf, since it delays events by seconds. If it is down, keep its last answer."""
         async with self._asking:
             if time.monotonic() - self._asked > _GOSSIP_AGE:
                 with contextlib.suppress(HostError, TimeoutError):

@@ -49,9 +49,9 @@ class Records:
             member = self._members.get(
                 serf.member_name(instance.node, self._zone.nodes[instance.node])
             )
-            if member and member.vouches_for(key) and not instance.retiring:
+            if member and member.has_healthy(key) and not instance.retiring:
                 serving.append(key)
-            elif member and (member.vouches_for(key) or member.vouches_for(key, retiring=True)):
+            elif member and (member.has_healthy(key) or member.has_healthy(key, retiring=True)):
                 draining.append(key)
         return serving or draining
 

@@ -18,8 +18,8 @@ RPC_ADDRESS, RPC_PORT = IPv4Address("127.0.0.1"), 17373
 ARGUMENTS = ("agent", "-config-file=/proc/self/fd/0")
 _TIMEOUT = 5
 _JOIN_TIMEOUT = 12
-# Tags hold 512 bytes, so an instance goes by the start of its ID.
-_MARK = 6
+# Tags hold 512 bytes, so only the start of an instance's ID is announced.
+_ID_LENGTH = 6
 
 
 def member_name(node: str, address: IPv4Address) -> str:
@@ -48,12 +48,12 @@ def configuration(node: str, address: IPv4Address, gossip_key: str) -> bytes:
     )
 
 
-def _mark(instance: str, *, retiring: bool) -> str:
-    return f"-{instance[: _MARK - 1]}" if retiring else instance[:_MARK]
+def _short_id(instance: str, *, retiring: bool) -> str:
+    return f"-{instance[: _ID_LENGTH - 1]}" if retiring else instance[:_ID_LENGTH]
 
 
 def health_tag(states: Mapping[str, InstanceState]) -> str:
-    return "".join(sorted(_mark(k, retiring=s.retiring) for k, s in states.items() if s.ready))
+    return "".join(sorted(_short_id(k, retiring=s.retiring) for k, s in states.items() if s.ready))
 
 
 class GossipMember(msgspec.Struct, frozen=True, rename="pascal"):
@@ -79,9 +79,9 @@ class GossipMember(msgspec.Struct, frozen=True, rename="pascal"):
     def health(self) -> str:
         return (self.tags or {}).get("healthy", "")
 
-    def vouches_for(self, instance: str, *, retiring: bool = False) -> bool:
-        marks = (self.health[i : i + _MARK] for i in range(0, len(self.health), _MARK))
-        return self.alive and _mark(instance, retiring=retiring) in marks
+    def has_healthy(self, instance: str, *, retiring: bool = False) -> bool:
+        listed = (self.health[i : i + _ID_LENGTH] for i in range(0, len(self.health), _ID_LENGTH))
+        return self.alive and _short_id(instance, retiring=retiring) in listed
 
 
 class Client:
@@ -123,7 +123,7 @@ class Client:
         await self._call("force-leave", {"Node": name}, timeout=_JOIN_TIMEOUT)
 
     async def changes(self) -> AsyncIterator[None]:
-        """Yield once, and then whenever a member may have changed. It takes the connection."""
+        """Yield once, and then whenever a member may have changed. No other call may follow."""
         await self._call("stream", {"Type": "*"})
         yield
         while await self._reader.read(1 << 20):

@@ -17,7 +17,7 @@ from nodemesh.protocol.report import GOSSIP_PROTOCOL, MAX_MISSING, InstanceState
 from nodemesh.waiting import wait_for_event
 
 _USER = "gossip"
-_QUICKEST, _SLOWEST = 0.1, 20
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 20
 _JOINS_AT_ONCE = 3
 
 
@@ -46,9 +46,9 @@ class Discovery(Subsystem):
         self._wake = asyncio.Event()
         self._started = asyncio.Event()
         self._alive: set[str] = set()
-        self._looking = asyncio.Lock()
+        self._refreshing = asyncio.Lock()
         context.reachable_peers.on_change = self._wake.set
-        self._requests: set[str] = set()
+        self._in_flight: set[str] = set()
 
     async def observe(self, wanted: Assignment) -> Observation:
         if not self._daemon.runs(daemons.digest_of(_configuration(wanted))):
@@ -75,7 +75,7 @@ class Discovery(Subsystem):
     async def attend(self, wanted: Assignment) -> None:
         before, self._wanted = self._wanted, wanted
         if before is None or before.mesh.members != wanted.mesh.members:
-            await self._look()
+            await self._refresh()
             self._wake.set()
         self._task = self._task or self._context.tasks.create_task(self._run())
 
@@ -90,22 +90,22 @@ class Discovery(Subsystem):
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_gossip())
             tasks.create_task(self._follow_health())
-            pause = _QUICKEST
+            pause = _SHORTEST_PAUSE
             while True:
                 if await wait_for_event(self._wake, pause):
-                    await asyncio.sleep(_QUICKEST / 2)
-                    pause = _QUICKEST
+                    await asyncio.sleep(_SHORTEST_PAUSE / 2)
+                    pause = _SHORTEST_PAUSE
                 else:
-                    pause = min(_SLOWEST, pause * 1.5)
+                    pause = min(_LONGEST_PAUSE, pause * 1.5)
                 self._wake.clear()
-                strangers, strays = await self._look()
-                for name in random.sample(strangers, min(len(strangers), _JOINS_AT_ONCE)):
-                    tasks.create_task(self._errand(name, join=True))
-                for name in strays:
-                    tasks.create_task(self._errand(name, join=False))
+                unjoined, removed = await self._refresh()
+                for name in random.sample(unjoined, min(len(unjoined), _JOINS_AT_ONCE)):
+                    tasks.create_task(self._join_or_expel(name, join=True))
+                for name in removed:
+                    tasks.create_task(self._join_or_expel(name, join=False))
                 liveness = self._context.reporter.report.liveness
                 if liveness and liveness.state == "converged":
-                    pause = _SLOWEST
+                    pause = _LONGEST_PAUSE
 
     async def _follow_gossip(self) -> None:
         while self._wanted:
@@ -115,7 +115,7 @@ class Discovery(Subsystem):
                     async for _ in client.changes():
                         self._wake.set()
             self._wake.set()
-            await wait_for_event(self._started, _SLOWEST)
+            await wait_for_event(self._started, _LONGEST_PAUSE)
 
     async def _follow_health(self) -> None:
         reporter, known = self._context.reporter, self._context.reporter.report.instances
@@ -124,24 +124,24 @@ class Discovery(Subsystem):
             known = reporter.report.instances
             self._wake.set()
 
-    async def _errand(self, name: str, *, join: bool) -> None:
+    async def _join_or_expel(self, name: str, *, join: bool) -> None:
         wanted = self._wanted
-        if wanted is None or name in self._requests or (join and name not in wanted.peers):
+        if wanted is None or name in self._in_flight or (join and name not in wanted.peers):
             return
-        self._requests.add(name)
+        self._in_flight.add(name)
         with contextlib.suppress(HostError):
             async with _connect(wanted) as client:
                 await (client.join(wanted.peers[name].address) if join else client.expel(name))
-        self._requests.discard(name)
+        self._in_flight.discard(name)
 
-    async def _look(self) -> tuple[list[str], list[str]]:
-        """Post what is seen. Return the peers to join, and the dead members to expel."""
-        async with self._looking:
+    async def _refresh(self) -> tuple[list[str], list[str]]:
+        """Report which peers are seen. Return those to join, and the dead members to expel."""
+        async with self._refreshing:
             wanted, reporter = self._wanted, self._context.reporter
             if wanted is None:
                 return [], []
             try:
-                members = await self._exchange(wanted)
+                members = await self._sync_with_serf(wanted)
             except HostError:
                 reporter.post(liveness=Liveness(GOSSIP_PROTOCOL, "inactive", 0))
                 return [], []
@@ -150,7 +150,7 @@ class Discovery(Subsystem):
         if alive - self._alive:
             self._context.reachable_peers.gossip_grew = time.monotonic()
         self._alive = alive
-        # Gossip goes round a broken pair, so each link must also work by itself.
+        # Gossip probes through other members too, so each peer must also answer by itself.
         linked = wanted.peers.keys() & self._context.reachable_peers.names
         missing = sorted(wanted.peers.keys() - (alive & linked))
         seen = len(wanted.peers) - len(missing)
@@ -161,20 +161,20 @@ class Discovery(Subsystem):
             tuple(missing[:MAX_MISSING]),
         )
         reporter.post(liveness=liveness)
-        # A live stranger is a newcomer of whom this node has not heard yet.
-        strays = [name for name, m in members.items() if name not in known and m.status == "failed"]
-        return sorted(linked - alive), strays
+        # An unknown member that is alive has joined in a revision that this node does not have yet.
+        removed = [n for n, m in members.items() if n not in known and m.status == "failed"]
+        return sorted(linked - alive), removed
 
-    async def _exchange(self, wanted: Assignment) -> dict[str, serf.GossipMember]:
+    async def _sync_with_serf(self, wanted: Assignment) -> dict[str, serf.GossipMember]:
         if not self._daemon.running:  # Whatever answers on its port is another program.
             raise HostError("Serf is not running")
         states = self._context.reporter.report.instances
         async with _connect(wanted) as client:
             members = await client.members()
             me = members.get(serf.member_name(wanted.node, wanted.me.address))
-            # After the agent's restart, what was said of an instance stands until it is checked.
+            # After the agent's restart, an instance keeps its announced health until it is checked.
             unchecked = {
-                key: InstanceState(bool(me and me.vouches_for(key))) for key in wanted.instances
+                key: InstanceState(bool(me and me.has_healthy(key))) for key in wanted.instances
             }
             if me and me.health != (health := serf.health_tag(unchecked | states)):
                 await client.announce(health)

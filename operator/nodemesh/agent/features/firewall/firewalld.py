@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
-from nodemesh.agent.features.firewall.foreign_rules import Chain, Flow, Match, Rule, Table, fates
+from nodemesh.agent.features.firewall.foreign_rules import Chain, Flow, Match, Rule, Table, verdicts
 from nodemesh.agent.linux import daemons, programs
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.files import write_atomically
@@ -85,7 +85,7 @@ def _closed_zones(table: Table, flow: Flow) -> set[str]:
         if bans or any(flow.test(match) is False for match in matches if match.key == "iifname"):
             continue
         alone = replace(table, chains={**table.chains, "": Chain(drops=True, rules=rules)})
-        if "accept" not in fates(alone, "", flow):
+        if "accept" not in verdicts(alone, "", flow):
             closed.add(zone)
     return closed
 
@@ -141,7 +141,9 @@ def _missing(table: Table, flows: Sequence[Flow]) -> set[Setting]:
         setting
         for flow in flows
         if can_open(table, flow)
-        and not (flow.incoming and fates(table, f"filter_{flow.hook.upper()}", flow) == {"accept"})
+        and not (
+            flow.incoming and verdicts(table, f"filter_{flow.hook.upper()}", flow) == {"accept"}
+        )
         for setting in _settings(table, flow)
     }
 
@@ -168,7 +170,7 @@ async def _withdraw(table: Table, setting: Setting) -> None:
     if present:
         try:
             await programs.run("firewall-cmd", "--permanent", *setting.arguments("query"))
-        except HostError:  # Its way of saying no.
+        except HostError:  # The query fails if the setting was not saved.
             await programs.run("firewall-cmd", *setting.arguments("remove"))
 
 

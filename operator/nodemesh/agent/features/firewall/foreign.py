@@ -1,7 +1,7 @@
 """The host's other firewalls. An accept in our table cannot override a drop in theirs.
 
-Without leave to edit them, the step fails where the mesh is certainly blocked. With it, the mesh
-is let through wherever it may be.
+Without permission to edit them, the step fails where the mesh is certainly blocked. With it,
+the mesh is let through wherever it may be blocked.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from functools import partial
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.features.firewall import firewalld, foreign_tables
-from nodemesh.agent.features.firewall.foreign_rules import MARK, Flow, Table, fates
+from nodemesh.agent.features.firewall.foreign_rules import MARK, Flow, Table, verdicts
 from nodemesh.agent.features.services.sandbox import CABLES
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
@@ -48,10 +48,6 @@ def needs(wanted: Assignment) -> list[Flow]:
     return flows
 
 
-def _hooked(tables: Sequence[Table]) -> Iterator[tuple[Table, str]]:
-    return ((table, name) for table in tables for name, c in table.chains.items() if c.hook)
-
-
 def _crossing(table: Table, chain: str, flows: Sequence[Flow]) -> list[Flow]:
     hook = table.chains[chain].hook
     return [f for f in flows if f.hook == hook and table.family in ("inet", f.family)]
@@ -79,13 +75,13 @@ def blockages(
 ) -> Iterator[Blockage]:
     for table in tables:
         blocked: dict[str, list[Flow]] = {}
-        doubtful: dict[str, list[Flow]] = {}
-        for _, chain in _hooked([table]):
+        maybe_blocked: dict[str, list[Flow]] = {}
+        for chain in table.chains:
             crossing = _crossing(table, chain, flows)
-            ends = {flow: fates(table, chain, flow, narrow=narrow) for flow in crossing}
+            ends = {flow: verdicts(table, chain, flow, narrow=narrow) for flow in crossing}
             if stopped := [flow for flow, end in ends.items() if "accept" not in end]:
                 blocked[chain] = stopped
-                doubtful[chain] = [flow for flow, end in ends.items() if end != _PASSES]
+                maybe_blocked[chain] = [flow for flow, end in ends.items() if end != _PASSES]
         if blocked:
             places = (
                 f"{', '.join(flow.label for flow in stopped)} in its chain {chain}"
@@ -94,7 +90,7 @@ def blockages(
             openable = (firewalld.can_open(table, f) for group in blocked.values() for f in group)
             yield Blockage(
                 f"{table} blocks {', and '.join(places)}",
-                "; ".join(foreign_tables.by_hand(table, doubtful)),
+                "; ".join(foreign_tables.by_hand(table, maybe_blocked)),
                 agent_can_open=not table.owned or all(openable),
             )
 
@@ -109,18 +105,19 @@ class _Edit:
 
 def _edits(tables: Sequence[Table], flows: Sequence[Flow]) -> Iterator[_Edit]:
     """Where only a policy drops, our rules go last, so that all of the owner's still hold."""
-    for table, chain in _hooked([table for table in tables if not table.owned]):
+    editable = (table for table in tables if not table.owned)
+    for table, chain in ((t, name) for t in editable for name, c in t.chains.items() if c.hook):
         # A peer may come by either family, whichever this host is known by.
         outer = "ip6" if table.family == "ip6" else "ip"
         either = [f if f.incoming or f.outgoing else replace(f, family=outer) for f in flows]
         theirs = {
-            flow: fates(table, chain, flow, with_ours=False)
+            flow: verdicts(table, chain, flow, with_ours=False)
             for flow in _crossing(table, chain, either)
         }
         needed = [flow for flow, end in theirs.items() if end != _PASSES]
         present = sorted(rule.comment for rule in table.chains[chain].rules if rule.ours)
         if present != sorted(MARK + flow.label for flow in needed) or any(
-            fates(table, chain, flow) != _PASSES for flow in needed
+            verdicts(table, chain, flow) != _PASSES for flow in needed
         ):
             yield _Edit(table, chain, needed, any("drop" in end for end in theirs.values()))
 

@@ -1,7 +1,7 @@
 """Other firewalls' rules in one form, and what they may do to a packet of ours.
 
-A condition is true, false, or None where it hangs on what is not known here, such as a peer's
-public address. So a packet has a set of possible fates.
+A condition is true, false, or None where it depends on what is not known here, such as a peer's
+public address. So a packet has a set of possible verdicts.
 """
 
 import contextlib
@@ -120,10 +120,10 @@ class Flow:
         return block.prefixlen == 0 or None
 
 
-def fates(
+def verdicts(
     table: Table, base: str, flow: Flow, *, narrow: bool = False, with_ours: bool = True
 ) -> frozenset[str]:
-    """Of `accept`, `drop` by a rule, and `policy` for a drop by the chain's policy.
+    """Some of `accept`, `drop` (by a rule) and `policy` (a drop by the chain's policy).
 
     A drop that is aimed at certain traffic is its owner's decision, and counts only if `narrow`.
     """

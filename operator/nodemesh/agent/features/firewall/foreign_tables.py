@@ -19,7 +19,7 @@ from nodemesh.agent.linux import kernel, programs
 from nodemesh.agent.linux.programs import HostError
 
 _BUILT_IN = {"INPUT", "FORWARD", "OUTPUT"}
-_RELOAD_LOOKS, _RELOAD_PAUSE = 20, 0.5
+_RELOAD_POLLS, _RELOAD_PAUSE = 20, 0.5
 
 
 def _multi(backend: str | None) -> str:
@@ -32,7 +32,7 @@ async def _saved(family: str, backend: str) -> Table:
     return read_iptables(saved.decode(errors="replace"), family, backend)
 
 
-async def _as_its_owner_sees_it(table: Table) -> Table:
+async def _reread_with_iptables(table: Table) -> Table:
     """nft shows no detail of iptables' matches, and iptables balks at rules that nft wrote."""
     hooked = {name for name, chain in table.chains.items() if chain.hook}
     if table.name == "filter" and table.family != "inet" and hooked and hooked <= _BUILT_IN:
@@ -51,7 +51,7 @@ def _has_legacy(family: str) -> bool:
 
 async def _read_nftables() -> list[Table]:
     listing = await programs.run_json("nft", "--stateless", "--terse", "list", "ruleset")
-    return [await _as_its_owner_sees_it(table) for table in read_nftables(listing["nftables"])]
+    return [await _reread_with_iptables(table) for table in read_nftables(listing["nftables"])]
 
 
 _nftables = kernel.CachedRead(_read_nftables, firewall.foreign_generation)
@@ -59,7 +59,7 @@ _nftables = kernel.CachedRead(_read_nftables, firewall.foreign_generation)
 
 async def _settled_nftables() -> list[Table]:
     """In the middle of a reload firewalld blocks everything, so wait for that to end."""
-    for _ in range(_RELOAD_LOOKS):
+    for _ in range(_RELOAD_POLLS):
         if not firewalld.is_reloading(await _nftables()):
             break
         await asyncio.sleep(_RELOAD_PAUSE)

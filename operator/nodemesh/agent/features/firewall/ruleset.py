@@ -47,7 +47,7 @@ def _opening(chain: str, opening: access.Opening) -> Iterator[Json]:
             yield rule(chain, opening.label, *ends, *ports, ACCEPT)
 
 
-def _judged_here(wanted: Assignment) -> Json:
+def _filtered_here(wanted: Assignment) -> Json:
     """The destinations whose rules no other host enforces."""
     me, guests = wanted.me, (guest.address for guest in wanted.guests.values())
     return sets.addresses("daddr", [me.address, me.workload_cidr, *me.routes, *guests])
@@ -58,12 +58,12 @@ def _peers_lans(wanted: Assignment) -> list[IPv4Network]:
 
 
 def _onward(chain: str, wanted: Assignment) -> Iterator[Json]:
-    """What this node only passes on. The host at the end sees the true source, and judges."""
-    if wanted.me.relay or wanted.guests:
-        guests = (guest.address for guest in wanted.guests.values())
+    """What this node only passes on. The last host sees the true source, and filters."""
+    guests = [guest.address for guest in wanted.guests.values()]
+    if wanted.me.relay or guests:
         origin = [] if wanted.me.relay else [sets.addresses("saddr", guests)]
         elsewhere = sets.addresses("daddr", [*wanted.mesh.network.ranges, *_peers_lans(wanted)])
-        yield rule(chain, "not allowed", _judged_here(wanted), DROP)
+        yield rule(chain, "not allowed", _filtered_here(wanted), DROP)
         yield rule(chain, "onward", *origin, elsewhere, ACCEPT)
 
 
@@ -103,13 +103,13 @@ def _from_mesh(wanted: Assignment) -> Iterator[Json]:
 
 
 def _from_instances(wanted: Assignment) -> Iterator[Json]:
-    """Beyond this host an instance may go anywhere: its peers' hosts judge for themselves."""
+    """Beyond this host an instance may go anywhere: other hosts enforce their own rules."""
     me = wanted.me
     yield nft.chain(chain := "from-instance")
     yield rule(chain, "only IPv4", meta("nfproto", "ipv6"), DROP)
     way_back = {"fib": {"result": "oif", "flags": ["saddr", "iif"]}}
     yield rule(chain, "forged source", nft.match(way_back, False), DROP)
-    yield rule(chain, "this node", _judged_here(wanted), nft.goto("from-mesh"))
+    yield rule(chain, "this node", _filtered_here(wanted), nft.goto("from-mesh"))
     yield rule(chain, "replies", REPLY, ACCEPT)
     yield rule(chain, "link-local", destination(_LINK_LOCAL), DROP)
     for ports in sets.ports(access.tcp(HTTP_PORT, HTTPS_PORT)) if me.ingress else ():
@@ -123,15 +123,15 @@ def _from_instances(wanted: Assignment) -> Iterator[Json]:
 
 
 def _entering(wanted: Assignment) -> Iterator[Json]:
-    """A peer accepts only this node's own addresses, so outside clients borrow one."""
+    """A peer accepts only this node's own addresses, so outside clients are masqueraded."""
     network = wanted.mesh.network
     yield nft.chain(chain := "entering", "postrouting", _SNAT - 1, "nat")
     for name in wanted.mesh.firewall.container_interfaces:
         yield rule(chain, "containers", meta("iifname", name), ACCEPT)
     inward = (meta("oifname", network.interface), sets.addresses("daddr", network.ranges))
     outside = [nft.header("ip", "saddr", block, "!=") for block in network.ranges]
-    borrowed = {"snat": {"family": "ip", "addr": str(wanted.me.workload_gateway)}}
-    yield rule(chain, "outside clients", *inward, *outside, borrowed)
+    snat = {"snat": {"family": "ip", "addr": str(wanted.me.workload_gateway)}}
+    yield rule(chain, "outside clients", *inward, *outside, snat)
 
 
 def _through(wanted: Assignment, own: OwnTraffic) -> Iterator[Json]:
@@ -146,7 +146,7 @@ def _through(wanted: Assignment, own: OwnTraffic) -> Iterator[Json]:
     yield rule(chain, "this host is no router", meta("nfproto", "ipv4"), DROP)
 
 
-def _names(wanted: Assignment) -> Iterator[Json]:
+def _dns(wanted: Assignment) -> Iterator[Json]:
     """Queries reach the name server's port, while conntrack and other firewalls see only port 53.
 
     NAT could change the port too, but not for a flow that conntrack knew before the rule came.
@@ -221,7 +221,7 @@ def _objects(wanted: Assignment, own: OwnTraffic | None) -> Iterator[Json]:
     yield {"table": nft.TABLE}
     # A chain comes before those that go to it.
     yield from _from_mesh(wanted)
-    yield from _names(wanted)
+    yield from _dns(wanted)
     yield from _from_instances(wanted) if wanted.contained else ()
     yield from _arriving(wanted)
     yield from _leaving(wanted)

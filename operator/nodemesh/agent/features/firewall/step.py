@@ -50,7 +50,7 @@ def _differences(found: dict[str, bytes], needed: dict[str, bytes]) -> list[str]
 
 
 class _OwnChanges:
-    """Our own transactions are verified where they are made, and are news to nobody."""
+    """Counts our own transactions, so that they are not taken for someone else's changes."""
 
     def __init__(self) -> None:
         self._count = 0

@@ -15,9 +15,9 @@ from nodemesh.protocol.mesh import Assignment
 from nodemesh.waiting import wait_for_event
 
 _HANDSHAKE_ATTEMPT = 148  # Bytes. Hearing only these shows that the peer does not hear us.
-_LOOK_EVERY = 1
-_LOOK_AT_QUIET_EVERY = 2  # For a host that ignores pings.
-_NAMES_EVERY = 10
+_READ_EVERY = 1
+_READ_QUIET_EVERY = 2  # For a host that ignores pings.
+_RESOLVE_EVERY = 10
 _AFTER_FAILURE = 15
 
 
@@ -29,13 +29,13 @@ class PathMonitor:
         change: Callable[[set[str]], Awaitable[None]],
     ) -> None:
         self.paths = Paths()
-        self._lock = lock  # A decision and its effect are one step for whoever observes.
+        self._lock = lock  # Held until a decision is in effect, or it would look like drift.
         self._reachable, self._change = reachable, change
         self._wanted: Assignment | None = None
         self._names: dict[IPv4Address, str] = {}
         self._seen: dict[str, wg.LivePeer] = {}
         self._wake = asyncio.Event()
-        self._looked = self._resolved = 0.0
+        self._last_read = self._resolved = 0.0
 
     def follow(self, wanted: Assignment) -> None:
         before, self._wanted = self._wanted, wanted
@@ -72,12 +72,12 @@ class PathMonitor:
                 try:
                     async with self._lock:
                         await self._round(self._wanted, send)
-                except (HostError, OSError):  # Stand back while repair sees to the interface.
+                except (HostError, OSError):  # Wait for the interface to be repaired.
                     await wait_for_event(self._wake, _AFTER_FAILURE)
                 paths, now = self.paths.by_peer.values(), time.monotonic()
-                restless = any(path.silent_since or path.relay for path in paths)
-                due = min((path.next_round for path in paths), default=now + _NAMES_EVERY) - now
-                pause = min(due, _LOOK_EVERY if restless else _NAMES_EVERY)
+                unsettled = any(path.silent_since or path.relay for path in paths)
+                due = min((path.next_round for path in paths), default=now + _RESOLVE_EVERY) - now
+                pause = min(due, _READ_EVERY if unsettled else _RESOLVE_EVERY)
                 await wait_for_event(self._wake, max(pause, 0.05))
 
     def _on_reply(self, address: IPv4Address, size: int) -> None:
@@ -93,19 +93,19 @@ class PathMonitor:
         before = {name: path.decision for name, path in paths.items()}
         self.paths.changed = max(self.paths.changed, self._reachable.gossip_grew)
         pauses = {name: pause for name, p in paths.items() if (pause := self._pause(p, now))}
-        due = pauses and now - self._looked >= 0.9 * min(pauses.values())
+        due = pauses and now - self._last_read >= 0.9 * min(pauses.values())
         heard = await self._heard_directly(wanted, set(pauses), now) if due else set()
         self.paths.decide(wanted, heard, now)
         self._reachable.update({name for name, path in paths.items() if path.working})
         mtu = int(pathlib.Path("/sys/class/net", wanted.mesh.network.interface, "mtu").read_text())
         for name, path in paths.items():
-            path.hurry(now)
+            path.retry_soon(now)
             for size in path.begin_round(now, mtu, len(paths)) if path.next_round <= now else ():
                 send(wanted.peers[name].address, size)
         changed = {
             name for name, path in paths.items() if path.decision != before[name] or path.reset
         }
-        if now - self._resolved >= _NAMES_EVERY:
+        if now - self._resolved >= _RESOLVE_EVERY:
             self._resolved = now
             named = {n: peer.endpoint.host for n, peer in wanted.peers.items() if peer.endpoint}
             changed |= {name for name, host in named.items() if wg.is_name(host)}
@@ -114,9 +114,9 @@ class PathMonitor:
 
     def _pause(self, path: Path, now: float) -> float | None:
         """How often this path needs `wg show`, if at all. Pings cost less, and keep their pace."""
-        silent = now - (path.silent_since or now) >= _LOOK_EVERY
+        silent = now - (path.silent_since or now) >= _READ_EVERY
         if silent and path.working:
-            return min(self.paths.backoff(now), 1 if path.answers_pings else _LOOK_AT_QUIET_EVERY)
+            return min(self.paths.backoff(now), 1 if path.answers_pings else _READ_QUIET_EVERY)
         return self.paths.backoff(now) if silent or path.relay else None
 
     async def _heard_directly(self, wanted: Assignment, names: set[str], now: float) -> set[str]:
@@ -124,10 +124,10 @@ class PathMonitor:
         device = await wg.Device.read(wanted.mesh.network.interface)
         live = {n: p for n, m in wanted.peers.items() if (p := device.peers.get(m.public_key))}
         before = self._seen
-        if now - self._looked >= 5 * _LOOK_EVERY:
+        if now - self._last_read >= 5 * _READ_EVERY:
             # What a path did while it still worked directly says nothing of it now.
             names = names - {n for n, q in self.paths.by_peer.items() if q.working and not q.relay}
-        self._seen, self._looked = live, now
+        self._seen, self._last_read = live, now
         for name, peer in live.items():
             self.paths.by_peer[name].shook_hands = peer.handshake > 0
 

@@ -12,20 +12,21 @@ from nodemesh.protocol.reach import is_public
 
 SMALL = 64
 # The tunnel MTUs that are tried on a path that drops large packets.
-_LADDER = (1412, 1400, 1380, 1360, 1340, 1320, 1300, 1280, 1240, 1200, 1100, 1000, 800)
+_PROBE_SIZES = (1412, 1400, 1380, 1360, 1340, 1320, 1300, 1280, 1240, 1200, 1100, 1000, 800)
 SMALLEST_MTU = 576
-_ROUNDS_TO_BELIEVE = 3
+_ROUNDS_TO_CONFIRM = 3
 _DEAD_AFTER = 6
-_FIRST_CONTACT = 3
+_FIRST_CONTACT_SECONDS = 3
 # From a host that ignores pings, only WireGuard's keepalive is sure to come, after ten seconds.
-_QUIET_AFTER = 14
+_DEAD_AFTER_WITHOUT_PINGS = 14
 # WireGuard repeats a handshake every five seconds, so each endpoint gets one.
-_EACH_ENDPOINT = 5.5
-# Two handshakes that cross cancel each other for five seconds, so one side holds back at first.
-_RIGHT_OF_WAY = 0.7
-_EAGER, _RETRY, _CALM = 0.25, 1, 5
-# The end that is slow to see a direct link again must miss its pings before the other gives up.
-_RELAYED = 2
+_SECONDS_PER_ENDPOINT = 5.5
+# Two handshakes that cross cancel each other for five seconds, so one side waits at first.
+_HANDSHAKE_DELAY = 0.7
+# The seconds between rounds of pings: to a new peer, to a silent one, and to one that answers.
+_NEW_INTERVAL, _RETRY_INTERVAL, _IDLE_INTERVAL = 0.25, 1, 5
+# When one end of a relayed path goes direct, the other must notice before the first gives up.
+_RELAYED_INTERVAL = 2
 _LONGEST_BACKOFF = 60
 NAT_KEEPALIVE, PROBE_KEEPALIVE = 25, 5
 
@@ -43,7 +44,7 @@ def candidates(me: Member, peer: Member) -> list[Endpoint]:
 
 @dataclass
 class Path:
-    born: float
+    created: float
     endpoint: Endpoint | None = None
     relay: str | None = None
     mtu: int | None = None  # Set if it is below the interface's.
@@ -53,8 +54,8 @@ class Path:
     reset: bool = False  # The endpoint is to be set again, whatever WireGuard has learned.
     next_round: float = 0
     silent_since: float | None = None  # When the first of the unanswered rounds went out.
-    _best: int = 0  # The largest answer in this round.
-    _rounds: deque[int] = field(default_factory=lambda: deque(maxlen=_ROUNDS_TO_BELIEVE))
+    _largest: int = 0  # The largest answer in this round.
+    _rounds: deque[int] = field(default_factory=lambda: deque(maxlen=_ROUNDS_TO_CONFIRM))
     _endpoint_since: float = 0
 
     @property
@@ -62,43 +63,43 @@ class Path:
         return self.endpoint, self.relay, self.mtu, self.reset
 
     def heard(self, size: int = 0) -> None:
-        self.working, self.silent_since, self._best = True, None, max(self._best, size)
+        self.working, self.silent_since, self._largest = True, None, max(self._largest, size)
         self.answers_pings |= size > 0
 
     def begin_round(self, now: float, mtu: int, peers: int) -> list[int]:
         """Return the sizes of the pings to send."""
-        if self._best:
-            self._rounds.append(self._best)
-        if len(self._rounds) == _ROUNDS_TO_BELIEVE:
+        if self._largest:
+            self._rounds.append(self._largest)
+        if len(self._rounds) == _ROUNDS_TO_CONFIRM:
             self.mtu = None if max(self._rounds) >= mtu else max(*self._rounds, SMALLEST_MTU)
         narrow = bool(self._rounds) and self._rounds[-1] < mtu
-        settled = self._best and self._best >= (self.mtu or mtu)
+        settled = self._largest and self._largest >= (self.mtu or mtu)
         # A large mesh sends about one round a second in all.
-        calm = _RELAYED if self.relay else max(_CALM, peers)
-        eager = now - self.born < _FIRST_CONTACT
-        self.next_round = now + (calm if settled else _EAGER if eager else _RETRY)
-        self._best, self.silent_since = 0, self.silent_since or now
-        return [SMALL, mtu, *(size for size in _LADDER if narrow and size < mtu)]
+        idle = _RELAYED_INTERVAL if self.relay else max(_IDLE_INTERVAL, peers)
+        new = now - self.created < _FIRST_CONTACT_SECONDS
+        self.next_round = now + (idle if settled else _NEW_INTERVAL if new else _RETRY_INTERVAL)
+        self._largest, self.silent_since = 0, self.silent_since or now
+        return [SMALL, mtu, *(size for size in _PROBE_SIZES if narrow and size < mtu)]
 
-    def hurry(self, now: float) -> None:
-        """After a round that got no answer, do not wait out the calm."""
-        if self.silent_since is not None and not self._best:
-            self.next_round = min(self.next_round, max(now, self.silent_since + _RETRY))
+    def retry_soon(self, now: float) -> None:
+        """After a round that got no answer, do not wait for the usual interval."""
+        if self.silent_since is not None and not self._largest:
+            self.next_round = min(self.next_round, max(now, self.silent_since + _RETRY_INTERVAL))
 
     def forget_sizes(self) -> None:
         self._rounds.clear()
         self.next_round = 0
 
     def is_dead(self, now: float) -> bool:
-        patience = _DEAD_AFTER if self.working else _FIRST_CONTACT
+        timeout = _DEAD_AFTER if self.working else _FIRST_CONTACT_SECONDS
         if self.shook_hands and not self.answers_pings:
-            patience = _QUIET_AFTER
-        return self.silent_since is not None and now - self.silent_since >= patience
+            timeout = _DEAD_AFTER_WITHOUT_PINGS
+        return self.silent_since is not None and now - self.silent_since >= timeout
 
     def try_next(self, now: float, options: list[Endpoint], backoff: float) -> None:
         """The search rests for `backoff` at the likeliest endpoint."""
-        stay = max(_EACH_ENDPOINT, backoff if self.endpoint in options[:1] else 0)
-        if options and now - max(self._endpoint_since, self.born) >= stay:
+        stay = max(_SECONDS_PER_ENDPOINT, backoff if self.endpoint in options[:1] else 0)
+        if options and now - max(self._endpoint_since, self.created) >= stay:
             position = options.index(self.endpoint) + 1 if self.endpoint in options else 0
             self.endpoint = options[position % len(options)]
             self.reset, self._endpoint_since = True, now
@@ -117,7 +118,7 @@ class Paths:
         """A path that works is kept, unless the spec names the endpoint."""
         peer = wanted.peers[name]
         if name not in self.by_peer:
-            self.by_peer[name] = Path(now, next_round=now + _RIGHT_OF_WAY * (wanted.node > name))
+            self.by_peer[name] = Path(now, next_round=now + _HANDSHAKE_DELAY * (wanted.node > name))
         path = self.by_peer[name]
         if peer.endpoint or not (path.working and path.endpoint):
             options = candidates(wanted.me, peer)
@@ -134,7 +135,7 @@ class Paths:
                 paths[name].relay = None
                 paths[name].forget_sizes()
             paths[name].heard()
-        # Both ends must choose alike, and so they go by name.
+        # Both ends must choose the same relay, so they take the first by name.
         relays = sorted(
             n for n, p in paths.items() if wanted.peers[n].relay and p.working and not p.relay
         )

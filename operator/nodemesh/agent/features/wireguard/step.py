@@ -64,7 +64,7 @@ def _compare_routes(
     places = {route.destination for route in needed}
     for route in sorted(live - needed, key=str):
         if route.destination not in places:
-            # A narrow path's route is left by an earlier run, which knew more than this one yet.
+            # A route with a lower MTU is no drift: the agent added it before its last restart.
             narrow = route.mtu and any(map(route.destination.subnet_of, ranges))
             changes.differences += [] if narrow else [f"a route to {route.destination} was added"]
             changes.ip.insert(0, f"route flush exact {route.destination} dev {name}")
