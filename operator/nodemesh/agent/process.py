@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,13 +28,13 @@ from nodemesh.agent.connection.identity import Credentials, Identity, read_token
 from nodemesh.agent.connection.link import Link
 from nodemesh.agent.connection.machine import Machine
 from nodemesh.agent.core.host import Host
+from nodemesh.agent.core.last_good import Store
 from nodemesh.agent.core.repair import Repairer
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.doctor import requests as doctor
 from nodemesh.agent.features import registry
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux import daemons, init, notify, programs
-from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import NodemeshError
 from nodemesh.logs import Complaints
 from nodemesh.protocol.messages import AUTHORITY_PATH
@@ -67,7 +68,8 @@ def exclusive(folder: Path) -> Iterator[None]:
     if os.geteuid() != 0:
         raise NodemeshError("the agent changes the host's network, so run it as root")
     folder.mkdir(parents=True, exist_ok=True)
-    folder.chmod(0o711)  # Unprivileged daemons have folders of their own inside.
+    with contextlib.suppress(OSError):  # The disk may be read-only.
+        folder.chmod(0o711)  # Unprivileged daemons have folders of their own inside.
     os.umask(0o022)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -83,13 +85,13 @@ def exclusive(folder: Path) -> Iterator[None]:
 async def leave(folder: Path = STATE_FOLDER) -> tuple[str, ...]:
     """Leave on the host's own word, with no agent running. Return what was verified."""
 
-    async def offline(_: object) -> NoReturn:
+    async def offline(*_: object, **__: object) -> NoReturn:
         raise UnreachableError("the gateway is not asked")
 
     with exclusive(folder):
         async with asyncio.TaskGroup() as tasks:
             context = AgentContext(folder, frozenset(), tasks, offline)
-            return await Host(folder, registry.subsystems(context), offline).leave()
+            return await Host(Store(folder), registry.subsystems(context), offline).leave()
 
 
 class Agent:
@@ -105,7 +107,9 @@ class Agent:
             settings.folder, settings.allowed, tasks, self._credentials.certify, engines
         )
         engines.on_arrival = self._context.repair_requested.set
-        self.host = Host(settings.folder, registry.subsystems(self._context), self._reaches_gateway)
+        self.host = Host(
+            Store(settings.folder), registry.subsystems(self._context), self._reaches_gateway
+        )
         self._welcomed = asyncio.Event()
         self._machine = Machine(settings.folder)
         self._has_rival = False
@@ -122,19 +126,19 @@ class Agent:
             await daemons.move_to_scopes()
             # Daemons are recorded under /run, which a reboot empties.
             repairer.note(await self.host.boot(rebooted=not daemons.names()))
-        self._context.tasks.create_task(repairer.run())
-        self._context.tasks.create_task(self._stay_certified())
+        self._context.start(repairer.run)
+        self._context.start(self._stay_certified)
         handlers = dict(doctor.handlers(self._context.folder))
         for subsystem in self.host.subsystems:
             handlers.update(subsystem.requests())
-            self._context.tasks.create_task(subsystem.watch(self._context.repair_requested))
+            self._context.start(partial(subsystem.watch, self._context.repair_requested))
         link = Link(self._gateway, self.host, repairer, self._context, handlers)
         await self._stay_connected(link)
 
-    async def _reaches_gateway(self, seconds: float) -> bool:
+    async def _reaches_gateway(self, seconds: float, *, or_refuses: bool = False) -> bool:
         identity = self._credentials.identity
         return identity is not None and await self._gateway.answers_within(
-            identity.anonymous_tls, seconds
+            identity.anonymous_tls, seconds, or_refuses=or_refuses
         )
 
     async def _stay_connected(self, link: Link) -> None:
@@ -159,8 +163,7 @@ class Agent:
             if self._machine.changed:  # Or it would take over at the original's next restart.
                 self._machine.brand(identity.token_id)
             async with self.host.lock:
-                with contextlib.suppress(HostError):
-                    await self.host.stand_down()
+                await self.host.stand_down()
         elif isinstance(error, UnreachableError) and time.monotonic() - since > _NEW_HARDWARE:
             self.host.dormant = self._has_rival
 
@@ -247,8 +250,8 @@ async def run(settings: Settings) -> None:
                 agent = Agent(settings, tasks)
                 tasks.create_task(agent.run())
                 await stop.wait()
-                with contextlib.suppress(TimeoutError):  # Let an apply end, so it is not undone.
-                    await asyncio.wait_for(agent.host.lock.acquire(), _FINISH_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(agent.host.stop(), _FINISH_SECONDS)
                 if await init.is_shutting_down():
                     await agent.host.drain()
                 raise _StoppedError

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 FIREWALL = "firewall"
 WIREGUARD = "wireguard"
+OVERLAP = "overlap"
 FOREIGN_FIREWALLS = "foreign-firewalls"
 FORWARDING = "forwarding"
 DISCOVERY = "discovery"

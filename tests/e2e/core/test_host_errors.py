@@ -12,6 +12,8 @@ from tests.support.team import one_line_error
 from tests.support.waiting import eventually, throughout
 
 AGENT = [sys.executable, "-m", "nodemesh", "agent", "run"]
+DOCTOR = [sys.executable, "-m", "nodemesh", "doctor"]
+EVERYTHING = {"name": "everything", "from": {"all": True}, "to": {"all": True}}
 
 
 def test_a_wrong_token_or_gateway_stops_the_agent_with_one_line(team, rack):
@@ -85,12 +87,29 @@ def test_a_step_that_fails_goes_back_and_is_retried_on_request(team, rack):
     in_contact(a, b)
 
 
-def test_a_full_disk_fails_the_revision_and_keeps_the_mesh(team, rack):
-    a, b = rack.mesh("ab")
+def test_no_bridge_and_no_full_or_read_only_disk_keeps_access_from_being_revoked(team, rack):
+    a, b, _ = rack.mesh("abc", firewall={"rules": [EVERYTHING]})
+    a.sh("ip link add docker0 type bridge; ip link set docker0 up")
+    a.sh("ip address add 10.208.1.1/24 dev docker0")
+    assert "10.208.1.0/24 on docker0" in team.wait_node("a", "Error")["error"]
+    assert "on docker0" in a.run(*DOCTOR, check=False).stdout
+    team.edit_cluster(firewall={"rules": None})
+    eventually(lambda: "everything" not in a.sh("nft list table inet nodemesh"))
+
     a.sh("""
+ip link delete docker0
 cp -a /var/lib/nodemesh /run/copy; mount -t tmpfs -o size=64k tmpfs /var/lib/nodemesh
 cp -a /run/copy/. /var/lib/nodemesh; cat /dev/zero > /var/lib/nodemesh/filler || true
 """)
-    team.open_port(22)
-    assert "state.json: No space left on device" in team.wait_node("a", "Error")["error"]
+    key = team.node("c")["publicKey"]
+    team.delete("nodes", "c")
+    eventually(lambda: "state.json: No space left on device" in team.node("a")["error"])
+    assert len(a.peers()) == 1
+    assert key not in a.sh("cat /var/lib/nodemesh/state.json")
+
+    a.agent.stop()
+    a.sh("mount -o remount,ro /var/lib/nodemesh; ip link delete mesh0")
+    a.start_agent()
+    eventually(lambda: "Read-only file system" in team.node("a")["error"])
     in_contact(a, b)
+    assert len(a.peers()) == 1

@@ -58,6 +58,7 @@ class GatewayClient:
     def __init__(self, url: URL) -> None:
         self.url = url
         self.route = Route(url, proxy.settings())
+        self.source: str | None = None  # This host's address on its newest direct connection.
 
     @contextlib.asynccontextmanager
     async def _session(self, tls: ssl.SSLContext | bool) -> AsyncIterator[aiohttp.ClientSession]:
@@ -111,16 +112,33 @@ class GatewayClient:
             async for chunk in response.content.iter_any():
                 yield chunk
 
-    async def answers_within(self, tls: ssl.SSLContext, seconds: float) -> bool:
-        """A new handshake proves the way there and back, and who is at its end."""
+    async def answers_within(
+        self, tls: ssl.SSLContext, seconds: float, *, or_refuses: bool = False
+    ) -> bool:
+        """A new handshake proves the way there and back, and who is at its end.
+
+        A refusal, as from a gateway that is failing over, proves only the way.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while True:
                     with contextlib.suppress(OSError, NodemeshError):
-                        await self._shake_hands(tls)
+                        try:
+                            await self._shake_hands(tls)
+                        except (ConnectionError, ssl.SSLError):
+                            if not (or_refuses and await self._route_is_unchanged()):
+                                raise
                         return True
                     await asyncio.sleep(0.5)
         return False
+
+    async def _route_is_unchanged(self) -> bool:
+        """If a revision routed the gateway's address into the mesh, another host has refused."""
+        transport, _ = await asyncio.get_running_loop().create_datagram_endpoint(
+            asyncio.DatagramProtocol, remote_addr=(self.url.raw_host or "", self.url.port or 0)
+        )
+        with contextlib.closing(transport):
+            return bool(transport.get_extra_info("sockname")[0] == self.source)
 
     async def _shake_hands(self, tls: ssl.SSLContext) -> None:
         if self.route.settings.address:
@@ -150,4 +168,6 @@ class GatewayClient:
                 timeout=aiohttp.ClientWSTimeout(ws_close=1),
             ) as socket,
         ):
+            local = None if self.route.proxied else socket.get_extra_info("sockname")
+            self.source = local[0] if local else None
             yield socket

@@ -18,11 +18,12 @@ from nodemesh.agent.connection.gateway import (
 )
 from nodemesh.agent.connection.identity import Identity
 from nodemesh.agent.connection.uplinks import uplink_addresses
+from nodemesh.agent.core.failures import explain
 from nodemesh.agent.core.host import Host, RolledBackError
 from nodemesh.agent.core.repair import Repairer
 from nodemesh.agent.core.subsystem import AgentContext, Handlers
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.errors import NodemeshError, one_line
+from nodemesh.errors import one_line
 from nodemesh.protocol import codec, messages, parts
 from nodemesh.protocol.messages import (
     Answer,
@@ -50,7 +51,7 @@ log = logging.getLogger(__name__)
 Socket = aiohttp.ClientWebSocketResponse
 
 _WELCOME_TIMEOUT = 15
-_NEWS_EVERY = 1
+_DRIFT_EVERY = 1
 _REPORTS_EVERY = 0.1
 
 
@@ -88,7 +89,7 @@ class Link:
         self._context = context
         self._tasks = context.tasks
         self._handlers = handlers
-        self._told = Report()
+        self._sent_report = Report()
         self._run_id = secrets.token_hex(8)
 
     async def serve(self, identity: Identity, on_welcome: Callable[[], None]) -> None:
@@ -102,14 +103,14 @@ class Link:
                     raise UnreachableError("the gateway sent no welcome")
             self._host.rollback = None
             on_welcome()
-            telling = self._tasks.create_task(self._tell_news(socket))
-            reporting = self._tasks.create_task(self._tell_reports(socket))
+            drift = self._tasks.create_task(self._send_drift(socket))
+            reports = self._tasks.create_task(self._send_reports(socket))
             try:
                 while True:
                     await self._handle(identity, socket, await _receive(socket))
             finally:
-                telling.cancel()
-                reporting.cancel()
+                drift.cancel()
+                reports.cancel()
 
     def _hello(self, identity: Identity, socket: Socket) -> Hello:
         host, state = self._host, self._host.state
@@ -132,22 +133,22 @@ class Link:
             newest=state.newest.position if state.newest else None,
             rollback=host.rollback,
             drift=self._repairer.remaining,
-            report=self._tell(),
+            report=self._latest_report(),
         )
 
-    def _tell(self) -> Report:
-        self._told = self._context.reporter.report
-        return self._told
+    def _latest_report(self) -> Report:
+        self._sent_report = self._context.reporter.report
+        return self._sent_report
 
-    async def _tell_news(self, socket: Socket) -> None:
+    async def _send_drift(self, socket: Socket) -> None:
         while True:
-            await _send(socket, await self._repairer.news())
-            await asyncio.sleep(_NEWS_EVERY)
+            await _send(socket, await self._repairer.next_drift())
+            await asyncio.sleep(_DRIFT_EVERY)
 
-    async def _tell_reports(self, socket: Socket) -> None:
+    async def _send_reports(self, socket: Socket) -> None:
         while True:
-            await self._context.reporter.until(lambda report: report != self._told)
-            await _send(socket, News(self._tell()))
+            await self._context.reporter.until(lambda report: report != self._sent_report)
+            await _send(socket, News(self._latest_report()))
             await asyncio.sleep(_REPORTS_EVERY)
 
     async def _handle(self, identity: Identity, socket: Socket, message: FromGateway) -> None:
@@ -155,44 +156,40 @@ class Link:
             case Pause() if message.paused != self._repairer.paused:
                 self._repairer.paused = message.paused
                 log.info("local repair %s", "is paused" if message.paused else "goes on")
-            case Apply() | Inspect() | Leave():
-                # A command outlives its connection, which it may itself have cut.
-                self._tasks.create_task(self._obey(identity, socket, message))
             case Command():
-                self._tasks.create_task(self._run_request(socket, message))
+                # A command outlives its connection, which it may itself have cut.
+                self._tasks.create_task(self._answer(identity, socket, message))
 
-    async def _run_request(self, socket: Socket, request: Command) -> None:
+    async def _answer(self, identity: Identity, socket: Socket, command: Command) -> None:
         try:
-            answer = await self._handlers[type(request)](request) or Done(request.id)
-        except (NodemeshError, OSError) as error:
-            answer = Failed(request.id, one_line(str(error)))
+            answer = await self._run(identity, command) or Done(command.id)
+        except RolledBackError:
+            await socket.close()  # The next Hello says why.
+            return
+        except Exception as error:  # noqa: BLE001
+            answer = Failed(command.id, explain(error))
         await _send(socket, answer)
 
-    async def _obey(
-        self, identity: Identity, socket: Socket, command: Apply | Inspect | Leave
-    ) -> None:
-        try:
-            async with self._host.lock:
-                answer = await self._answer(identity, command)
-        except RolledBackError:
-            await socket.close()
-        else:
-            await _send(socket, answer)
-
-    async def _answer(self, identity: Identity, command: Apply | Inspect | Leave) -> Answer:
+    async def _run(self, identity: Identity, command: Command) -> Answer | None:
         match command:
             case Apply():
-                applied = await self._host.apply(*identity.owner, command)
+                async with self._host.lock:
+                    applied = await self._host.apply(*identity.owner, command)
                 if applied.error is None and all(step.error is None for step in applied.steps):
                     self._repairer.note(Drift())
-                return replace(applied, report=self._tell())
+                return replace(applied, report=self._latest_report())
             case Inspect():
                 return Inspected(command.id, await self._host.inspect())
             case Leave():
-                try:
-                    verified = await self._host.leave()
-                except (HostError, OSError) as error:
-                    return Left(command.id, error=one_line(str(error)))
-                self._repairer.note(Drift())
-                log.info("left the mesh: %s", "; ".join(verified))
-                return Left(command.id, verified)
+                return await self._leave(command)
+        return await self._handlers[type(command)](command)
+
+    async def _leave(self, command: Leave) -> Left:
+        try:
+            async with self._host.lock:
+                verified = await self._host.leave()
+        except (HostError, OSError) as error:
+            return Left(command.id, error=explain(error))
+        self._repairer.note(Drift())
+        log.info("left the mesh: %s", "; ".join(verified))
+        return Left(command.id, verified)

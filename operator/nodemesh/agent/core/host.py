@@ -1,22 +1,23 @@
 """The agent's core: apply a revision, prove it or roll it back, repair drift, leave.
 
-Callers hold `lock`, so one thing happens to the host at a time.
+Callers hold `lock` to apply or to leave. Repair and inspection need no lock.
 """
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from nodemesh import mergepatch
 from nodemesh.agent.core import last_good
-from nodemesh.agent.core.last_good import Revision, State
-from nodemesh.agent.core.subsystem import Observation, Subsystem
+from nodemesh.agent.core.last_good import Revision, State, Store
+from nodemesh.agent.core.runner import Runner
+from nodemesh.agent.core.subsystem import Subsystem
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.errors import NodemeshError, one_line, some
+from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.codec import MalformedError
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.messages import MAX_FINDINGS, Applied, Apply, Drift, Position, Rollback, Step
@@ -25,141 +26,121 @@ from nodemesh.protocol.steps import WIREGUARD
 log = logging.getLogger(__name__)
 
 PROOF_SECONDS = 20
+SECOND_PROOF_SECONDS = 8
 OUTAGE_SECONDS = 6
+# How long a round waits for its steps. A later round reports those that take longer.
+BOOT_SECONDS, REPAIR_SECONDS = 20.0, 3.0
+_OUTAGE = "revision %d was undone because the gateway is away"
+
+
+class Probe(Protocol):
+    async def __call__(self, seconds: float, *, or_refuses: bool = False) -> bool:
+        """Whether the gateway answers in time, or with `or_refuses`, at least its address."""
 
 
 class RolledBackError(Exception):
     """The revision could not be proved harmless, and the host has its last good state again."""
 
 
-def _findings(lines: Iterable[str]) -> tuple[str, ...]:
-    return tuple(one_line(line, 500) for line in lines)[:MAX_FINDINGS]
-
-
-async def _converge(subsystem: Subsystem, wanted: Assignment) -> tuple[list[str], Observation]:
-    """Return what had to be changed, and what was observed afterwards."""
-    before = after = await subsystem.observe(wanted)
-    if before.differences or before.upkeep:
-        await subsystem.apply(wanted)
-        after = await subsystem.observe(wanted)
-    if after.differences:
-        raise HostError(f"after the change, {some(after.differences, 3)}")
-    await subsystem.attend(wanted)
-    return before.differences, after
+def _findings(lines: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(one_line(line, 500) for line in lines if line)[:MAX_FINDINGS]
 
 
 class Host:
     def __init__(
-        self,
-        folder: Path,
-        subsystems: Sequence[Subsystem],
-        reaches_gateway: Callable[[float], Awaitable[bool]],
+        self, store: Store, subsystems: Sequence[Subsystem], reaches_gateway: Probe
     ) -> None:
         self.lock = asyncio.Lock()
         self.rollback: Rollback | None = None  # Until the gateway has heard of it.
-        self.dormant = False  # It may be a copy, whose tunnel would take the original's traffic.
+        # Nothing is repaired: the agent is stopping, or the host may be a copy of another.
+        self.dormant = False
         self.subsystems = subsystems
+        self._runner = Runner(subsystems)
+        self._workers = self._runner.workers
         self._reaches_gateway = reaches_gateway
-        self._path = folder / last_good.FILE
+        self._store = store
         self._state_was_lost = False  # What runs here is older than all that the state remembers.
-        # The steps that have yet to be set up after a boot. What they lack is no drift.
-        self._booting: set[str] = set()
         try:
-            self.state = last_good.load(self._path)
+            self.state = store.load()
         except MalformedError as error:
             log.error(
                 "%s is damaged (%s); the running mesh is left as it is until the operator "
                 "sends its state again",
-                *(self._path, error),
+                *(store.path, error),
             )
             self.state, self._state_was_lost = last_good.EMPTY, True
+        self._hold(self.state)
 
     async def boot(self, *, rebooted: bool = False) -> Drift:
         """Pick up from the stored state, after a start of the agent or of the whole host."""
-        self._booting = {subsystem.name for subsystem in self.subsystems if rebooted}
+        for worker in self._workers.values():
+            worker.booting = rebooted
         if trial := self.state.trial:
-            await self._roll_back(trial, "the agent was stopped before it had proved the revision")
-        for subsystem, wanted in self._held():
-            with contextlib.suppress(HostError, OSError):  # The repair tries again, and reports it.
-                await subsystem.prepare(wanted)
-        drift = await self.repair()
-        for subsystem in self.subsystems:
-            subsystem.resume()
+            await self._runner.restore()
+            self._commit(replace(self.state, trial=None))
+            await self._blame(trial, "the agent was stopped before it had proved the revision")
+        if not self.dormant:
+            await self._runner.prepare()
+        drift = await self.repair(BOOT_SECONDS)
+        for worker in self._workers.values():
+            async with worker.logging_errors("resume"):
+                worker.subsystem.resume()
         return drift
 
     async def apply(self, namespace: str, node: str, command: Apply) -> Applied:
-        def answer(*steps: Step, error: str | None = None) -> Applied:
-            return Applied(command.id, command.position, steps, error)
-
+        revision = None
         try:
             revision = self._revision(namespace, node, command)
             wanted = revision.assignment
         except NodemeshError as error:
-            return answer(error=one_line(f"the agent refused the revision: {error}"))
+            if revision:
+                await self._revoke_from_unreadable(revision)
+            refusal = one_line(f"the agent refused the revision: {error}")
+            return Applied(command.id, command.position, error=refusal)
         holds = self.state.holds
-        if holds and holds.position == command.position:
-            return answer(*await self._run_steps(wanted))  # A repair needs no proof.
-
-        for subsystem in self.subsystems:
-            try:
-                await subsystem.check(wanted)
-            except (HostError, OSError) as error:
-                return answer(Step(subsystem.name, one_line(str(error))))
-        try:
-            return answer(*await self._try(revision))
-        except HostError as error:
-            return answer(error=one_line(str(error)))
+        if holds and holds.document == revision.document:
+            if holds.position != command.position:
+                self._commit(replace(self.state, good=(holds.but(position=command.position),)))
+            steps = await self._runner.apply(holds.assignment, (), may_remove=False)
+        else:
+            steps = await self._advance(revision, wanted)
+        return Applied(command.id, command.position, tuple(steps), self._store.flush())
 
     async def inspect(self) -> tuple[str, ...]:
-        """Say what differs, and change nothing but what is merely due, such as a certificate."""
-        lines = []
-        for subsystem, wanted in self._held():
-            try:
-                seen = await subsystem.observe(wanted)
-                differences = seen.differences
-                if seen.upkeep and not differences:
-                    await subsystem.apply(wanted)
-            except (HostError, OSError) as error:
-                differences = [str(error)]
-            lines += [f"{subsystem.name}: {line}" for line in differences]
-        return _findings(lines)
+        if self.dormant:
+            return ()
+        return _findings([*await self._runner.inspect(), self._store.flush()])
 
-    async def repair(self) -> Drift:
-        repaired: list[str] = []
-        remaining: list[str] = []
-        for subsystem, wanted in self._held():
-            try:
-                changed, _ = await _converge(subsystem, wanted)
-            except (HostError, OSError) as error:
-                remaining.append(f"{subsystem.name}: {error}")
-                if subsystem.foundation:
-                    break
-            else:
-                if subsystem.name not in self._booting:
-                    repaired += [f"{subsystem.name}: {line}" for line in changed]
-                self._booting.discard(subsystem.name)
-        return Drift(_findings(repaired), _findings(remaining))
+    async def repair(self, seconds: float = REPAIR_SECONDS) -> Drift:
+        if self.dormant:
+            return Drift()
+        repaired, remaining = await self._runner.repair(seconds)
+        return Drift(_findings(repaired), _findings([*remaining, self._store.flush()]))
 
     async def leave(self) -> tuple[str, ...]:
         # Forget first, so that neither repair nor a reboot brings back what is being removed.
-        self._commit(last_good.EMPTY)
-        verified = [await subsystem.remove() for subsystem in reversed(self.subsystems)]
+        self._commit(last_good.EMPTY, revokes=True)
+        self._runner.withdraw()
+        verified, failures = await self._runner.remove(self._workers)
+        if problems := _findings([*failures, self._store.flush()]):
+            raise HostError("; ".join(problems))
         for subsystem in self.subsystems:
             subsystem.forget()
         return _findings([*verified, "the key and the stored state are deleted"])
+
+    async def stop(self) -> None:
+        """Let the work that is under way end, so that it is not undone, and start no more."""
+        self.dormant = True
+        await self.lock.acquire()
+        await self._runner.finish()
 
     async def drain(self) -> None:
         await asyncio.gather(*(subsystem.drain() for subsystem in self.subsystems))
 
     async def stand_down(self) -> None:
+        """The host is a copy, whose tunnel would take the original's traffic."""
         self.dormant = True
-        await next(s for s in self.subsystems if s.name == WIREGUARD).remove()
-
-    def _held(self) -> list[tuple[Subsystem, Assignment]]:
-        pairs = (
-            (subsystem, self.state.assignment(subsystem.name)) for subsystem in self.subsystems
-        )
-        return [(subsystem, wanted) for subsystem, wanted in pairs if wanted and not self.dormant]
+        await self._runner.remove([WIREGUARD])
 
     def _revision(self, namespace: str, node: str, command: Apply) -> Revision:
         newest, holds, position = self.state.newest, self.state.holds, command.position
@@ -171,67 +152,79 @@ class Host:
         base = holds.document if holds and command.base else {}
         return Revision(namespace, node, position, mergepatch.apply(base, command.patch))
 
-    async def _run_steps(self, wanted: Assignment) -> list[Step]:
-        steps: list[Step] = []
-        for subsystem in self.subsystems:
-            try:
-                _, seen = await _converge(subsystem, wanted)
-            except (HostError, OSError) as error:
-                return [*steps, Step(subsystem.name, one_line(str(error)))]
-            self._booting.discard(subsystem.name)
-            steps.append(Step(subsystem.name, facts=seen.facts))
-        return steps
+    def _could_cut_off(self, step: str, held: Assignment | None, wanted: Assignment) -> bool:
+        return held != wanted and self._workers[step].subsystem.could_cut_off(held, wanted)
 
-    async def _try(self, revision: Revision) -> list[Step]:
-        position = revision.position
-        self._commit(replace(self.state, trial=position))
-        steps = await self._run_steps(revision.assignment)
+    async def _revoke_from_unreadable(self, revision: Revision) -> None:
+        """Its members and rules may be readable although another part of it is not."""
+        if newest := self.state.newest:
+            parts = {key: revision.document.get(key) for key in ("members", "firewall")}
+            readable = replace(revision, document=newest.document | parts)
+            with contextlib.suppress(MalformedError):
+                less = self.state.narrowed(readable, list(self._workers), self._could_cut_off)
+                self._commit(less, revokes=True)
+                await self._runner.restore()
+
+    async def _advance(self, revision: Revision, wanted: Assignment) -> list[Step]:
+        before, names = self.state, list(self._workers)
+        risky = [n for n in names if self._could_cut_off(n, before.assignment(n), wanted)]
+        # A revocation that cannot cut the host off is final before any step runs.
+        safe = before.narrowed(revision, names, self._could_cut_off)
+        fallback = safe.narrowed(revision, names, lambda *_: False) if risky else safe
+        revokes = fallback is not before
+        self._commit(replace(safe, trial=revision.position if risky else None), revokes=revokes)
+        self._hold(fallback)
+
+        steps = await self._runner.apply(wanted, risky, may_remove=not self._state_was_lost)
+        if risky and not await self._reaches_gateway(PROOF_SECONDS, or_refuses=True):
+            steps = await self._try_again(revision, risky, fallback, safe)
         verified = tuple(step.name for step in steps if step.error is None)
-        complete = len(verified) == len(self.subsystems)
-        if not complete:
-            failed = self.subsystems[len(verified)]
-            if self.state.assignment(failed.name) or not self._state_was_lost:
-                await self._restore([failed])
-        if not await self._reaches_gateway(PROOF_SECONDS):
-            await self._roll_back(position, "the revision cut the host off from the gateway")
-            raise RolledBackError
-        try:
-            self._commit(self.state.advanced(revision.with_steps(verified), complete=complete))
-        except HostError:
-            await self._restore(self.subsystems)
-            raise
-        for subsystem in self.subsystems if complete else ():
-            subsystem.settle(revision.assignment)
-        log.info("revision %d: %s", position.revision, steps[-1].error or "applied")
+        complete = len(verified) == len(names)
+        advanced = fallback.advanced(revision.but(steps=verified), complete=complete)
+        self._commit(advanced, revokes=revokes)
+        for worker in self._workers.values() if complete else ():
+            async with worker.logging_errors("settle"):
+                worker.subsystem.settle(wanted)
+        errors = "; ".join(f"{step.name}: {step.error}" for step in steps if step.error)
+        log.info("revision %d: %s", revision.position.revision, errors or "applied")
         return steps
 
-    async def _roll_back(self, trial: Position, cause: str) -> None:
-        await self._restore(self.subsystems)
-        self.state = replace(self.state, trial=None)
-        try:
-            self._commit(self.state)
-        except HostError as error:
-            log.error("%s", error)
-        if await self._reaches_gateway(OUTAGE_SECONDS):
-            self.rollback = Rollback(
-                trial, f"{cause}, so the host went back to its last good state"
-            )
-            log.error("revision %d: %s", trial.revision, self.rollback.reason)
+    async def _try_again(
+        self, revision: Revision, risky: list[str], fallback: State, safe: State
+    ) -> list[Step]:
+        """The gateway may have been away for just the time of the proof, so one is not enough."""
+        await self._runner.restore()
+        going_back_helped = await self._reaches_gateway(OUTAGE_SECONDS, or_refuses=True)
+        if going_back_helped:
+            steps = await self._runner.apply(revision.assignment, risky, may_remove=True)
+            if await self._reaches_gateway(SECOND_PROOF_SECONDS, or_refuses=True):
+                return steps
+        # If going back did not help, what was revoked may be the host's own way to the gateway.
+        final = fallback if going_back_helped else safe
+        self._hold(final)
+        await self._runner.restore()
+        self._commit(replace(final, trial=None), revokes=final is not safe)
+        if going_back_helped or fallback is not safe:
+            await self._blame(revision.position, "the revision cut the host off from the gateway")
         else:
-            log.warning("revision %d was undone because the gateway is away", trial.revision)
+            log.warning(_OUTAGE, revision.position.revision)
+        raise RolledBackError
 
-    async def _restore(self, subsystems: Sequence[Subsystem]) -> None:
-        """Put these back as they last were, each whatever becomes of the others."""
-        new = [s for s in reversed(subsystems) if self.state.assignment(s.name) is None]
-        for subsystem in [*new, *(s for s in subsystems if s not in new)]:
-            try:
-                if wanted := self.state.assignment(subsystem.name):
-                    await _converge(subsystem, wanted)
-                elif not subsystem.holds_user_data:
-                    await subsystem.remove()
-            except (HostError, OSError) as error:
-                log.error("cannot restore the %s: %s", subsystem.name, error)
+    async def _blame(self, trial: Position, cause: str) -> None:
+        """After a rollback, the revision is at fault only if the gateway answers without it."""
+        if await self._reaches_gateway(OUTAGE_SECONDS):
+            reason = f"{cause}, so the host went back to its last good state"
+            self.rollback = Rollback(trial, reason)
+            log.error("revision %d: %s", trial.revision, reason)
+        else:
+            log.warning(_OUTAGE, trial.revision)
 
-    def _commit(self, state: State) -> None:
-        last_good.save(self._path, state)
+    def _hold(self, state: State) -> None:
+        for name, worker in self._workers.items():
+            worker.held = state.assignment(name)
+
+    def _commit(self, state: State, *, revokes: bool = False) -> None:
+        if state != self.state or self._state_was_lost:
+            self._store.save(state, revokes=revokes)
         self.state = state
+        self._hold(state)

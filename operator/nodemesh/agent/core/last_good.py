@@ -1,12 +1,15 @@
 """The last good state on disk, from which the agent boots and repairs with no operator."""
 
+import contextlib
+import os
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from nodemesh.agent.linux import versioned_files
-from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.core.revocation import without_revoked
+from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.files import write_atomically
 from nodemesh.mergepatch import Document
 from nodemesh.protocol import codec
@@ -17,6 +20,8 @@ from nodemesh.protocol.services import Service
 
 FORMAT_VERSION = 1
 FILE = "state.json"
+
+Spared = Callable[[str, Assignment, Assignment], bool]
 
 
 class Revision(Value, dict=True):
@@ -36,10 +41,20 @@ class Revision(Value, dict=True):
                 raise codec.MalformedError(f"the instance {key} is not listed")
         return Assignment(self.node, mesh)
 
-    def with_steps(self, steps: tuple[str, ...]) -> "Revision":
-        other = replace(self, steps=steps)
+    def but(self, **fields: Position | tuple[str, ...]) -> "Revision":
+        """The same document, at another position or for other steps."""
+        other = replace(self, **fields)
         other.__dict__["assignment"] = self.assignment  # Subsystems know it by its identity.
         return other
+
+    def narrowed(self, newer: "Revision") -> "Revision":
+        """Without the access that `newer` takes away, or itself if there is none."""
+        if newer.position.mesh_id != self.position.mesh_id:
+            return self
+        mesh = without_revoked(self.assignment, newer.assignment.mesh)
+        if mesh == self.assignment.mesh:
+            return self
+        return replace(self, document=codec.to_document(mesh))
 
 
 class State(Value):
@@ -69,12 +84,25 @@ class State(Value):
     def advanced(self, revision: Revision, *, complete: bool) -> "State":
         """Move the steps that `revision` lists to it."""
         older = [
-            held.with_steps(steps)
+            held.but(steps=steps)
             for held in self.good
             if (steps := tuple(step for step in held.steps if step not in revision.steps))
         ]
         good = (revision,) if complete else (*older, revision)
         return State(FORMAT_VERSION, good, complete)
+
+    def narrowed(self, newer: Revision, all_steps: Sequence[str], spared: Spared) -> "State":
+        """Take from every step the access that `newer` takes away, unless the step is spared."""
+        good, changed = [], False
+        for held in self.good:
+            steps, less = all_steps if self.complete else held.steps, held.narrowed(newer)
+            kept = [s for s in steps if less is held or spared(s, held.assignment, less.assignment)]
+            if moved := tuple(step for step in steps if step not in kept):
+                good.append(less.but(steps=moved))
+                changed = True
+            if kept or not moved:
+                good.append(held.but(steps=tuple(kept)))
+        return State(FORMAT_VERSION, tuple(good)) if changed else self
 
 
 EMPTY = State(FORMAT_VERSION)
@@ -88,11 +116,64 @@ def load(path: Path) -> State:
     return state
 
 
-def save(path: Path, state: State) -> None:
-    try:
+def _overwrite(path: Path, content: bytes) -> None:
+    """Reuse the file's own blocks, as even a full disk allows. It is not atomic."""
+    with path.open("r+b") as file:
+        size, block = path.stat().st_size, os.statvfs(path).f_frsize
+        if len(content) <= size + -size % block:
+            file.write(content.ljust(size))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+class Store:
+    """A state that the disk does not take is kept under /run, where it outlives the agent."""
+
+    def __init__(self, folder: Path, run_folder: Path = daemons.RUN_FOLDER) -> None:
+        self.path, self._spare = folder / FILE, run_folder / FILE
+        self._unsaved: State | None = None
+
+    def load(self) -> State:
+        if not self._spare.exists():
+            return load(self.path)
+        self._unsaved = load(self._spare)
+        return self._unsaved
+
+    def save(self, state: State, *, revokes: bool = False) -> None:
+        """Never fails: `flush` says whether the disk has it."""
+        if self._unsaved is None:
+            with contextlib.suppress(OSError):
+                return self._write(state)
+        self._unsaved, content = state, codec.encode(state)
+        with contextlib.suppress(OSError):
+            self._spare.parent.mkdir(mode=0o711, exist_ok=True)
+            write_atomically(self._spare, content)
+        if self.flush() and revokes:  # A torn file is better than revoked access after a reboot.
+            with contextlib.suppress(OSError):
+                _overwrite(self.path, content)
+        return None
+
+    def flush(self) -> str | None:
+        """Try again to write what the disk did not take. Return what is wrong with the disk."""
+        try:
+            if self._unsaved:
+                self._write(self._unsaved)
+                self._spare.unlink(missing_ok=True)
+                self._unsaved = None
+            if not os.statvfs(self.path.parent).f_flag & os.ST_RDONLY:
+                return None
+        except OSError as error:
+            return (
+                f"cannot write {self.path}: {error.strerror}; the change is in force, but a "
+                "reboot may undo it until the agent reconnects, so mend the disk"
+            )
+        return (
+            f"{self.path.parent} is read-only, so the agent cannot store revisions, keys, "
+            "certificates or etcd's data; mend the disk"
+        )
+
+    def _write(self, state: State) -> None:
         if state == EMPTY:
-            path.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
         else:
-            write_atomically(path, codec.encode(state))
-    except OSError as error:
-        raise HostError(f"cannot write {path}: {error.strerror}") from None
+            write_atomically(self.path, codec.encode(state))

@@ -1,6 +1,7 @@
-"""Local drift repair: on the kernel's word, and on a timer for what it does not announce."""
+"""Local drift repair: when the kernel announces a change, and on a timer for the rest."""
 
 import asyncio
+import contextlib
 import logging
 
 from nodemesh.agent.core.host import Host
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 8
 _SETTLE_SECONDS = 0.05
+# An apply's own changes ask for a round. It can wait for them to end, but not for a slow step.
+_APPLY_FIRST_SECONDS = 3
 # Bounds the work on a host whose routes never rest, or where something keeps undoing ours.
 _REST_SECONDS = 0.4
 _REST_AFTER_FAILURE = 3
@@ -24,7 +27,7 @@ class Repairer:
         self.remaining: tuple[str, ...] = ()
         self._host = host
         self._repaired: tuple[str, ...] = ()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._repair_requested = repair_requested
         self._complaints = Complaints(log)
 
@@ -33,12 +36,14 @@ class Repairer:
             while True:
                 if await wait_for_event(self._repair_requested, _POLL_SECONDS):
                     await asyncio.sleep(_SETTLE_SECONDS)
-                async with self._host.lock:
-                    self._repair_requested.clear()
-                    if self.paused:
-                        self.note(Drift(remaining=await self._host.inspect()))
-                    else:
-                        self.note(await self._host.repair())
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_APPLY_FIRST_SECONDS), self._host.lock:
+                        pass
+                self._repair_requested.clear()
+                if self.paused:
+                    self.note(Drift(remaining=await self._host.inspect()))
+                else:
+                    self.note(await self._host.repair())
                 failed = self.remaining and not self.paused
                 await asyncio.sleep(_REST_AFTER_FAILURE if failed else _REST_SECONDS)
 
@@ -52,11 +57,11 @@ class Repairer:
         if drift.repaired or drift.remaining != self.remaining:
             self._repaired = tuple(dict.fromkeys(self._repaired + drift.repaired))[-MAX_FINDINGS:]
             self.remaining = drift.remaining
-            self._news.set()
+            self._changed.set()
 
-    async def news(self) -> Drift:
+    async def next_drift(self) -> Drift:
         """Wait for something to tell the gateway. Repairs made while offline are kept."""
-        await self._news.wait()
-        self._news.clear()
+        await self._changed.wait()
+        self._changed.clear()
         repaired, self._repaired = self._repaired, ()
         return Drift(repaired, self.remaining)

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nodemesh.agent.core.failures import keep_running
 from nodemesh.agent.core.reporter import Reporter
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux.ports import PortGuard
@@ -46,6 +47,10 @@ class AgentContext:
     reachable_peers: ReachablePeers = field(default_factory=ReachablePeers)
     repair_requested: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def start(self, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        """Run this in the background, and again if it raises."""
+        return self.tasks.create_task(keep_running(work))
+
     @cached_property
     def ports(self) -> PortGuard:
         return PortGuard(self.tasks, self.reporter, self.repair_requested.set)
@@ -72,8 +77,6 @@ class Subsystem(ABC):
     foundation = False
     # It makes this later step safe. So it is refused with that step, and removed only after it.
     guards: str | None = None
-    # While it stays on an older revision, it still loses what a newer one revokes.
-    grants_access = False
     # It holds what cannot be made again, so only a leave removes it, and never a rollback.
     holds_user_data = False
 

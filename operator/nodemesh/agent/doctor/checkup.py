@@ -16,7 +16,7 @@ from nodemesh.agent.features.dns import resolved
 from nodemesh.agent.features.dns import step as names
 from nodemesh.agent.features.firewall import foreign, foreign_tables
 from nodemesh.agent.features.quorum.etcd import Etcd, StatusClient
-from nodemesh.agent.features.wireguard import wg
+from nodemesh.agent.features.wireguard import overlap, wg
 from nodemesh.agent.features.wireguard.paths import SMALL, SMALLEST_MTU
 from nodemesh.agent.linux import echo
 from nodemesh.agent.linux.links import read_topology
@@ -35,7 +35,7 @@ _CLOCK_UNSYNCHRONISED = 5
 
 
 def held(folder: Path) -> Assignment:
-    newest = last_good.load(folder / last_good.FILE).newest
+    newest = last_good.Store(folder).load().newest
     if newest is None:
         raise HostError("this host holds no mesh yet; see its Node's status, and the agent's log")
     return newest.assignment
@@ -152,6 +152,8 @@ class Checkup:
 
     async def paths(self) -> None:
         topology, interface = await read_topology(), self._network.interface
+        if found := overlap.find(self._network, topology):
+            self._fail("ranges", found, overlap.REMEDY)
         uplinks = {r.device for r in topology.routes if r.device and r.destination.prefixlen == 0}
         if uplinks and not any(map(_has_carrier, uplinks)):
             message = f"{some(sorted(uplinks))} has no carrier"

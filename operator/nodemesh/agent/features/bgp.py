@@ -165,7 +165,7 @@ class Speaker(Subsystem):
         self._bgp = wanted.speaks
         if self._bgp:
             await self._report()
-            self._task = self._task or self._context.tasks.create_task(self._watch())
+            self._task = self._task or self._context.start(self._watch)
 
     async def remove(self) -> str:
         await end(self._task)

@@ -13,6 +13,7 @@ from nodemesh.agent.features.firewall.step import Firewall
 from nodemesh.agent.features.proxy.step import Ingress, MtlsProxy
 from nodemesh.agent.features.quorum.step import Quorum
 from nodemesh.agent.features.services.step import Instances
+from nodemesh.agent.features.wireguard.overlap import Overlap
 from nodemesh.agent.features.wireguard.step import WireGuard
 
 
@@ -32,4 +33,5 @@ def subsystems(context: AgentContext) -> list[Subsystem]:
         Instances(context),
         MtlsProxy(context),
         Ingress(context),
+        Overlap(),
     ]

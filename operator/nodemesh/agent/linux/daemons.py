@@ -63,7 +63,7 @@ def private_folder(path: Path, user: str | None = None) -> Path:
     if not path.parent.exists():
         private_folder(path.parent).chmod(0o711)
     path.mkdir(mode=0o700, exist_ok=True)
-    if user:
+    if user and path.stat().st_uid != user_id(user):  # The disk may be read-only.
         os.chown(path, user_id(user), user_id(user))
     return path
 

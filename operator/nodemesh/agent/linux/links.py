@@ -6,7 +6,6 @@ from ipaddress import IPv4Network
 from typing import Any, Self
 
 from nodemesh.agent.linux import kernel, programs
-from nodemesh.agent.linux.programs import HostError
 
 # Marks our interfaces, so that they are found after a crash and no other is ever deleted.
 ALIAS = "nodemesh"
@@ -56,18 +55,6 @@ class Topology:
     def uplink_mtu(self) -> int | None:
         devices = {route.device for route in self.routes if route.destination.prefixlen == 0}
         return min((self.links[name].mtu for name in self.links.keys() & devices), default=None)
-
-    def refuse_overlap(self, blocks: tuple[IPv4Network, ...], ours: set[str]) -> None:
-        """Our routes and firewall would cut the host off from any network inside our ranges."""
-        for route in self.routes:
-            # A route as wide as /1 is a VPN's default route, not a network.
-            if route.device not in ours and route.destination.prefixlen > 1:
-                for block in blocks:
-                    if block.overlaps(route.destination):
-                        raise HostError(
-                            f"the range {block} overlaps this host's route to {route.destination} "
-                            f"on {route.device}; use a cluster with other ranges"
-                        )
 
 
 async def _read() -> Topology:

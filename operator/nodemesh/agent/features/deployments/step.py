@@ -53,7 +53,7 @@ class Deployments(Subsystem):
         unfinished = next((entry for entry in self._records.values() if entry.job.running), None)
         if unfinished and self._allowed and (self._task is None or self._task.done()):
             runner = JobRunner(unfinished, self._save)
-            self._task = self._context.tasks.create_task(self._finish(runner))
+            self._task = self._context.start(lambda: self._finish(runner))
 
     async def drain(self) -> None:
         """A job goes on after the boot. A health check now would judge a host that is stopping."""
@@ -87,7 +87,7 @@ class Deployments(Subsystem):
         runner = JobRunner(record, self._save)
         self._task = asyncio.current_task()
         await runner.begin()
-        self._task = self._context.tasks.create_task(self._finish(runner))
+        self._task = self._context.start(lambda: self._finish(runner))
 
     @property
     def _allowed(self) -> bool:

@@ -77,7 +77,7 @@ class Discovery(Subsystem):
         if before is None or before.mesh.members != wanted.mesh.members:
             await self._refresh()
             self._wake.set()
-        self._task = self._task or self._context.tasks.create_task(self._run())
+        self._task = self._task or self._context.start(self._run)
 
     async def remove(self) -> str:
         await end(self._task)

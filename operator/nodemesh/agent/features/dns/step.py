@@ -63,6 +63,10 @@ class Dns(Subsystem):
         self._predecessor: Daemon | None = None
         self._ports = context.ports
 
+    def could_cut_off(self, held: Assignment | None, wanted: Assignment) -> bool:
+        """The gateway's name may be in the new domain."""
+        return held is None or held.mesh.domain != wanted.mesh.domain
+
     async def prepare(self, wanted: Assignment) -> None:
         """A server of release 0.1 has port 53 itself, and answers until the firewall is replaced.
 

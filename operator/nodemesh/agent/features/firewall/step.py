@@ -84,24 +84,29 @@ async def _read_table() -> dict[str, bytes] | None:
 @contextlib.asynccontextmanager
 async def pausing(ports: Iterable[int]) -> AsyncIterator[None]:
     """Let no new TCP connection in for a moment. Its client tries again after a second."""
-    where = ("inet", TABLE["name"], ruleset.PAUSED)
+    where = f"inet {TABLE['name']} {ruleset.PAUSED}"
     elements = ", ".join(f"{port} timeout 2s" for port in ports)
-    await programs.run("nft", "add", "element", *where, f"{{ {elements} }}")
+    listed = f"element {where} {{ {elements} }}"
+    await programs.run("nft", f"add {listed}")
     try:
         yield
     finally:
-        await programs.run("nft", "flush", "set", *where)
+        # The other Caddy may have ports in the set, and ours may have expired.
+        await programs.run("nft", f"add {listed}; delete {listed}")
 
 
 class Firewall(Subsystem):
     name = steps.FIREWALL
     guards = steps.WIREGUARD
-    grants_access = True
     foundation = True
 
     def __init__(self) -> None:
         self._live = kernel.CachedRead(_read_table, kernel.nftables_generation)
         self._last: tuple[Assignment, forwarding.OwnTraffic | None, dict[str, bytes]] | None = None
+
+    def could_cut_off(self, held: Assignment | None, wanted: Assignment) -> bool:
+        """Rules cannot: they judge only what comes from the mesh, and let replies through."""
+        return held is None or held.mesh.network != wanted.mesh.network
 
     async def check(self, wanted: Assignment) -> None:
         await versions.locate("nft")

@@ -56,7 +56,6 @@ def _listeners(config: Json) -> dict[int, str]:
 
 class _Caddy(Subsystem):
     needs = (steps.WIREGUARD, steps.CERTIFICATES)
-    grants_access = True
     remedy = ports.MOVE_IT
 
     def __init__(self, context: AgentContext) -> None:

@@ -80,7 +80,7 @@ class Quorum(Subsystem):
             self._member.follow(wanted)
         else:
             self._member = EtcdSupervisor(self._context, self._disk, self._daemon, wanted)
-            self._task = self._context.tasks.create_task(self._member.run())
+            self._task = self._context.start(self._member.run)
             await wait_for_event(self._member.polled, _FIRST_POLL_SECONDS)
 
     async def remove(self) -> str:

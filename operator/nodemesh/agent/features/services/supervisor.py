@@ -45,7 +45,7 @@ class InstanceSupervisor:
         self._ready, self._restarts, self._message = False, 0, _STARTING
         self.daemon = Daemon(DAEMON_PREFIX + key, self._wake.set)
         self.guard = OverlapGuard(self, all_instances)
-        self.task = context.tasks.create_task(self._run())
+        self.task = context.start(self._run)
 
     @property
     def state(self) -> InstanceState:

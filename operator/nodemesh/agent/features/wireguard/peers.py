@@ -1,7 +1,8 @@
 """The WireGuard peers and routes that a node's paths call for."""
 
 import contextlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network
 
@@ -72,3 +73,17 @@ def wanted_routes(wanted: Assignment, paths: Mapping[str, Path], topology: Topol
             for block in (*lans, *(_own(peer) if mtu else ()))
         }
     return routes
+
+
+def adds_routes(held: Assignment, wanted: Assignment) -> bool:
+    """Whether more goes into the tunnel than before, which may include the gateway's address."""
+    direct, bare = defaultdict[str, Path](lambda: Path(0)), Topology({}, [])
+    return not wanted_routes(wanted, direct, bare) <= wanted_routes(held, direct, bare)
+
+
+def depends_on_tunnel(held: Assignment, uplinks: Collection[str]) -> bool:
+    """Whether the host reaches the gateway, or a resolver, through a peer."""
+    resolvers = set(resolved.upstreams())
+    return str(held.me.address) in uplinks or any(
+        str(peer.address) in resolvers for peer in held.peers.values()
+    )

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
-from nodemesh.agent.features.wireguard import paths, peers, wg
+from nodemesh.agent.features.wireguard import overlap, paths, peers, wg
 from nodemesh.agent.features.wireguard.device import Devices, claim, ours
 from nodemesh.agent.features.wireguard.endpoints import Endpoints
 from nodemesh.agent.features.wireguard.keys import DeviceKey
@@ -77,7 +77,6 @@ def _compare_routes(
 class WireGuard(Subsystem):
     name = steps.WIREGUARD
     needs = (steps.FIREWALL,)
-    grants_access = True
     foundation = True
 
     def __init__(self, context: AgentContext) -> None:
@@ -90,14 +89,24 @@ class WireGuard(Subsystem):
         self._task: asyncio.Task[None] | None = None
         context.reporter.post(keys=self._key.publics)
 
+    def could_cut_off(self, held: Assignment | None, wanted: Assignment) -> bool:
+        if held is None or held.mesh.network != wanted.mesh.network:
+            return True
+        if held.mesh.members == wanted.mesh.members:
+            return False
+        uplinks = self._context.reporter.report.addresses
+        return peers.adds_routes(held, wanted) or peers.depends_on_tunnel(held, uplinks)
+
     async def check(self, wanted: Assignment) -> None:
         programs.locate("wg")
         if wanted.me.public_key not in self._key.publics:
             raise HostError("the revision names another key than this host's")
         topology, network = await read_topology(), wanted.mesh.network
         await claim(topology.links.get(network.interface), self._key.publics)
-        marked = {n for n, link in topology.links.items() if (link.alias or "").startswith(ALIAS)}
-        topology.refuse_overlap(network.ranges, marked | {network.interface})
+        # Where the tunnel has the ranges already, refusing would mend nothing.
+        routed = {r.destination for r in topology.routes if r.device == network.interface}
+        if not routed.issuperset(network.ranges) and (found := overlap.find(network, topology)):
+            raise HostError(f"{found}; use a cluster with other ranges")
 
     async def observe(self, wanted: Assignment) -> Observation:
         async with self._lock:
@@ -139,7 +148,17 @@ class WireGuard(Subsystem):
     async def attend(self, wanted: Assignment) -> None:
         self._wanted = wanted
         self._monitor.follow(wanted)
-        self._task = self._task or self._context.tasks.create_task(self._monitor.run())
+        self._task = self._task or self._context.start(self._monitor.run)
+
+    async def revoke(self, wanted: Assignment) -> None:
+        name = wanted.mesh.network.interface
+        async with self._lock:
+            if self._wanted:
+                await self.attend(wanted)  # Or the monitor would bring a peer back.
+            if name in ours(await read_topology()):
+                known = {member.public_key for member in wanted.mesh.members.values()}
+                extra = (await wg.Device.read(name)).peers.keys() - known
+                await wg.set_peers(name, {key: ["remove"] for key in extra})
 
     async def remove(self) -> str:
         await end(self._task)

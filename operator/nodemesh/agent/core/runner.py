@@ -1,0 +1,189 @@
+"""Runs the steps side by side, each after those that it needs.
+
+Each wait has a limit. A step that outlasts it goes on in the background, where it holds up
+nothing but itself and the steps that need it.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from typing import Any
+
+from nodemesh.agent.core.failures import explain
+from nodemesh.agent.core.subsystem import Subsystem
+from nodemesh.agent.core.worker import Worker
+from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.messages import Step
+
+log = logging.getLogger(__name__)
+
+# With the proof, this stays well within the operator's default command timeout of 2 minutes.
+APPLY_SECONDS = 45.0
+INSPECT_SECONDS = 15.0
+# How long a step that is known to hang is still waited for.
+GRACE_SECONDS = 1.0
+_LATE = "it has not finished in time, and goes on in the background"
+
+Task = asyncio.Task[Any]
+Job = Callable[[Worker], Coroutine[Any, Any, Any]]
+
+
+class Runner:
+    def __init__(self, subsystems: Sequence[Subsystem]) -> None:
+        self.workers: dict[str, Worker] = {}
+        for subsystem in subsystems:
+            needs = [self.workers[name] for name in subsystem.needs]
+            self.workers[subsystem.name] = Worker(subsystem, needs)
+        self._running: dict[Task, Worker] = {}
+        self._repairs: dict[str, Task] = {}
+        self._inspections: dict[str, Task] = {}
+
+    async def apply(
+        self, wanted: Assignment, risky: Collection[str], *, may_remove: bool
+    ) -> list[Step]:
+        """List the steps that ran or were refused. The others are back at what they hold.
+
+        A late step may still take the revision up, unless it is one of the `risky`.
+        """
+        results: dict[str, Step] = {}
+        ticket = object()
+
+        def verified(worker: Worker) -> bool:
+            return worker.name in results and results[worker.name].error is None
+
+        async def check(worker: Worker) -> None:
+            results.update(await worker.check(wanted))
+
+        async def attempt(worker: Worker) -> None:
+            gates = [name for name in (worker.name, worker.subsystem.guards) if name]
+            await asyncio.wait([checks[name] for name in gates])
+            allowed = all(map(verified, worker.needs)) and results.keys().isdisjoint(gates)
+            async with worker.lock:
+                if worker.queued is not ticket:
+                    return
+                worker.queued, worker.trying = None, wanted if allowed else None
+                if allowed:
+                    results[worker.name], _ = await worker.converge(wanted)
+                if not verified(worker):
+                    await worker.fall_back(wanted, tried=allowed, may_remove=may_remove)
+
+        for worker in self.workers.values():
+            worker.queued = ticket
+        checks, attempts = self._start(check, ordered=False), self._start(attempt)
+        await self._wait(attempts, APPLY_SECONDS)
+        steps = []
+        for name, worker in self.workers.items():
+            if name in risky and not verified(worker):
+                worker.queued = worker.trying = None
+            if name in results:
+                steps.append(results[name])
+            elif not attempts[name].done() and all(map(verified, worker.needs)):
+                steps.append(Step(name, _LATE))
+        return steps
+
+    async def repair(self, seconds: float) -> tuple[list[str], list[str]]:
+        """Return what was repaired since the last call, and what is still wrong."""
+
+        async def repair(worker: Worker) -> None:
+            async with worker.lock:
+                if worker.queued is None:
+                    changed = await worker.repair()
+                    worker.repaired += changed
+
+        earlier = self._repairs
+        self._repairs = self._start(repair, unless_among=earlier)
+        await self._wait({n: t for n, t in self._repairs.items() if t != earlier.get(n)}, seconds)
+        repaired, remaining = [], []
+        for name, worker in self.workers.items():
+            repaired += [f"{name}: {line}" for line in worker.repaired]
+            worker.repaired = []
+            if worker.wanted and worker.problem:
+                remaining.append(f"{name}: {worker.problem}")
+        return repaired, remaining
+
+    async def inspect(self) -> list[str]:
+        async def inspect(worker: Worker) -> list[str]:
+            async with worker.lock:
+                return [] if worker.queued else await worker.inspect()
+
+        tasks = self._inspections = self._start(inspect, self._inspections, ordered=False)
+        await self._wait(tasks, INSPECT_SECONDS)
+        return [
+            f"{name}: {line}"
+            for name, task in tasks.items()
+            if not task.cancelled()
+            for line in (task.result() if task.done() else ["it does not answer in time"])
+        ]
+
+    async def prepare(self) -> None:
+        async def prepare(worker: Worker) -> None:
+            async with worker.lock, worker.logging_errors("prepare"):
+                if worker.held:
+                    await worker.subsystem.prepare(worker.held)
+
+        await self._wait(self._start(prepare, ordered=False), APPLY_SECONDS)
+
+    async def restore(self) -> None:
+        """Put every step back at what it holds, and remove those that hold nothing."""
+
+        async def restore(worker: Worker) -> None:
+            async with worker.lock:
+                await worker.repair()
+
+        self.withdraw()
+        workers = self.workers.values()
+        await self.remove([w.name for w in workers if not (w.held or w.subsystem.holds_user_data)])
+        await self._wait(self._start(restore), APPLY_SECONDS)
+
+    def withdraw(self) -> None:
+        """No step goes on with a revision that it does not hold."""
+        for worker in self.workers.values():
+            worker.queued = worker.trying = None
+
+    async def remove(self, names: Collection[str]) -> tuple[list[str], list[str]]:
+        """Return what was verified and what failed. A failure keeps only the step's guard."""
+        verified: list[str] = []
+        failed: dict[str, str] = {}
+        for task, worker in self._running.items():
+            if worker.name in names:
+                task.cancel()
+        for name, worker in reversed(self.workers.items()):
+            if name in names and worker.subsystem.guards not in failed:
+                try:
+                    async with worker.lock:
+                        verified.append(await worker.subsystem.remove())
+                except Exception as error:  # noqa: BLE001
+                    failed[name] = explain(error)
+                    log.error("cannot remove the step %s: %s", name, failed[name])
+        return verified, list(failed.values())
+
+    async def finish(self) -> None:
+        """Wait for all work in the background."""
+        if self._running:
+            await asyncio.wait(self._running)
+
+    def _start(
+        self, job: Job, unless_among: dict[str, Task] | None = None, *, ordered: bool = True
+    ) -> dict[str, Task]:
+        """Start the job for each step, or reuse the step's task if that is still running."""
+
+        async def run(worker: Worker) -> Any:
+            if ordered and worker.needs:
+                await asyncio.wait([tasks[need.name] for need in worker.needs])
+            return await job(worker)
+
+        tasks = {name: task for name, task in (unless_among or {}).items() if not task.done()}
+        for name, worker in self.workers.items():
+            if name not in tasks:
+                tasks[name] = asyncio.create_task(run(worker))
+                tasks[name].add_done_callback(self._running.pop)
+                self._running[tasks[name]] = worker
+        return {name: tasks[name] for name in self.workers}
+
+    async def _wait(self, tasks: dict[str, Task], seconds: float) -> None:
+        deadline, pending = time.monotonic() + seconds, set(tasks.values())
+        while pending and time.monotonic() < deadline:
+            _, pending = await asyncio.wait(pending, timeout=GRACE_SECONDS)
+            if all(self.workers[name].hung for name, task in tasks.items() if task in pending):
+                return

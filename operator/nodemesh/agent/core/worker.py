@@ -1,0 +1,130 @@
+"""One step at work: what it should look like, and how its last attempt went."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Sequence
+
+from nodemesh.agent.core.failures import explain
+from nodemesh.agent.core.subsystem import Observation, Subsystem
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.errors import some
+from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.messages import Step
+
+log = logging.getLogger(__name__)
+
+# A step that takes this long merely to observe is waiting for a program that hangs.
+HUNG_SECONDS = 8.0
+CANCEL_SECONDS = 180.0
+
+
+class Worker:
+    """Callers hold `lock`, so a step does one thing at a time, and waits for no other's lock."""
+
+    def __init__(self, subsystem: Subsystem, needs: Sequence["Worker"]) -> None:
+        self.subsystem, self.name, self.needs = subsystem, subsystem.name, needs
+        self.lock = asyncio.Lock()
+        self.held: Assignment | None = None  # From the last good state.
+        self.queued: object = None  # Identifies the apply that it has yet to start on.
+        self.trying: Assignment | None = None  # A new revision that it has not failed at.
+        self.booting = False  # It has yet to be set up after a boot, so what it lacks is no drift.
+        self.repaired: list[str] = []
+        self.problem: str | None = None
+        self._hung = False
+
+    @property
+    def wanted(self) -> Assignment | None:
+        return self.trying or self.held
+
+    @property
+    def hung(self) -> bool:
+        return self._hung or any(need.hung for need in self.needs)
+
+    @property
+    def blocked(self) -> bool:
+        return any(n.blocked or (n.subsystem.foundation and n.problem) for n in self.needs)
+
+    async def check(self, wanted: Assignment) -> dict[str, Step]:
+        """Return the step's refusal by its name, if there is one."""
+        try:
+            if self.held != wanted:
+                await self.subsystem.check(wanted)
+        except Exception as error:  # noqa: BLE001
+            return {self.name: Step(self.name, explain(error))}
+        return {}
+
+    async def converge(self, wanted: Assignment) -> tuple[Step, list[str]]:
+        """Return the outcome, and what had to be changed."""
+        try:
+            async with asyncio.timeout(CANCEL_SECONDS):
+                before = after = await self._observe(wanted)
+                if before.differences or before.upkeep:
+                    await self.subsystem.apply(wanted)
+                    after = await self._observe(wanted)
+                if after.differences:
+                    raise HostError(f"after the change, {some(after.differences, 3)}")
+                await self.subsystem.attend(wanted)
+        except Exception as error:  # noqa: BLE001
+            self.problem = explain(error)
+            return Step(self.name, self.problem), []
+        changed = [] if self.booting else before.differences
+        self.problem, self._hung, self.booting = None, False, False
+        return Step(self.name, facts=after.facts), changed
+
+    async def repair(self) -> list[str]:
+        """Return what had to be changed."""
+        if (wanted := self.wanted) is None:
+            return []
+        changed: list[str] = []
+        if self.blocked:
+            self.problem = None
+        else:
+            _, changed = await self.converge(wanted)
+        if self.blocked or self.problem:
+            await self._revoke(wanted)
+        return changed
+
+    async def fall_back(self, refused: Assignment, *, tried: bool, may_remove: bool) -> None:
+        """Return to what it holds, after it failed at a revision or could not start on it."""
+        self.trying = None
+        if self.held and not (tried and self.held == refused):
+            await self.repair()
+        elif tried and may_remove and not (self.held or self.subsystem.holds_user_data):
+            async with self.logging_errors("remove"):
+                await self.subsystem.remove()
+        else:
+            await self._revoke(refused)
+
+    async def _revoke(self, wanted: Assignment) -> None:
+        async with self.logging_errors("revoke access in"):
+            await self.subsystem.revoke(wanted)
+
+    async def inspect(self) -> list[str]:
+        """Say what differs, and change nothing but what is merely due, such as a certificate."""
+        if (wanted := self.wanted) is None:
+            return []
+        try:
+            async with asyncio.timeout(CANCEL_SECONDS):
+                seen = await self._observe(wanted)
+                if seen.upkeep and not seen.differences:
+                    await self.subsystem.apply(wanted)
+        except Exception as error:  # noqa: BLE001
+            return [explain(error)]
+        return seen.differences
+
+    @contextlib.asynccontextmanager
+    async def logging_errors(self, verb: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(CANCEL_SECONDS):
+                yield
+        except Exception as error:  # noqa: BLE001
+            if (cause := explain(error)) != self.problem:
+                log.error("cannot %s the step %s: %s", verb, self.name, cause)
+
+    async def _observe(self, wanted: Assignment) -> Observation:
+        timer = asyncio.get_running_loop().call_later(HUNG_SECONDS, setattr, self, "_hung", True)
+        try:
+            return await self.subsystem.observe(wanted)
+        finally:
+            timer.cancel()
