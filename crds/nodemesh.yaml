@@ -723,8 +723,8 @@ spec:
                       rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
                   retention:
                     default: 1h
-                    description: How much history etcd keeps before it compacts. A member applies it at
-                      its next start.
+                    description: How much history etcd keeps before it compacts. A change restarts the
+                      members in turn.
                     maxLength: 32
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
                     type: string

@@ -39,7 +39,7 @@ class Quorum(Model):
     learner_timeout: Duration = timedelta(minutes=5)
     """Remove a learner that has made no progress for this long, so that others can join."""
     retention: Duration = timedelta(hours=1)
-    """How much history etcd keeps before it compacts. A member applies it at its next start."""
+    """How much history etcd keeps before it compacts. A change restarts the members in turn."""
     clients: Selector | None = None
     """Who gets a client certificate and may connect, beside the members."""
 

@@ -91,6 +91,16 @@ def test_members_move_one_at_a_time_under_a_writing_client(team, rack, control):
     assert sorted(steps) == [f"upgrade {name}" for name in "abc"]
     assert (warning(team), [member_id(machine) for machine in members]) == ("", ids)
     assert team.cli("quorum", "status", "mesh").stdout.count(" 3.5.") == 3
+
+    # Changed flags restart them in turn as well.
+    team.edit_cluster(quorum={"retention": "2h"})
+    for machine in members:
+        eventually(lambda m=machine: "retention=7200s" in m.sh("pgrep -ax etcd"))
+    wait_quorum(team, "abc")
+    steps = [step for step in team.events("mesh", "QuorumChanged") if "restart" in step]
+    assert sorted(steps) == [f"restart {name}" for name in "abc"]
+    assert "etcd answers, and " in team.cli("doctor", "a").stdout
+
     written = writing.log.read_text()
     eventually(lambda: writing.log.read_text() != written)
     assert [lost_keys(machine, writing) for machine in members] == [set()] * 3

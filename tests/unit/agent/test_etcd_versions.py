@@ -1,17 +1,21 @@
 """Which etcd may open which data, and the order in which members move to a newer one."""
 
 import asyncio
+import subprocess
+import sys
+from ipaddress import IPv4Address
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nodemesh.agent.features.quorum import etcd_programs
+from nodemesh.agent.features.quorum.etcd import Etcd, running_flags
 from nodemesh.agent.features.quorum.etcd_programs import Program
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.planning.quorum.steps import RaftMember, Step
-from nodemesh.planning.quorum.upgrade import next_upgrade
-from nodemesh.protocol.quorum import Engine
+from nodemesh.planning.quorum.upgrade import next_restart, next_upgrade
+from nodemesh.protocol.quorum import Engine, Lineage, Quorum
 
 OLD, NEW = "3.4.16", "3.5.16"
 
@@ -90,3 +94,34 @@ def test_the_leader_hands_over_and_goes_last():
         else:
             engines[step.name] = Engine(NEW, NEW)
     assert steps == ["upgrade b", "upgrade c", "transfer b", "upgrade a"]
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=5))
+def test_changed_flags_restart_each_member_once_and_only_while_all_are_healthy(hosts):
+    voters = [RaftMember(str(n), str(n), False, up, True) for n, (_, up) in enumerate(hosts)]
+    due = [str(n) for n, (changed, _) in enumerate(hosts) if changed]
+    engines = {m.name: Engine(OLD, NEW, flags_changed=m.name in due) for m in voters}
+    leader, restarted = "0", []
+    for _ in range(len(hosts) + 1):
+        step = next_restart(voters, leader, engines)
+        if isinstance(step, Step) and step.verb == "transfer":
+            leader = step.id
+        elif isinstance(step, Step):
+            assert step.verb == "restart"
+            assert step.id != leader or len(voters) == 1
+            restarted.append(step.name)
+            engines[step.name] = Engine(OLD, NEW)
+    assert sorted(restarted) == (due if all(up for _, up in hosts) else [])
+
+
+def test_a_running_etcd_is_judged_by_the_flags_that_count_at_every_start(tmp_path):
+    etcd, settings = Etcd(tmp_path, IPv4Address("10.0.0.1")), Quorum(Lineage("m", 1), 3600)
+    flags = etcd.flags("a", tmp_path, settings)
+    first = etcd.first_start_flags("a", {"b": IPv4Address("10.0.0.2")}, settings.lineage, new=True)
+    # The first release put them in this order.
+    command = [sys.executable, "-c", "print(flush=True); input()", flags[0], *first, *flags[1:]]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        found = running_flags(process.pid)
+        process.communicate(b"\n")
+    assert found == flags != etcd.flags("a", tmp_path, Quorum(settings.lineage, 60))

@@ -46,8 +46,9 @@ class QuorumDriver:
         self._acting.add(key)
         step, leader = verdict.step, verdict.status.leader
         try:
-            if step and step.verb == "upgrade":
-                await self._agents.ask(key.sibling(step.name), UpgradeEtcd, Done, _UPGRADE_TIMEOUT)
+            if step.verb in ("upgrade", "restart"):
+                restart = partial(UpgradeEtcd, flags_only=step.verb == "restart")
+                await self._agents.ask(key.sibling(step.name), restart, Done, _UPGRADE_TIMEOUT)
             elif leader and verdict.change and verdict.view:
                 command = partial(ChangeMembers, change=verdict.change, expected=verdict.view)
                 await self._agents.ask(key.sibling(leader), command, Done, _TIMEOUT)

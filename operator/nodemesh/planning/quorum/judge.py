@@ -10,7 +10,7 @@ from nodemesh.planning.core.records import QuorumRecord
 from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.quorum.record import Hosts, is_candidate
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
-from nodemesh.planning.quorum.upgrade import next_upgrade
+from nodemesh.planning.quorum.upgrade import next_restart, next_upgrade
 from nodemesh.planning.status.conditions import Finding
 from nodemesh.protocol.quorum import Change, Engine, MemberState, RaftView
 
@@ -144,22 +144,24 @@ def _readiness(
     return _finding(True, "Healthy", f"{healthy} of {len(members)} voters are healthy{failed}")
 
 
-def _upgrade(
+def _restart(
     voters: list[RaftMember], leader: str, engines: dict[str, Engine]
 ) -> tuple[Step | Wait | None, list[Finding]]:
-    """An upgrade that cannot begin is a warning: the quorum itself is as healthy as before."""
+    """A restart that cannot begin is a warning: the quorum itself is as healthy as before."""
     for name, engine in engines.items():
         if engine.upgrading:
-            return Wait("Upgrading", f"{name} is restarting with etcd {engine.installed}"), []
-    decision = next_upgrade(voters, leader, engines)
-    if isinstance(decision, Wait):
-        return None, [Finding("QuorumWarning", True, decision.reason, one_line(decision.message))]
-    return decision, []
+            return Wait("Upgrading", f"{name} is restarting its etcd"), []
+    # An upgrade comes first, since it takes up new flags too.
+    options = next_upgrade(voters, leader, engines), next_restart(voters, leader, engines)
+    if step := next((option for option in options if isinstance(option, Step)), None):
+        return step, []
+    waits = (option for option in options if isinstance(option, Wait))
+    return None, [Finding("QuorumWarning", True, w.reason, one_line(w.message)) for w in waits][:1]
 
 
 def _change(step: Step | None, hosts: Hosts) -> Change | None:
-    """What the leader must do. An upgrade is the member's own to carry out."""
-    if step is None or step.verb == "upgrade":
+    """What the leader must do. An upgrade or a restart is the member's own to carry out."""
+    if step is None or step.verb in ("upgrade", "restart"):
         return None
     address = hosts[step.name].member.address if step.verb == "add" else None
     return Change(step.verb, step.id, address)
@@ -214,7 +216,7 @@ def judge(
     decision = next_step(members, view.leader, spares, spec.max_voters)
     warnings = _warnings(spec, record, 0 if decision else len(voters))
     if decision is None:
-        decision, waiting = _upgrade(members, view.leader, engines)
+        decision, waiting = _restart(members, view.leader, engines)
         warnings = waiting or warnings
     step = decision if isinstance(decision, Step) else None
     readiness = _readiness(decision, members, hosts, watch.rejoin_at.keys())

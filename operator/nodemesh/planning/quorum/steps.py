@@ -18,7 +18,7 @@ class RaftMember:
 
 
 class Step(NamedTuple):
-    verb: Literal["add", "promote", "remove", "transfer", "upgrade"]
+    verb: Literal["add", "promote", "remove", "transfer", "upgrade", "restart"]
     name: str
     id: str | None = None
 

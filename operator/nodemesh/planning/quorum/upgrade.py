@@ -1,10 +1,11 @@
-"""Moving a quorum's members to a newer etcd, one at a time.
+"""Restarting a quorum's members one at a time, for a newer etcd or for changed flags.
 
 No member moves to a new release series until all can follow. That keeps the time short in which
 two series run side by side, and lets the first hosts to get a new agent go back to the old one.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from nodemesh.errors import some
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait
@@ -44,12 +45,31 @@ def next_upgrade(
     obstacles = (_obstacle(m, engines.get(m.name), target, new_series=new_series) for m in voters)
     if found := sorted(filter(None, obstacles)):
         return Wait(WAITING, f"the move to etcd {target} waits: {some(found, 3)}")
+    return _next_in_turn("upgrade", behind, voters, leader)
 
-    # The leader goes last and hands over first, so that the move needs no election by timeout.
-    member = min(behind, key=lambda m: (m.id == leader, m.name))
+
+def next_restart(
+    voters: Sequence[RaftMember], leader: str, engines: Mapping[str, Engine]
+) -> Step | Wait | None:
+    """Like `next_upgrade`, for members whose etcd runs with other flags than it should."""
+    due = [m for m in voters if m.name in engines and engines[m.name].flags_changed]
+    if not due:
+        return None
+    if down := sorted(member.name for member in voters if not member.healthy):
+        message = f"the restart for etcd's new flags waits: down or being updated: {some(down)}"
+        return Wait("RestartWaiting", message)
+    return _next_in_turn("restart", due, voters, leader)
+
+
+def _next_in_turn(
+    verb: Literal["upgrade", "restart"],
+    due: Sequence[RaftMember],
+    voters: Sequence[RaftMember],
+    leader: str,
+) -> Step:
+    """The leader goes last and hands over first, so that no election has to time out."""
+    member = min(due, key=lambda m: (m.id == leader, m.name))
     if member.id == leader and len(voters) > 1:
-        successor = min(
-            (other for other in voters if other != member), key=lambda other: other.name
-        )
+        successor = min((other for other in voters if other != member), key=lambda m: m.name)
         return Step("transfer", successor.name, successor.id)
-    return Step("upgrade", member.name, member.id)
+    return Step(verb, member.name, member.id)
