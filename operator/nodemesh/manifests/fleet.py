@@ -94,7 +94,7 @@ def _invalid_vias(nodes: dict[str, Node]) -> Iterator[tuple[str, Broken]]:
 
 def _address_errors(nodes: dict[str, Node], network: Network) -> Iterator[tuple[str, Broken]]:
     pins = {name: node.spec.address for name, node in nodes.items()}
-    for name, result in addresses.allocate(network, {}, {}, pins).items():
+    for name, result in addresses.allocate(network, {}, {}, pins, {}).items():
         if isinstance(result, str):
             where = "spec.address" if pins[name] else "spec.cluster"
             yield name, (where, result.removeprefix("spec.address "))

@@ -60,7 +60,7 @@ class Planner:
             for n, node in store.nodes.group(key).items()
             if LEAVE_FINALIZER in node.metadata.finalizers
         }
-        roster = await self._admit(record.mesh_id, nodes)
+        roster = await self._admit(record, nodes)
         members = store.members(key)
 
         if retry_canaries and record.trial and record.trial.failure:
@@ -104,7 +104,7 @@ class Planner:
             problem=problem,
             node_problems=roster.problems,
             considered={name: (n.metadata.uid, n.metadata.generation) for name, n in nodes.items()},
-            withheld=self._withheld(record.mesh_id, nodes),
+            withheld=self._withheld(record, nodes),
             schedules=schedules,
             service_problems=views.service_problems,
             broken_references=self._broken_references(sources, node_names),
@@ -148,10 +148,10 @@ class Planner:
         sessions = {name: self._agents.session(self._key.sibling(name)) for name in nodes}
         return {name: session.hello for name, session in sessions.items() if session}
 
-    async def _admit(self, mesh_id: str, nodes: dict[str, Node]) -> Roster:
+    async def _admit(self, cluster: ClusterRecord, nodes: dict[str, Node]) -> Roster:
         store, key = self._store, self._key
         seen, hellos = self._records(nodes), self._hellos(nodes)
-        roster = await compute(plan_roster, key.name, mesh_id, self._spec, nodes, seen, hellos)
+        roster = await compute(plan_roster, key.name, cluster, self._spec, nodes, seen, hellos)
         reports = {name: hello.report for name, hello in hellos.items()}
         requests = {
             name: n.metadata.annotations.get(ROTATE_ANNOTATION) for name, n in nodes.items()
@@ -176,12 +176,12 @@ class Planner:
             )
         return roster
 
-    def _withheld(self, mesh_id: str, nodes: dict[str, Node]) -> frozenset[str]:
+    def _withheld(self, cluster: ClusterRecord, nodes: dict[str, Node]) -> frozenset[str]:
         """Without what hosts say, a member differs from its record only by an edit."""
         if not self._frozen:
             return frozenset()
         seen = self._records(nodes)
-        roster = plan_roster(self._key.name, mesh_id, self._spec, nodes, seen, {})
+        roster = plan_roster(self._key.name, cluster, self._spec, nodes, seen, {})
         return frozenset(roster.differing(seen))
 
     def _judge_quorum(

@@ -21,10 +21,10 @@ def awaits_quorum(store: Store, node: Key) -> bool:
 
 
 def leaving_members(store: Store, cluster: Key, quorum: QuorumRecord) -> dict[str, Membership]:
-    """Each stays a peer, and nothing more, until it is out of the quorum."""
+    """Each stays a peer until it is out of the quorum. Its labels and its LANs are free at once."""
     leaves = {name: store.records.nodes[cluster.sibling(name)].leave for name in quorum.seats}
     return {
-        name: replace(leave, traits=Traits("leaving"))
+        name: replace(leave, traits=Traits("leaving"), routes=())
         for name, leave in leaves.items()
         if leave and leave.cluster == cluster.name and awaits_quorum(store, cluster.sibling(name))
     }

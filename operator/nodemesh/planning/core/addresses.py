@@ -1,6 +1,6 @@
 """Handing out mesh addresses and workload ranges."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from itertools import chain
@@ -19,7 +19,7 @@ class Allocation:
     workload_cidr: IPv4Network
 
 
-def _free(candidates: Iterable[T], taken: Mapping[T, str], owed: Mapping[T, str]) -> Iterator[T]:
+def _free(candidates: Iterable[T], taken: Container[T], owed: Collection[T]) -> Iterator[T]:
     """Yield what nobody holds, and last of all what an absent host may still be using."""
     unused = (candidate for candidate in candidates if candidate not in owed)
     return (candidate for candidate in chain(unused, owed) if candidate not in taken)
@@ -30,20 +30,24 @@ def allocate(
     members: Mapping[str, Membership],
     leaving: Mapping[str, Membership],
     newcomers: Mapping[str, IPv4Address | None],
+    quorum: Mapping[str, IPv4Address],
 ) -> dict[str, Allocation | str]:
     """Give each newcomer its addresses, or the reason why it gets none.
 
     `newcomers` maps names to pinned addresses. Pins go first, so that no neighbour in the same
-    batch takes one by chance.
+    batch takes one by chance. `quorum` has the addresses that etcd lists, by node. A node that is
+    leaving stays a peer until it is off that list, and so keeps its address and its range.
     """
     cidr, workloads = network.cidr, network.workload_cidr
     taken = {m.address: name for name, m in members.items()}
     owed = {m.address: name for name, m in leaving.items() if _is_host(m.address, cidr)}
-    addresses = _free(cidr.hosts(), taken, owed)
+    listed = {address for name, address in quorum.items() if name not in newcomers}
+    addresses = (a for a in _free(cidr.hosts(), taken, owed) if a not in listed)
+    peers = [*members.values(), *(m for name, m in leaving.items() if name in quorum)]
     ranges = _free(
         workloads.subnets(new_prefix=WORKLOAD_PREFIX),
-        {m.workload_cidr: name for name, m in members.items()},
-        {m.workload_cidr: n for n, m in leaving.items() if m.workload_cidr.subnet_of(workloads)},
+        {m.workload_cidr for m in peers},
+        sorted({m.workload_cidr for m in leaving.values() if m.workload_cidr.subnet_of(workloads)}),
     )
 
     def place(name: str, pin: IPv4Address | None) -> Allocation | str:

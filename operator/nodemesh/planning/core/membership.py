@@ -11,7 +11,7 @@ from nodemesh.api.node import Node
 from nodemesh.planning.core import traits
 from nodemesh.planning.core.addresses import allocate
 from nodemesh.planning.core.feature import ClusterInputs, NodeInputs, edits_of
-from nodemesh.planning.core.records import Membership, NodeRecord, Traits
+from nodemesh.planning.core.records import ClusterRecord, Membership, NodeRecord, Traits
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.mesh import Endpoint
 from nodemesh.protocol.messages import Hello
@@ -126,14 +126,14 @@ def recorded_members(records: Mapping[str, NodeRecord], mesh_id: str) -> dict[st
 
 def plan_roster(
     cluster: str,
-    mesh_id: str,
+    record: ClusterRecord,
     spec: NodeClusterSpec,
     nodes: Mapping[str, Node],
     records: Mapping[str, NodeRecord],
     hellos: Mapping[str, Hello],
 ) -> Roster:
     """Admit newcomers and bring members up to date. Nobody is removed: only a leave does that."""
-    members, network = recorded_members(records, mesh_id), spec.network
+    members, network = recorded_members(records, record.mesh_id), spec.network
     problems = {name: Problem("InvalidSpec", n.invalid) for name, n in nodes.items() if n.invalid}
     # A member with a broken reference stays as it was, so that no selector sees it anew.
     outcomes = {name: traits.resolve(n, spec) for name, n in nodes.items() if name not in problems}
@@ -147,13 +147,14 @@ def plan_roster(
         for name, node in valid.items()
         if records.get(name, NodeRecord()).cluster is None
     }
-    for name, result in allocate(network, members, leaving, newcomers).items():
+    listed = {name: seat.address for name, seat in record.quorum.seats.items()}
+    for name, result in allocate(network, members, leaving, newcomers, listed).items():
         if isinstance(result, str):
             problems[name] = Problem("AddressUnavailable", result)
         else:
             members[name] = Membership(
                 cluster=cluster,
-                mesh_id=mesh_id,
+                mesh_id=record.mesh_id,
                 interface=network.interface,
                 address=result.address,
                 workload_cidr=result.workload_cidr,
