@@ -83,7 +83,9 @@ def test_keys_rotate_under_traffic_but_not_while_a_live_peer_cannot_be_told(team
     first = keys()
     c.agent.stop()
     team.kubectl("annotate", "meshnode/a", "nodemesh.io/rotate-key-requested-at=now")
-    throughout(lambda: keys() == first, 4)
+    team.wait("nodes", "a", KeyRotationPending="True")
+    assert "c is not connected" in team.condition("nodes", "a", "KeyRotationPending")["message"]
+    throughout(lambda: keys() == first, 2)
     c.power_off()
     eventually(lambda: keys()["a"] != first["a"])
     assert keys()["b"] == first["b"]

@@ -46,7 +46,7 @@ class Planner:
         self._store, self._agents, self._previous = store, agents, previous
         self._cluster, self._key = cluster, cluster.key
         self._spec, self._frozen = cluster.spec, False
-        self._next_rotation: datetime | None = None
+        self._rotation = rotation.Rotation({}, {}, None)
 
     async def plan(self, *, retry_canaries: bool = False) -> Plan:
         store, key = self._store, self._key
@@ -113,7 +113,8 @@ class Planner:
             quorum=verdict,
             state=state,
             canaries=sources.canaries if staging.recheck else None,
-            deadlines=(staging.recheck, self._next_rotation),
+            deadlines=(staging.recheck, self._rotation.recheck),
+            rotations_waiting=self._rotation.waiting,
         )
 
     def _accept(self, record: ClusterRecord) -> Problem | None:
@@ -152,15 +153,8 @@ class Planner:
         store, key = self._store, self._key
         seen, hellos = self._records(nodes), self._hellos(nodes)
         roster = await compute(plan_roster, key.name, cluster, self._spec, nodes, seen, hellos)
-        reports = {name: hello.report for name, hello in hellos.items()}
-        requests = {
-            name: n.metadata.annotations.get(ROTATE_ANNOTATION) for name, n in nodes.items()
-        }
-        every, now = self._spec.network.key_rotation, datetime.now(UTC)
-        rotated, self._next_rotation = rotation.rotate(
-            roster.members, reports, requests, every, now
-        )
-        roster = Roster(rotated, roster.problems)
+        self._rotation = self._rotate(cluster, roster.members, nodes, hellos)
+        roster = Roster(self._rotation.members, roster.problems)
 
         def admit(name: str, record: NodeRecord) -> NodeRecord:
             # A leave may have begun since the roster was planned; it wins.
@@ -175,6 +169,25 @@ class Planner:
                 {key.sibling(n): partial(admit, n) for n in roster.differing(seen)}
             )
         return roster
+
+    def _rotate(
+        self,
+        record: ClusterRecord,
+        members: dict[str, Membership],
+        nodes: dict[str, Node],
+        hellos: dict[str, Hello],
+    ) -> rotation.Rotation:
+        reports = {name: hello.report for name, hello in hellos.items()}
+        requests = {
+            n: node.metadata.annotations.get(ROTATE_ANNOTATION) for n, node in nodes.items()
+        }
+        peers, obstacles = members | leaving_members(self._store, self._key, record.quorum), {}
+        for name in (name for name, peer in peers.items() if peer.addresses):
+            status = nodes[name].status if name in nodes else None
+            if found := rotation.obstacle(status, record.revision, connected=name in hellos):
+                obstacles[name] = found
+        every, now = self._spec.network.key_rotation, datetime.now(UTC)
+        return rotation.rotate(members, reports, obstacles, requests, every, now)
 
     def _withheld(self, cluster: ClusterRecord, nodes: dict[str, Node]) -> frozenset[str]:
         """Without what hosts say, a member differs from its record only by an edit."""

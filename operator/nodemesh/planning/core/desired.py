@@ -91,6 +91,7 @@ class Plan:
     state: str = ""
     canaries: tuple[str, ...] | None = None  # Set while a change is on trial.
     deadlines: tuple[datetime | None, ...] = ()
+    rotations_waiting: dict[str, str] = field(default_factory=dict)  # By node: what for.
 
     def nodes_affected(self, previous: "Plan | None") -> set[str] | None:
         """The nodes that this plan tells something new, or None for all of them."""
@@ -102,7 +103,8 @@ class Plan:
             return None
         changed = previous.considered.items() ^ self.considered.items()
         problems = previous.node_problems.items() ^ self.node_problems.items()
-        return {*dict(changed), *dict(problems), *(previous.withheld ^ self.withheld)}
+        waits = previous.rotations_waiting.items() ^ self.rotations_waiting.items()
+        return {*dict(changed), *dict(problems), *dict(waits), *(previous.withheld ^ self.withheld)}
 
     def unknown_nodes(self, spec: references.Spec) -> Problem | None:
         return references.as_problem(references.to_nodes(spec, self.node_names))

@@ -166,6 +166,8 @@ def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> Node
         desired = facts.plan.desired
         for needed in desired.views.of(facts.node.metadata.name).requirements.values():
             findings.append(_subsystem(facts, needed, desired.position.revision, previous))
+        if waits := facts.plan.rotations_waiting.get(facts.node.metadata.name):
+            findings.append(Finding("KeyRotationPending", True, "RotationWaiting", waits))
     pending_leave = None
     if leave:
         pending_leave = PendingLeave(

@@ -45,8 +45,14 @@ class DeviceKey:
             after = [_pair(X25519PrivateKey.generate())] if public == successor else []
             keys = dict([(public, keys[public]), *after, (current, keys[current])])
         if (content := tuple(keys.values())) != self._stored:
-            write_atomically(self._path, codec.encode(_Stored(FORMAT_VERSION, content)))
-        self._keys, self._stored = keys, content
+            try:
+                write_atomically(self._path, codec.encode(_Stored(FORMAT_VERSION, content)))
+                self._stored = content
+            except OSError:
+                # Peers already expect this key, so a full disk must not hold back a stored one.
+                if keys[public] not in self._stored:
+                    raise
+        self._keys = keys
         return base64.b64encode(keys[public])
 
     def discard(self) -> None:
