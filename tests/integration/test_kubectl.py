@@ -75,6 +75,8 @@ def test_the_operator_writes_only_status_and_finalizers(team):
         assert last["spec"] == first["spec"]
         assert last["metadata"]["generation"] == 1
         assert not {"annotations", "labels"} & last["metadata"].keys()
+        unwritten = [o for o in team.history(name) if o["status"]["observedGeneration"] == -1]
+        assert [o["metadata"].get("finalizers") for o in unwritten] == [None, ["nodemesh.io/leave"]]
 
 
 def grant(team, user, role):

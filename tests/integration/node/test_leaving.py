@@ -165,3 +165,22 @@ def test_an_owed_leave_outlives_its_namespace(teams):
     eventually(lambda: team.kube.call("GET", "namespaces", name=team.namespace) is None)
     a.connect()
     eventually(lambda: a.commands(Leave))
+
+
+def test_the_finalizers_of_the_first_release_come_off(team, control):
+    (a,) = team.simulated_mesh("a")
+    team.add_cluster("deleted")
+    team.wait_cluster("Pending", "deleted")
+    control.stop_operator()
+    both = {"metadata": {"finalizers": ["nodemesh.io/timer", "nodemesh.io/leave"]}}
+    for name in ("mesh", "deleted"):
+        team.patch("nodeclusters", name, both)
+    team.kube.call("DELETE", "nodeclusters", team.namespace, "deleted")
+    control.restart_operator()
+
+    def finalizers():
+        return [cluster["metadata"]["finalizers"] for cluster in team.list("nodeclusters")]
+
+    eventually(lambda: finalizers() == [["nodemesh.io/leave"]])
+    team.delete("nodeclusters", "mesh")
+    eventually(lambda: a.commands(Leave))

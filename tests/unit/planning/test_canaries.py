@@ -24,6 +24,7 @@ MEMBER = Membership(
     traits=Traits("worker"),
 )
 SEES = HostView(MEMBER, Report(Liveness(1, "converged", 1)), None)
+OFFLINE = HostView(MEMBER, None, NOW)
 MISSES_B = HostView(MEMBER, Report(Liveness(1, "joining", 0, ("b",))), None)
 
 
@@ -35,6 +36,9 @@ MISSES_B = HostView(MEMBER, Report(Liveness(1, "joining", 0, ("b",))), None)
         (MISSES_B, HostView(MEMBER, None, NOW), "passed"),
         (MISSES_B, HostView(MEMBER, None, None), "waiting"),  # The peer is reconnecting.
         (HostView(MEMBER, Report(), None), SEES, "waiting"),
+        (OFFLINE, OFFLINE, "waiting"),  # The gateway is away.
+        (OFFLINE, SEES, "waiting"),  # It is back, and the peer was the first to reconnect.
+        (OFFLINE, HostView(MEMBER, Report(Liveness(1, "joining", 0, ("a",))), None), "failed"),
     ],
 )
 def test_the_end_of_a_soak(canary, peer, outcome):

@@ -9,7 +9,7 @@ from nodemesh.kube.client import Api, Body
 from nodemesh.kube.events import Events
 
 
-class _ReadOnly(Api):
+class ReadOnlyApi(Api):
     """Answers each write as if it had been stored."""
 
     def __init__(self, real: Api) -> None:
@@ -54,7 +54,7 @@ def _stored(resource: Resource, old: Resource | None) -> Body:
 
 async def rehearse(store: Store, namespace: str, given: list[Resource], *, prune: bool) -> Store:
     """Return the namespace as it is once `given` is applied, before any controller has acted."""
-    api = _ReadOnly(store.api)
+    api = ReadOnlyApi(store.api)
     copy = Store(api)
     copy.events = _Silent(api)
     caches: list[tuple[Any, Any]] = list(zip(store.caches, copy.caches, strict=True))
