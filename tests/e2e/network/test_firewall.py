@@ -46,6 +46,18 @@ def test_rules_pass_what_they_name_and_nothing_else(team, rack):
     assert b.dials(c.address, 7003)
     assert c.dials(c.mesh_address, 7003)
 
+    # A rule between two nodes touches nothing on the third.
+    def traces():
+        stored = (b.state / "state.json").stat().st_mtime_ns
+        return stored, b.sh("nft --handle list table inet nodemesh")
+
+    before = traces()
+    added = {"name": "more", "from": {"nodes": ["c"]}, "to": {"nodes": ["a"]}}
+    team.edit_cluster(firewall={"rules": [*RULES, added]})
+    team.wait_active(3)
+    assert c.dials(a.mesh_address, 7000)
+    assert traces() == before
+
     team.edit_cluster(firewall={"defaultAction": "Allow"})
     team.wait_active(3)
     assert b.dials(c.mesh_address, 7003)
