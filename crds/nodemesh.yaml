@@ -1387,6 +1387,18 @@ spec:
                 - capabilities
                 - runID
                 type: object
+              enrollment:
+                description: Which host is this node. A lost record is rebuilt from it.
+                properties:
+                  identity:
+                    description: The fingerprint of the public key that enrolled.
+                    type: string
+                  tokenID:
+                    type: string
+                    description: The ID of the token that it used, as in the name of the token's Secret.
+                required:
+                - identity
+                type: object
               lastHandledReconcileAt:
                 type: string
                 description: The last value of the annotation `nodemesh.io/reconcile-requested-at` that

@@ -109,6 +109,15 @@ class AgentInfo(Model):
     """Changes when the agent restarts."""
 
 
+class Enrollment(Model):
+    """Which host is this node. A lost record is rebuilt from it."""
+
+    identity: str
+    """The fingerprint of the public key that enrolled."""
+    token_id: str | None = Field(default=None, alias="tokenID")
+    """The ID of the token that it used, as in the name of the token's Secret."""
+
+
 class FailedAttempt(Model):
     """How far the last attempt got, if it failed."""
 
@@ -148,6 +157,7 @@ class NodeStatus(Status):
     failed_attempt: FailedAttempt | None = None
     pending_leave: PendingLeave | None = None
     agent: AgentInfo | None = None
+    enrollment: Enrollment | None = None
     last_handled_reconcile_at: str | None = None
     """The last value of the annotation `nodemesh.io/reconcile-requested-at` that was acted on."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
@@ -23,6 +24,7 @@ from nodemesh.controllers.services import handlers as service_handlers
 from nodemesh.controllers.services.reconciler import ServiceReconciler
 from nodemesh.gateway.presence import STARTUP_GRACE, Presence
 from nodemesh.kube.client import ApiError
+from nodemesh.kube.recovery import rebuild_from_statuses
 from nodemesh.planning.core.records import TokenRecord
 from nodemesh.planning.status.conditions import REACHABLE
 
@@ -30,18 +32,23 @@ log = logging.getLogger(__name__)
 
 # A spent token is remembered this long past its end, in case clocks were wrong.
 _TOKEN_MEMORY = timedelta(days=1)
+# Records that are unreadable, or could not be written again, are looked at this often.
+_RECHECK_RECORDS = 5
 
 
 class Controllers:
     """The store must be loaded first, so that nothing seems absent."""
 
     def __init__(self, store: Store, presence: Presence, command_timeout: float) -> None:
+        rebuild_from_statuses(
+            store.records, store.clusters, store.nodes, store.services, store.deployments
+        )
         agents, plans = Agents(store, presence), Plans()
         self._store, self._plans = store, plans
         self._nodes = nodes = NodeReconciler(store, agents, plans, command_timeout)
         clusters = ClusterReconciler(store, agents, plans, nodes.apply_all)
         services = ServiceReconciler(store, agents, plans)
-        self._publisher = Publisher(store, plans)
+        self._publisher = Publisher(store, plans, clusters.loop.wake)
         self._loops = [
             *(nodes.loop, clusters.loop, services.loop, self._publisher.loop),
             DeploymentReconciler(store, agents, plans).loop,
@@ -61,10 +68,15 @@ class Controllers:
     async def run(self, namespaces: Sequence[str | None], repair_interval: float) -> None:
         """Repair what outlives its object or escapes a watch. Cancelling this stops every loop."""
         try:
+            due = time.monotonic() + repair_interval
             while True:
-                await asyncio.sleep(repair_interval)
+                await asyncio.sleep(min(repair_interval, _RECHECK_RECORDS))
+                if everything := time.monotonic() >= due:
+                    due = time.monotonic() + repair_interval
                 try:
-                    await self._repair(namespaces)
+                    await self._store.records.repair(everything=everything)
+                    if everything:
+                        await self._repair(namespaces)
                 except ApiError as error:
                     log.warning("periodic repair failed: %s", error)
         finally:
@@ -76,9 +88,9 @@ class Controllers:
         for key, record in records.nodes.items():
             if record.leave:
                 self._nodes.loop.wake(key)
-        for key, token in records.tokens.items():
-            if token.expires and token.expires + _TOKEN_MEMORY < datetime.now(UTC):
-                await records.tokens.update(key, lambda _: TokenRecord())
+        old = datetime.now(UTC) - _TOKEN_MEMORY
+        expired = [key for key, token in records.tokens.items() if (token.expires or old) < old]
+        await records.tokens.update_each(dict.fromkeys(expired, lambda _: TokenRecord()))
         for key, _ in records.clusters.items():
             unclaimed = records.clusters[key].orphaned and store.clusters.get(key) is None
             if unclaimed and not records.nodes.group(key):
@@ -87,3 +99,4 @@ class Controllers:
             self._publisher.loop.wake(key)
         for cache in store.caches:
             await cache.prune(namespaces)
+        await store.keyrings.repair()

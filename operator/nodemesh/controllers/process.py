@@ -38,6 +38,7 @@ from nodemesh.pki.authority import Authority
 log = logging.getLogger(__name__)
 
 _API_START_SECONDS = 60
+_CHECK_CRDS_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,25 @@ async def _keep_label(api: Api, pod: str, interval: float) -> None:
             await asyncio.sleep(1)
 
 
+async def _require_crds(api: Api) -> None:
+    """Raise MissingCrdError once a CRD has been deleted."""
+    while True:
+        await asyncio.sleep(_CHECK_CRDS_SECONDS)
+        with contextlib.suppress(ApiError):
+            await preflight.check_crds(api)
+
+
+async def _wait_for_crds(api: Api, monitor: Monitor) -> None:
+    complaints = Complaints(log)
+    while True:
+        try:
+            return await preflight.check_crds(api)
+        except NodemeshError as error:
+            monitor.unready = f"{error}; hosts keep their mesh meanwhile"
+            complaints.report(monitor.unready)
+        await asyncio.sleep(1)
+
+
 async def _lead(
     api: Api, authority: Authority, settings: Settings, take_signals: Callable[[], None]
 ) -> None:
@@ -140,19 +160,24 @@ async def _serve(settings: Settings, take_signals: Callable[[], None]) -> None:
     ):
         api.namespace = lease_api.namespace = settings.namespace
         authority = await _check(api, settings)
-        monitor.ready = True
+        monitor.unready = None
         identity = settings.pod_name or f"{socket.gethostname()}-{secrets.token_hex(4)}"
         lease = Lease(lease_api, identity, on_loss=lambda: _start_over("lost the Lease"))
         log.info("nodemesh %s is standing by as %s", __version__, identity)
         try:
-            await lease.acquire()
-            log.info("this replica leads")
-            metrics.LEADER.set(1)
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(_require_crds(api))
+                await lease.acquire()
+                log.info("this replica leads")
+                metrics.LEADER.set(1)
                 tasks.create_task(lease.keep())
                 await _lead(api, authority, settings, take_signals)
+        except* preflight.MissingCrdError:
+            metrics.LEADER.set(0)
         finally:
             await lease.release()
+        await _wait_for_crds(api, monitor)
+        _start_over("the CRDs are installed")
 
 
 async def run(settings: Settings) -> None:

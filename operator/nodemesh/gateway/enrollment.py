@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from nodemesh.api.base import Key
 from nodemesh.errors import NodemeshError
 from nodemesh.gateway.newcomer import Newcomer
-from nodemesh.kube.client import SECRETS, Api
+from nodemesh.kube.client import SECRETS, Api, ApiError
 from nodemesh.kube.records import Records
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import CLIENT, Authority
@@ -50,25 +50,44 @@ class Registrar:
         identity = certificates.fingerprint(public_key)
         grant = await self._grant(token)
         token_key = Key(token.namespace, token.id)
+        self._rebuild_if_lost(token_key, grant)
         if isinstance(grant.target, str):
             node = token_key.sibling(grant.target)
-            async with self._lock(node):
-                await self._assign(node, identity, token_key, grant.expires)
+            work = self._assign(node, identity, token_key, grant.expires)
         else:
             claim = Claim.of(request.hostname, request.macs, source)
             # A host that asks again continues under the name that was reserved for its key.
             reserved = self._records.tokens[token_key].nodes.get(identity)
             node = token_key.sibling(reserved or claim.node_name())
             newcomer = Newcomer(self._api, self._records, node, identity, token_key)
-            async with self._lock(node):
-                await newcomer.admit(claim, grant.target, grant.expires)
+            work = newcomer.admit(claim, grant.target, grant.expires)
+        try:
+            async with self._locks.setdefault(node, asyncio.Lock()):
+                await work
+        except ApiError as error:
+            # Only a token that names its Node can fault it. Any other may claim a name falsely.
+            if error.lasting and isinstance(grant.target, str):
+                self._records.nodes.note_refusal(node, error)
+            raise
+        self._records.nodes.note_refusal(node, None)
         record = self._records.nodes[node]
         if record.identity != identity or record.retired:
             raise NodemeshError(_SPENT)
         return self._issue(node, public_key)
 
-    def _lock(self, node: Key) -> asyncio.Lock:
-        return self._locks.setdefault(node, asyncio.Lock())
+    def _rebuild_if_lost(self, token_key: Key, grant: Grant) -> None:
+        """A token that has no record is still spent if a Node's record names it."""
+        nodes, tokens = self._records.nodes, self._records.tokens
+        if tokens.get(token_key) is None:
+            named = [token_key.sibling(grant.target)] if isinstance(grant.target, str) else None
+            users = {
+                str(nodes[key].identity): key.name
+                for key in named or dict(nodes.items())
+                if key.sibling(nodes[key].token_id or "") == token_key
+            }
+            if users:
+                spent = TokenRecord(tuple(sorted(users)), grant.expires, True, users)
+                tokens.assume(token_key, spent)
 
     async def _assign(self, node: Key, identity: str, token_key: Key, expires: datetime) -> None:
         """Make the host the one Node that its token names, in place of any host before it."""
@@ -81,7 +100,10 @@ class Registrar:
 
         if not (await self._records.tokens.update(token_key, spend)).completed:
             await self._records.nodes.update(
-                node, lambda record: replace(record, identity=identity, retired=False)
+                node,
+                lambda record: replace(
+                    record, identity=identity, retired=False, token_id=token_key.name
+                ),
             )
             await self._records.tokens.update(token_key, lambda r: replace(r, completed=True))
             log.info("Node %s: a host enrolled", node, extra={"object": str(node)})
@@ -91,8 +113,9 @@ class Registrar:
         node = Key(*certificates.named_node(certificate))
         if self._records.nodes[node].identity != certificates.fingerprint(certificate):
             raise NodemeshError(
-                f"this host is no longer {node}: the Node was deleted, or another host enrolled "
-                "as it; give the agent a new token"
+                self._records.nodes.unreadable.get(node)
+                or f"this host is no longer {node}: the Node was deleted, another host enrolled "
+                "as it, or its record was lost; give the agent a new token"
             )
         return node
 

@@ -127,7 +127,7 @@ class Newcomer:
     def _identify(self, record: NodeRecord) -> NodeRecord:
         if record.identity not in (None, self.identity):
             raise _NameTakenError(self.node.name)
-        return replace(record, identity=self.identity)
+        return replace(record, identity=self.identity, token_id=self.token_key.name)
 
     def _spend(self, record: TokenRecord) -> TokenRecord:
         return replace(record, spent_by=tuple(sorted({*record.spent_by, self.identity})))

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from nodemesh import mergepatch, metrics
 from nodemesh.api.base import Key, Resource, Status
 from nodemesh.errors import one_line
+from nodemesh.kube import preflight
 from nodemesh.kube.client import CONCURRENT_WRITES, Api, Body, Kind
 from nodemesh.kube.index import Index
 
@@ -71,6 +72,11 @@ class Cache(Index[R]):
     async def set_finalizers(self, resource: R, finalizers: list[str]) -> None:
         if set(finalizers) != set(resource.metadata.finalizers):
             await self._patch(resource, "", {"metadata": {"finalizers": finalizers}})
+
+    async def crd_is_being_deleted(self) -> bool:
+        """Discovery shows that with no right to read CRDs: such a kind cannot be created."""
+        verbs = (await preflight.served_verbs(self._api)).get(self.kind.plural, ())
+        return "create" not in verbs
 
     async def delete(self, resource: R) -> None:
         await self._api.delete(self.kind, resource.key, uid=resource.metadata.uid)

@@ -19,6 +19,7 @@ from yarl import URL
 from nodemesh import __version__
 from nodemesh.api.base import API_VERSION, Key, Resource
 from nodemesh.errors import NodemeshError, one_line
+from nodemesh.planning.status.conditions import Problem
 
 Body = dict[str, Any]
 
@@ -75,6 +76,10 @@ class ApiError(NodemeshError):
     @property
     def transient(self) -> bool:
         return self.status in (None, HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600))
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.reason, str(self))
 
     @property
     def lasting(self) -> bool:

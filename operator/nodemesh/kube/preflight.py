@@ -38,13 +38,22 @@ def _rights(
         yield from ((verb, kind, where) for verb in verbs.split() for where in namespaces)
 
 
-async def check_crds(api: Api) -> None:
+class MissingCrdError(NodemeshError):
+    pass
+
+
+async def served_verbs(api: Api) -> dict[str, list[str]]:
+    """What the API server lets anyone do with each of our kinds, by plural."""
     try:
         served = (await api.request("GET", Kind.of(KINDS[0]).root))["resources"]
     except NotFoundError:
-        served = []
-    if missing := sorted({kind.plural for kind in KINDS} - {entry["name"] for entry in served}):
-        raise NodemeshError(
+        return {}
+    return {entry["name"]: entry["verbs"] for entry in served}
+
+
+async def check_crds(api: Api) -> None:
+    if missing := sorted({kind.plural for kind in KINDS} - (await served_verbs(api)).keys()):
+        raise MissingCrdError(
             f"the cluster lacks the CRDs for {some(missing)}; "
             "install them with `nodemesh crds | kubectl apply --server-side -f -`"
         )
@@ -63,7 +72,7 @@ async def check_rights(api: Api, watched: Sequence[str | None], *, in_pod: bool)
             f"the operator may not {some(lacking, 3)}; apply the RBAC in deploy/, "
             "or name only the namespaces that it may watch with --watch-namespace"
         )
-    # The first release's role lacks this right, and must keep working.
+    # An earlier release's role lacks this right, and must keep working.
     if not all([await api.allows("patch", client.EVENTS, namespace) for namespace in watched]):
         log.warning(
             "the operator may not patch events, so each repeat is a new Event; "

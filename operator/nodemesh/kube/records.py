@@ -76,6 +76,7 @@ class Table(Index[V]):
     ) -> None:
         super().__init__(group_by)
         self.unreadable: dict[Key, str] = {}  # The cause and the remedy for each.
+        self.refusals: dict[Key, ApiError] = {}
         self._api = api
         self._label = label
         self._blank = blank
@@ -93,8 +94,14 @@ class Table(Index[V]):
     def assume(self, key: Key, record: V) -> None:
         """Use `record` in place of one that is lost or unreadable."""
         if record != self._blank:
-            log.warning("the record %s is rebuilt from its object's status", self._location(key))
+            log.warning("the record %s is rebuilt from what remains", self._location(key))
             self._set(key, record)
+
+    def note_refusal(self, key: Key, error: ApiError | None) -> None:
+        """Keep a refusal for the object's status, on behalf of a writer that sets no status."""
+        if self.refusals.pop(key, None) or error:
+            self.refusals.update({key: error} if error else {})
+            self._set(key, self.get(key))
 
     async def update(self, key: Key, change: Callable[[V], V]) -> V:
         """Store `change(current)`, and return it once it is durable.

@@ -15,6 +15,7 @@ from tests.support.quorum import (
     wait_quorum,
     write,
 )
+from tests.support.records import lose, records
 from tests.support.team import one_line_error
 from tests.support.waiting import eventually, throughout
 
@@ -191,6 +192,15 @@ def test_a_wiped_founder_rejoins_as_a_new_member_whatever_the_operator_forgot(te
     eventually(lambda: member_id(a) != before and read(a, "key") == "kept", timeout=90)
     wait_quorum(team, "abc")
     assert raft_status(a)["header"]["cluster_id"] == raft_status(b)["header"]["cluster_id"]
+
+    before = member_id(a), member_id(b), team.cluster()["desiredRevision"]
+    control.stop_operator()
+    lose(team, *records(team).values())
+    control.restart_operator()
+    eventually(lambda: team.cluster()["desiredRevision"] > before[2])
+    team.settle()
+    assert (member_id(a), member_id(b), read(a, "key")) == (*before[:2], "kept")
+    assert list(b.state.glob("quorum-aside-*")) == []
 
 
 def test_founders_that_come_late_form_one_quorum_of_five(team, rack):

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from msgspec.structs import replace
@@ -10,13 +10,17 @@ from msgspec.structs import replace
 from nodemesh.api.base import LEAVE_FINALIZER
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import ROTATE_ANNOTATION, Node
+from nodemesh.controllers.cluster import access
+from nodemesh.controllers.cluster.access import Peers
 from nodemesh.controllers.quorum.membership import leaving_members
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store, wanted_cluster
 from nodemesh.controllers.services import scheduler
+from nodemesh.errors import NodemeshError
+from nodemesh.kube.recovery import unknown_member
 from nodemesh.planning import features, files
-from nodemesh.planning.core import references
+from nodemesh.planning.core import recovery, references
 from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal, revision_digest
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.membership import Roster, plan_roster
@@ -26,6 +30,7 @@ from nodemesh.planning.core.records import (
     Membership,
     NodeRecord,
     QuorumRecord,
+    Traits,
     Trial,
 )
 from nodemesh.planning.core.views import Views
@@ -35,6 +40,14 @@ from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.messages import Hello, Position
+
+_RETRY_REFUSED = timedelta(seconds=5)
+
+
+class StalledError(NodemeshError):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.message)
+        self.problem = problem
 
 
 class Planner:
@@ -47,9 +60,13 @@ class Planner:
         self._cluster, self._key = cluster, cluster.key
         self._spec, self._frozen = cluster.spec, False
         self._rotation = rotation.Rotation({}, {}, None)
+        self._retry_refused: datetime | None = None
 
-    async def plan(self, *, retry_canaries: bool = False) -> Plan:
+    async def plan(
+        self, *, retry_canaries: bool = False, former_peers: Peers | None = None
+    ) -> Plan:
         store, key = self._store, self._key
+        await self._recover()
         record = await store.records.clusters.update(
             key, lambda r: replace(r, mesh_id=r.mesh_id or uuid.uuid4().hex, orphaned=False)
         )
@@ -94,7 +111,7 @@ class Planner:
         node_names = frozenset({*store.nodes.group(key), *members})
         state = await compute(files.cluster_state, sources)
         views = await compute(features.build_views, sources)
-        desired = await self._decide(record, sources, views, staging.trial)
+        desired = await self._decide(record, sources, views, staging.trial, former_peers or {})
         if problem and problem != (self._previous and self._previous.problem):
             store.events.warning(self._cluster, problem.reason, problem.message)
         return Plan(
@@ -113,9 +130,26 @@ class Planner:
             quorum=verdict,
             state=state,
             canaries=sources.canaries if staging.recheck else None,
-            deadlines=(staging.recheck, self._rotation.recheck),
+            deadlines=(staging.recheck, self._rotation.recheck, self._retry_refused),
             rotations_waiting=self._rotation.waiting,
         )
+
+    async def _recover(self) -> None:
+        """A cluster that has members and no record has lost it, and must not found a new mesh."""
+        store, key = self._store, self._key
+        if problem := unknown_member(self._cluster, store.records, store.nodes, store.services):
+            raise StalledError(problem)
+        if store.records.clusters[key].mesh_id or key in store.records.clusters.unreadable:
+            return
+        records = store.records.nodes.group(key).items()
+        if members := {name: r.membership for name, r in records if r.membership}:
+            leaving = {n: replace(r.leave, traits=Traits("leaving")) for n, r in records if r.leave}
+            hosts = self._agents.hosts(key, members | leaving)
+            rebuilt = recovery.cluster_record(self._cluster, members, hosts)
+            if isinstance(rebuilt, Problem):
+                raise StalledError(rebuilt)
+            await store.records.clusters.update(key, lambda r: r if r.mesh_id else rebuilt)
+            store.events.warning(self._cluster, "RecordRebuilt", "its lost record was rebuilt")
 
     def _accept(self, record: ClusterRecord) -> Problem | None:
         cluster = self._cluster
@@ -165,9 +199,10 @@ class Planner:
             return replace(record, membership=roster.members[name])
 
         if not self._frozen:
-            await store.records.nodes.update_all(
-                {key.sibling(n): partial(admit, n) for n in roster.differing(seen)}
-            )
+            changes = {key.sibling(n): partial(admit, n) for n in roster.differing(seen)}
+            for node, error in (await store.records.nodes.update_each(changes)).items():
+                roster.problems[node.name] = error.problem
+                self._retry_refused = datetime.now(UTC) + _RETRY_REFUSED
         return roster
 
     def _rotate(
@@ -214,10 +249,19 @@ class Planner:
         return seats, quorum.judge(spec, seats, hosts, mesh_id, busy, watch, datetime.now(UTC))
 
     async def _decide(
-        self, record: ClusterRecord, sources: Sources, views: Views, trial: Trial | None
+        self,
+        record: ClusterRecord,
+        sources: Sources,
+        views: Views,
+        trial: Trial | None,
+        former_peers: Peers,
     ) -> Desired:
         digest = await compute(revision_digest, sources, views)
+        revoke = partial(access.to_record, self._store, self._key, sources, former_peers)
         if self._frozen:
+            await self._store.records.clusters.update(
+                self._key, lambda r: replace(r, revocations=revoke(r, r.revision + 1))
+            )
             recorded = Position(record.mesh_id, record.revision, record.digest)
             return Desired(recorded, views, views_moved_on=digest != record.digest)
         held = (hello.newest for hello in self._hellos(sources.members).values() if hello.newest)
@@ -233,6 +277,7 @@ class Planner:
                 spec=self._spec.document(),
                 quorum=sources.quorum,
                 trial=trial,
+                revocations=revoke(current, position.revision),
             )
 
         await self._store.records.clusters.update(self._key, save)

@@ -1,5 +1,7 @@
 """Keeps each cluster's state ConfigMap current, off the path of its plan."""
 
+from collections.abc import Callable
+
 from nodemesh.api.base import Key
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
@@ -10,25 +12,35 @@ from nodemesh.kube.client import ApiError
 from nodemesh.planning.core.desired import Plan
 
 _PAUSE = 1
+_RETRY_REFUSED = 5
 
 
 class Publisher:
-    def __init__(self, store: Store, plans: Plans) -> None:
+    def __init__(self, store: Store, plans: Plans, wake_cluster: Callable[[Key], None]) -> None:
         self.loop = ReconcileLoop("state", self._publish, pause=lambda _: _PAUSE)
         self._store, self._plans = store, plans
+        self._wake_cluster = wake_cluster
         plans.listeners.append(self._plan_changed)
 
     def _plan_changed(self, key: Key, old: Plan | None, new: Plan | None) -> None:
         if new and new.state != (old and old.state):
             self.loop.wake(key)
 
-    async def _publish(self, key: Key) -> None:
-        store = self._store
+    async def _publish(self, key: Key) -> float | None:
+        store, unpublished = self._store, self._plans.unpublished
         cluster, plan = store.clusters.get(key), self._plans.get(key)
-        if cluster and plan and not cluster.deleting:
-            try:
-                await state.publish(store.api, cluster, plan.state)
-            except NodemeshError as error:
-                if isinstance(error, ApiError) and (error.transient or error.status == 409):
-                    raise
+        if cluster is None or plan is None or cluster.deleting:
+            return None
+        try:
+            await state.publish(store.api, cluster, plan.state)
+        except NodemeshError as error:
+            if isinstance(error, ApiError) and not error.lasting:
+                raise
+            if unpublished.get(key) != str(error):
+                unpublished[key] = str(error)
                 store.events.warning(cluster, "StateNotPublished", str(error))
+                self._wake_cluster(key)
+            return _RETRY_REFUSED
+        if unpublished.pop(key, None):
+            self._wake_cluster(key)
+        return None

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from nodemesh.api.base import TIMER_FINALIZER, Key
 from nodemesh.api.cluster import DeletionPolicy, NodeCluster
+from nodemesh.controllers.cluster import access
 from nodemesh.controllers.cluster.inputs import Inputs
-from nodemesh.controllers.cluster.planner import Planner
+from nodemesh.controllers.cluster.planner import Planner, StalledError
 from nodemesh.controllers.runtime import departures, finalizers
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
@@ -18,11 +19,12 @@ from nodemesh.controllers.runtime.planning import OvertakenError
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, one_line
-from nodemesh.kube.client import ApiError, ConflictError
+from nodemesh.kube.client import ApiError
+from nodemesh.kube.records import UnreadableError
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import NodeRecord
 from nodemesh.planning.status.cluster import describe_cluster, listed, still_applying, unplanned
-from nodemesh.planning.status.conditions import Problem
+from nodemesh.planning.status.conditions import Finding, Problem
 
 _PAUSE, _PAUSE_PER_NODE = 0.05, 0.0002
 _RETRY_PLANNING = 10
@@ -45,6 +47,8 @@ class ClusterReconciler:
         self._store, self._agents, self._plans, self._apply_all = store, agents, plans, apply_all
         self._inputs = Inputs(store, agents, self.loop.wake)
         self._memories: dict[Key, _Memory] = {}
+        # Whom the hosts were last told to let in.
+        self._peers = {key: access.peers_at_start(store, c) for key, c in store.clusters.items()}
 
     def replan(self, key: Key) -> None:
         """For what no watch and no agent reports."""
@@ -80,10 +84,16 @@ class ClusterReconciler:
                 kept = [name for name in cluster.metadata.finalizers if name != TIMER_FINALIZER]
                 await clusters.set_finalizers(cluster, kept)
             return None
-        if not await finalizers.is_claimed(clusters, cluster):
-            return finalizers.CLAIM_SECONDS
+        try:
+            if not await finalizers.is_claimed(clusters, cluster):
+                return finalizers.CLAIM_SECONDS
+        except ApiError as error:
+            if error.lasting:
+                await self._stall(cluster, error.problem)
+            raise
         memory = self._memories.setdefault(key, _Memory(cluster.status.last_handled_reconcile_at))
-        memory.outdated |= self._inputs.have_changed(cluster)
+        memory.outdated |= self._inputs.have_changed(cluster) or key in self._plans.stalls
+        memory.outdated |= key in self._store.records.clusters.unreadable
         plan = self._plans.get(key)
         if plan is None or memory.outdated or (plan.recheck and plan.recheck <= datetime.now(UTC)):
             plan = await self._replan(cluster, memory)
@@ -97,6 +107,8 @@ class ClusterReconciler:
 
     def _forget(self, key: Key) -> None:
         self._memories.pop(key, None)
+        self._peers.pop(key, None)
+        self._plans.unpublished.pop(key, None)
         self._inputs.forget(key)
         self._store.secrets.forget(key)
         self._plans.put(key, None)
@@ -106,11 +118,13 @@ class ClusterReconciler:
         requested, memory.outdated = request not in (None, memory.handled_request), False
         planner = Planner(self._store, self._agents, cluster, self._plans.get(key))
         try:
-            plan = await planner.plan(retry_canaries=requested)
+            plan = await planner.plan(retry_canaries=requested, former_peers=self._peers.get(key))
         except OvertakenError:
             self.loop.wake(key)
+        except (StalledError, UnreadableError) as error:
+            await self._stall(cluster, error.problem)
         except ApiError as error:
-            if not (error.transient or isinstance(error, ConflictError)):
+            if error.lasting:
                 await self._stall(cluster, Problem("PlanningFailed", str(error)))
             raise
         except NodemeshError as error:
@@ -122,6 +136,7 @@ class ClusterReconciler:
             memory.outdated |= plan is None
         if plan:
             memory.handled_request = request
+            self._peers[key] = {name: peer.via for name, peer in plan.desired.members.items()}
             if requested:
                 self._apply_all(key)
             self._plans.put(key, plan)
@@ -131,7 +146,15 @@ class ClusterReconciler:
         self._plans.stall(cluster.key, problem)
         clusters = self._store.clusters
         latest = clusters.get(cluster.key) or cluster
-        await clusters.write_status(latest, unplanned(latest, problem, datetime.now(UTC)))
+        status = unplanned(latest, problem, datetime.now(UTC), self._warnings(latest, None))
+        await clusters.write_status(latest, status)
+
+    def _warnings(self, cluster: NodeCluster, plan: Plan | None) -> list[Finding]:
+        peers, presence = self._peers.get(cluster.key, {}), self._agents.presence
+        warnings = access.findings(self._store, presence, cluster, plan, peers)
+        if cause := self._plans.unpublished.get(cluster.key):
+            warnings.append(Finding("StatePublished", False, "WriteRefused", cause))
+        return warnings
 
     async def _write_status(
         self, cluster: NodeCluster, plan: Plan, memory: _Memory
@@ -146,7 +169,16 @@ class ClusterReconciler:
         reachable = {name for name in nodes if presence.reachable(key.sibling(name))}
         reconnecting = {name for name in reachable if not self._agents.session(key.sibling(name))}
         records, now = store.records.nodes.group(key), datetime.now(UTC)
-        status = describe_cluster(cluster, plan, nodes, records, reachable, reconnecting, now)
+        status = describe_cluster(
+            cluster,
+            plan,
+            nodes,
+            records,
+            reachable,
+            reconnecting,
+            now,
+            self._warnings(cluster, plan),
+        )
         absent = store.records.services.group(key).keys() - store.services.group(key).keys()
         status = status.but(
             last_handled_reconcile_at=memory.handled_request, absent_services=listed(absent)

@@ -126,32 +126,47 @@ class NodeReconciler:
         return machine
 
     async def _reconcile(self, key: Key) -> float | None:
-        store = self._store
+        store, refusal = self._store, None
         if (node := store.nodes.get(key)) and not node.deleting:
-            if not await finalizers.is_claimed(store.nodes, node):
-                return finalizers.CLAIM_SECONDS
-            await departures.record_move(store, node)
+            try:
+                if not await finalizers.is_claimed(store.nodes, node):
+                    return finalizers.CLAIM_SECONDS
+                await departures.record_move(store, node)
+            except ApiError as error:
+                if not error.lasting:
+                    raise
+                refusal = error.problem
 
         # Nothing is awaited from here to the status write, so all of it judges the same state.
         node, record, machine = store.nodes.get(key), store.records.nodes[key], self._machine(key)
         node, progress, now = node if node and not node.deleting else None, machine.progress, _now()
         if (session := self._agents.presence.session(key)) and machine.session is None:
             session.abort()  # Its identity has ended.
-        plan = None
-        if node and node.spec.cluster and not record.leave:
-            cluster = key.sibling(node.spec.cluster)
+        if not machine.session and (enrolling := store.records.nodes.refusals.get(key)):
+            refusal = refusal or enrolling.problem
+        plan, retry = None, finalizers.RETRY_SECONDS if refusal else None
+        # A node whose move was refused is still a member of the cluster that its record names.
+        if (
+            node
+            and (name := record.cluster if refusal and record.cluster else node.spec.cluster)
+            and not record.leave
+        ):
+            cluster = key.sibling(name)
             plan = self._plans.get(cluster)
             if store.clusters.get(cluster) and not _has_planned(plan, node, record):
-                if stall := self._plans.stalls.get(cluster):
-                    await self._write_status(node, progress, None, stall)
-                return None  # The plan that includes this Node wakes it.
+                if (stall := self._plans.stalls.get(cluster)) or refusal:
+                    await self._write_status(node, progress, None, refusal, stall)
+                return retry  # The plan that includes this Node wakes it.
         target = self._advance(key, node, plan, machine, now)
         if node and (record.leave or not progress.is_quiet(now)):
-            await self._write_status(node, progress, plan, lacks_view=progress.lacks(target))
+            await self._write_status(
+                node, progress, plan, refusal, lacks_view=progress.lacks(target)
+            )
         elif not (node or record.leave or progress.command or machine.session):
             del self._machines[key]
         deadline = progress.next_deadline(now)
-        return (deadline - _now()).total_seconds() if deadline else None
+        waits = (retry, (deadline - _now()).total_seconds() if deadline else None)
+        return min((wait for wait in waits if wait is not None), default=None)
 
     def _advance(
         self, key: Key, node: Node | None, plan: Plan | None, machine: _Machine, now: datetime
@@ -235,6 +250,7 @@ class NodeReconciler:
         node: Node,
         progress: Progress,
         plan: Plan | None,
+        refusal: Problem | None,
         stall: Problem | None = None,
         *,
         lacks_view: bool = False,
@@ -252,6 +268,7 @@ class NodeReconciler:
             report=self._agents.report(key),
             awaits_quorum=awaits_quorum(self._store, key),
             stall=stall,
+            refusal=refusal,
             unsettled=asked or lacks_view,
         )
         await self._store.nodes.write_status(node, describe_node(facts, node.status, _now()))

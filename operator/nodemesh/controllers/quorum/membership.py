@@ -16,6 +16,8 @@ def awaits_quorum(store: Store, node: Key) -> bool:
         return False
     record = store.records.clusters[cluster.key]
     forced = cluster.metadata.annotations.get(FORCE_LEAVE_ANNOTATION, "").replace(",", " ").split()
+    if not record.mesh_id and cluster.status.quorum:  # Its record is lost or unreadable for now.
+        return node.name not in forced
     formed = record.mesh_id == leave.mesh_id and record.quorum.formed
     return formed and node.name in record.quorum.seats and node.name not in forced
 

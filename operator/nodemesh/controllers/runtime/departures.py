@@ -60,7 +60,6 @@ async def erase_cluster(store: Store, key: Key) -> None:
     records = store.records
     for name in records.services.group(key):
         await records.services.update(key.sibling(name), lambda _: ServiceRecord())
-    mesh_id = records.clusters[key].mesh_id
-    await records.clusters.update(key, lambda _: ClusterRecord())
-    if mesh_id:
+    if mesh_id := records.clusters[key].mesh_id:
         await store.keyrings.discard(mesh_id)
+    await records.clusters.put(key, ClusterRecord())

@@ -1,6 +1,7 @@
 """What the kinds with a finalizer share. kopf adds the finalizer, and removes it."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
@@ -10,9 +11,10 @@ from nodemesh.api.base import LEAVE_FINALIZER, TIMER_FINALIZER, Key
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.kube.cache import Cache, R
 from nodemesh.kube.client import ApiError
+from nodemesh.planning.status.conditions import undeletable
 
 CLAIM_SECONDS = 10
-_RETRY_SECONDS = 5
+RETRY_SECONDS = 5
 
 
 async def is_claimed(cache: Cache[R], resource: R) -> bool:
@@ -33,13 +35,43 @@ async def is_claimed(cache: Cache[R], resource: R) -> bool:
 async def finalize(
     cache: Cache[R], loop: ReconcileLoop, key: Key, record: Callable[[R], Awaitable[float | None]]
 ) -> None:
-    """Record a deletion. `record` may return the seconds after which to call it again."""
-    while (resource := cache.get(key)) and resource.deleting:
-        try:
+    """Record a deletion. `record` may return the seconds after which to call it again.
+
+    Deleting a CRD deletes all of its objects. That is no order to their hosts, so nothing is
+    recorded, and the same manifests adopt the hosts again once the CRD is back.
+    """
+    try:
+        ordered = not await cache.crd_is_being_deleted()
+        while ordered and (resource := cache.get(key)) and resource.deleting:
             async with loop.lock(key):
                 wait = await record(resource)
-        except ApiError as error:
-            raise kopf.TemporaryError(str(error), delay=_RETRY_SECONDS) from None
-        if wait is None:
+            if wait is None:
+                break
+            await asyncio.sleep(min(wait, 0.5))  # It may end sooner.
+    except ApiError as error:
+        await _report(cache, key, error)
+        raise kopf.TemporaryError(str(error), delay=RETRY_SECONDS) from None
+    if resource := cache.get(key):
+        loop.spawn(_release(cache, key, resource.metadata.uid))
+
+
+async def _release(cache: Cache[R], key: Key, uid: str) -> None:
+    """If kopf has not removed the finalizer in CLAIM_SECONDS, try, and report a refusal."""
+    await asyncio.sleep(CLAIM_SECONDS)
+    while (resource := cache.get(key)) and resource.metadata.uid == uid:
+        others = [name for name in resource.metadata.finalizers if name != LEAVE_FINALIZER]
+        try:
+            await cache.set_finalizers(resource, others)
             return
-        await asyncio.sleep(min(wait, 0.5))  # It may end sooner.
+        except ApiError as error:
+            await _report(cache, key, error)
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _report(cache: Cache[R], key: Key, error: ApiError) -> None:
+    """Say in the status of a deleted object why it stays. No reconciler writes that any more."""
+    if error.lasting and (resource := cache.get(key)):
+        with contextlib.suppress(ApiError):  # The caller tries again.
+            await cache.write_status(
+                resource, undeletable(resource, error.problem, datetime.now(UTC))
+            )

@@ -50,7 +50,7 @@ class ClusterMetrics(Collector):
 
 class Monitor:
     def __init__(self) -> None:
-        self.ready = False
+        self.unready: str | None = "waiting for the Kubernetes API"
 
     @asynccontextmanager
     async def serving(self, host: str | None, port: int) -> AsyncIterator[None]:
@@ -76,6 +76,6 @@ class Monitor:
         return web.Response(text="ok")
 
     async def _ready(self, _: web.Request) -> web.Response:
-        if not self.ready:
-            raise web.HTTPServiceUnavailable(text="waiting for the Kubernetes API")
+        if self.unready:
+            raise web.HTTPServiceUnavailable(text=self.unready)
         return web.Response(text="ok")

@@ -12,6 +12,7 @@ class Plans(Index[Plan]):
     def __init__(self) -> None:
         super().__init__()
         self.stalls: dict[Key, Problem] = {}  # Why no new plan can be made for these clusters.
+        self.unpublished: dict[Key, str] = {}  # Why their state ConfigMap cannot be written.
 
     def put(self, cluster: Key, plan: Plan | None) -> None:
         if self.stalls.pop(cluster, None):

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from http import HTTPStatus
 from typing import Any, cast
 
 import aiohttp
@@ -11,6 +13,7 @@ import kopf
 from nodemesh.api.base import GROUP, LEAVE_FINALIZER, VERSION, Key
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.cache import Cache
+from nodemesh.kube.preflight import MissingCrdError
 
 
 def key_of(metadata: Mapping[str, Any]) -> Key:
@@ -35,6 +38,11 @@ class _NoDiffs(kopf.DiffBaseStorage):
 
     def store(self, **_: Any) -> None:
         return None
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    """A watch fails so once its CRD is deleted. kopf does not export the error's class."""
+    return getattr(error, "status", None) == HTTPStatus.NOT_FOUND
 
 
 def _settings() -> kopf.OperatorSettings:
@@ -79,6 +87,12 @@ async def watch(
     for cache in store.caches:
         _feed(cache, registry)
 
+    for name in ("kopf._core.reactor.orchestration", "kopf._core.reactor.running"):
+        # We say in one line that a CRD is missing, and kopf would add two tracebacks.
+        logging.getLogger(name).addFilter(
+            lambda r: not (r.exc_info and _is_not_found(r.exc_info[1]))
+        )
+
     sessions: list[aiohttp.ClientSession] = []
 
     @kopf.on.login(registry=registry)
@@ -106,6 +120,10 @@ async def watch(
         for task in ended:
             task.result()
         raise RuntimeError("kopf stopped watching")
+    except Exception as error:
+        if _is_not_found(error):
+            raise MissingCrdError(str(error)) from None
+        raise
     finally:
         stop.set()
         for task in tasks:

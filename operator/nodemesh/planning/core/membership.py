@@ -37,7 +37,7 @@ def parse_endpoint(text: str) -> Endpoint:
 def introduced(member: Membership, hello: Hello) -> Membership:
     """The membership with what its host says of itself."""
     report = hello.report
-    addresses = tuple(a for a in report.addresses or (hello.address,) if _is_address(a))
+    addresses = tuple(a for a in report.addresses or (hello.address,) if is_address(a))
     return replace(
         member,
         # During a rotation the record is ahead of the host.
@@ -62,7 +62,7 @@ def present_key(hello: Hello) -> str:
     return next(iter(hello.report.keys), hello.public_key)
 
 
-def _is_address(text: str) -> bool:
+def is_address(text: str) -> bool:
     try:
         return str(ip_address(text)) == text
     except ValueError:

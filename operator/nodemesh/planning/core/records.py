@@ -14,6 +14,8 @@ WORKLOAD_AUTHORITY = "workloads"
 PEER_AUTHORITY = "quorum-peers"
 CLIENT_AUTHORITY = "quorum-clients"
 AUTHORITIES = (WORKLOAD_AUTHORITY, PEER_AUTHORITY, CLIENT_AUTHORITY)
+# In a rebuilt record, this stands for a spec that was lost with the original.
+UNKNOWN_VERSION = "unknown"
 
 
 class Traits(Value):
@@ -55,6 +57,7 @@ class NodeRecord(Value):
     retired: bool = False  # Its Node was deleted: the identity only serves to collect the leave.
     membership: Membership | None = None
     leave: Membership | None = None  # The membership that the host must still be told has ended.
+    token_id: str | None = None  # Of the token with which the host enrolled.
 
     @property
     def cluster(self) -> str | None:
@@ -119,6 +122,16 @@ class Trial(Value):
     failure: str | None = None
 
 
+class Revocation(Value):
+    """Access that a revision took away, and that some host may still grant."""
+
+    what: str
+    revision: int
+    step: str | None = None  # The step that takes it away, if one alone does.
+    hosts: tuple[str, ...] = ()  # Those that granted it. Empty stands for all.
+    digest: str | None = None  # Of a rule, by which to notice that it was put back.
+
+
 class ClusterRecord(Value):
     mesh_id: str = ""
     revision: int = 0
@@ -127,6 +140,7 @@ class ClusterRecord(Value):
     orphaned: bool = False
     quorum: QuorumRecord = QuorumRecord()
     trial: Trial | None = None
+    revocations: tuple[Revocation, ...] = ()
 
 
 class Placed(Value):

@@ -73,7 +73,7 @@ def version_of(spec: NodeServiceSpec, restart: str | None) -> str:
     return hashlib.sha256(codec.encode([parts, spec.http_port, restart])).hexdigest()[:10]
 
 
-def _instance_id(service: str, placed: Placed) -> str:
+def instance_id(service: str, placed: Placed) -> str:
     return hashlib.sha256(codec.encode([service, placed])).hexdigest()[:10]
 
 
@@ -87,7 +87,7 @@ def _name_external(name: str, record: ServiceRecord, nodes: list[str], fleet: Fl
     instances = {}
     for node in nodes:
         placed = Placed(node, record.version, fleet.hosts[node].member.address)
-        if (key := _instance_id(name, placed)) not in record.instances and fleet.has_room(node):
+        if (key := instance_id(name, placed)) not in record.instances and fleet.has_room(node):
             fleet.occupy(placed)
         elif key not in record.instances:
             continue
@@ -264,7 +264,7 @@ class _Step:
         )
         self._fleet.occupy(placed)
         data = next((p.data for p in self.instances.values() if p.node == node and p.data), "")
-        key = _instance_id(self._name, placed)
+        key = instance_id(self._name, placed)
         self.instances[key] = replace(placed, data=data, inherited=bool(data), waiting=True)
 
 

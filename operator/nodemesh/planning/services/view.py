@@ -4,12 +4,19 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.service import NodeServiceSpec, Strategy, TlsMode
 from nodemesh.api.traffic import MtlsMode
 from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Feature, Sources
-from nodemesh.planning.core.records import WORKLOAD_AUTHORITY, Placed, ServiceRecord
+from nodemesh.planning.core.records import (
+    UNKNOWN_VERSION,
+    WORKLOAD_AUTHORITY,
+    Placed,
+    ServiceRecord,
+)
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.services import exposed
 from nodemesh.planning.services.exposed import Secrets
@@ -102,6 +109,8 @@ class _Builder:
         views.add(f"services/{name}", wire.Service(listed, spec.external is not None))
 
         workloads = {v: _workload(name, s, self._secrets, spec.strategy) for v, s in specs.items()}
+        if UNKNOWN_VERSION in workloads:  # It keeps running if it runs, and is never started.
+            workloads[UNKNOWN_VERSION] = replace(workloads[UNKNOWN_VERSION], program=None)
         for key, placed in instances.items():
             views.add(f"private/duties/{key}", workloads[placed.version], [placed.node])
         nodes, user = {placed.node for placed in instances.values()}, wire.service_user(name)

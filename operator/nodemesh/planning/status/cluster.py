@@ -130,6 +130,7 @@ def describe_cluster(
     reachable: Set[str],
     reconnecting: Set[str],
     now: datetime,
+    warnings: Iterable[Finding] = (),
 ) -> NodeClusterStatus:
     """`nodes` are those that name the cluster, and `records` those that mention it."""
     absent = listed(n for n, record in records.items() if record.membership and n not in nodes)
@@ -139,7 +140,7 @@ def describe_cluster(
         names[standing(nodes[name], plan, name in reachable)].append(name)
     leader = cluster.status.quorum.leader if cluster.status.quorum else None
     quorum, of_quorum = _quorum(cluster, plan, reconnecting=leader in reconnecting)
-    findings = [*_readiness(cluster, plan, names, of_quorum), *of_quorum]
+    findings = [*_readiness(cluster, plan, names, of_quorum), *of_quorum, *warnings]
     if offline := sorted(nodes.keys() - reachable):
         findings.append(
             Finding("NodesReachable", False, "Unreachable", f"offline: {some(offline)}")
@@ -175,12 +176,17 @@ def describe_cluster(
     )
 
 
-def unplanned(cluster: NodeCluster, problem: Problem, now: datetime) -> NodeClusterStatus:
+def unplanned(
+    cluster: NodeCluster, problem: Problem, now: datetime, warnings: Iterable[Finding] = ()
+) -> NodeClusterStatus:
     """The status of a cluster for which no plan can be made. Its hosts are left as they are."""
     generation = cluster.metadata.generation
-    conditions = stamp(problem.findings(), cluster.status, generation, now)
+    conditions = stamp([*problem.findings(), *warnings], cluster.status, generation, now)
+    quorum = cluster.status.quorum
     return NodeClusterStatus(
         observed_generation=generation,
         conditions=conditions,
         desired_revision=cluster.status.desired_revision,
+        # This shows that the quorum had formed, in case the cluster's record is lost.
+        quorum=quorum and QuorumStatus(membership_version=quorum.membership_version),
     )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from nodemesh.api.base import Condition, Status, Truth
+from nodemesh.api.base import Condition, Resource, Status, Truth
+from nodemesh.api.node import NodePhase, NodeStatus
 
 READY = "Ready"
 RECONCILING = "Reconciling"
@@ -75,3 +76,19 @@ def stamp(
             )
         )
     return tuple(conditions)
+
+
+def undeletable(resource: Resource, problem: Problem, now: datetime) -> Status:
+    """The object's last status, with the problem that holds its deletion up."""
+    status, generation = resource.status, resource.metadata.generation
+    kept = [
+        Finding(
+            c.type, None if c.status is Truth.UNKNOWN else status.holds(c.type), c.reason, c.message
+        )
+        for c in status.conditions
+        if c.type not in (READY, RECONCILING, STALLED)
+    ]
+    conditions = stamp([*problem.findings(), *kept], status, generation, now)
+    if isinstance(status, NodeStatus) and not status.pending_leave:
+        status = status.but(phase=NodePhase.ERROR, error=problem.message)
+    return status.but(observed_generation=generation, conditions=conditions)

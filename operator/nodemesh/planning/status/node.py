@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from nodemesh.api.node import Node, NodePhase, NodeStatus, PendingLeave
+from nodemesh.api.node import Enrollment, Node, NodePhase, NodeStatus, PendingLeave
 from nodemesh.api.quorum import FORCE_LEAVE_ANNOTATION
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core.desired import Plan
@@ -38,6 +38,7 @@ class NodeFacts:
     report: Report | None = None
     awaits_quorum: bool = False
     stall: Problem | None = None  # Why its cluster has no plan for it.
+    refusal: Problem | None = None  # Why its record or its finalizer cannot be written.
     # The host lacks the revision that it once applied, or is to apply it again.
     unsettled: bool = False
 
@@ -47,6 +48,11 @@ class NodeFacts:
 
 def _standing(facts: NodeFacts) -> tuple[NodePhase | None, list[Finding]]:
     node, plan = facts.node, facts.plan
+    if facts.refusal:
+        return (
+            NodePhase.LEAVING if facts.record.leave else NodePhase.ERROR,
+            facts.refusal.findings(),
+        )
     if (leave := facts.record.leave) and facts.awaits_quorum:
         message = (
             f"it leaves once it is out of the quorum of {leave.cluster}; to force it, list it "
@@ -176,7 +182,7 @@ def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> Node
             address=str(leave.address),
             workload_cidr=str(leave.workload_cidr),
         )
-    generation = facts.node.metadata.generation
+    generation, identity = facts.node.metadata.generation, facts.record.identity
     return facts.progress.but(
         observed_generation=generation,
         conditions=stamp(findings, previous, generation, now),
@@ -187,4 +193,7 @@ def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> Node
         public_key=member.public_key if member else None,
         endpoint=_endpoint(member, facts.plan) if member and facts.plan else None,
         pending_leave=pending_leave,
+        enrollment=Enrollment(identity=identity, token_id=facts.record.token_id)
+        if identity
+        else None,
     )

@@ -1,0 +1,198 @@
+"""Rebuilding a lost record from what the statuses, the other records and the hosts prove."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from ipaddress import IPv4Address, IPv4Network
+
+from msgspec.structs import replace
+from pydantic import ValidationError
+
+from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
+from nodemesh.api.deployment import HostDeployment
+from nodemesh.api.node import Node
+from nodemesh.api.selector import Role
+from nodemesh.api.service import RESTART_ANNOTATION, NodeService, NodeServiceSpec, Strategy
+from nodemesh.errors import some
+from nodemesh.planning.core import traits
+from nodemesh.planning.core.membership import is_address, parse_endpoint
+from nodemesh.planning.core.records import (
+    UNKNOWN_VERSION,
+    ClusterRecord,
+    DeploymentRecord,
+    HostRun,
+    Membership,
+    NodeRecord,
+    Placed,
+    QuorumRecord,
+    ServiceRecord,
+    Traits,
+)
+from nodemesh.planning.quorum import record as quorum_record
+from nodemesh.planning.services import strategy
+from nodemesh.planning.services.scheduling import HostView, instance_id, version_of
+from nodemesh.planning.status.conditions import READY, Problem
+from nodemesh.protocol.steps import Permission
+
+
+@dataclass(frozen=True)
+class KnownMesh:
+    cluster: str
+    mesh_id: str
+    spec: NodeClusterSpec
+
+
+def _membership(node: Node, mesh: KnownMesh) -> Membership:
+    spec, status = node.spec, node.status
+    resolved = traits.resolve(node, mesh.spec)
+    if isinstance(resolved, Problem):  # No selector gains it, and the quorum does not drop it.
+        resolved = Traits(
+            Role.CONTROL_PLANE if status.condition("QuorumMemberReady") else "unknown"
+        )
+    # A member with a host needs some uplink address. The host's next Hello brings the real ones.
+    seen = parse_endpoint(status.endpoint).host if status.endpoint else ""
+    uplink = seen if is_address(seen) else str(status.address)
+    capabilities = {c.partition("/")[0] for c in status.agent.capabilities} if status.agent else ()
+    ready = status.condition(READY)
+    return Membership(
+        cluster=mesh.cluster,
+        mesh_id=mesh.mesh_id,
+        interface=mesh.spec.network.interface,
+        address=IPv4Address(status.address),
+        workload_cidr=IPv4Network(status.workload_cidr),
+        traits=replace(resolved, relay=spec.relay),
+        public_key=status.public_key,
+        addresses=(uplink,) if status.public_key and not spec.external else (),
+        endpoint=parse_endpoint(spec.endpoint) if spec.endpoint else None,
+        permissions=tuple(p.value for p in Permission if p in capabilities),
+        routes=() if ready and ready.reason == "RouteTaken" else tuple(sorted(set(spec.routes))),
+        via=spec.external.via if spec.external else None,
+    )
+
+
+def node_record(node: Node, meshes: list[KnownMesh]) -> NodeRecord:
+    """`meshes` are those of the Node's namespace."""
+    status, record = node.status, NodeRecord()
+    if status.enrollment:
+        record = NodeRecord(status.enrollment.identity, token_id=status.enrollment.token_id)
+    if owed := status.pending_leave:
+        mesh_id = next((mesh.mesh_id for mesh in meshes if mesh.cluster == owed.cluster), "")
+        address, workloads = IPv4Address(owed.address), IPv4Network(owed.workload_cidr)
+        leave = Membership(
+            owed.cluster, mesh_id, owed.interface, address, workloads, Traits("leaving")
+        )
+        return replace(record, leave=replace(leave, addresses=(owed.address,)))
+    for mesh in meshes if status.address else ():
+        # While its NodeCluster is missing, a status has no mesh ID.
+        if status.mesh_id == mesh.mesh_id or (
+            not status.mesh_id and node.spec.cluster == mesh.cluster
+        ):
+            return replace(record, membership=_membership(node, mesh))
+    return record
+
+
+def service_record(service: NodeService, now: datetime) -> ServiceRecord:
+    """Every listed instance keeps its place.
+
+    An instance's ID proves which spec it runs. One that runs another, or is not known to have
+    started, gets the unknown version: its host never starts it, and a rollout replaces it.
+    """
+    name, status, spec = service.metadata.name, service.status, service.spec.document()
+    try:
+        NodeServiceSpec.model_validate(spec)
+    except ValidationError:
+        return ServiceRecord()
+    version = version_of(service.spec, service.metadata.annotations.get(RESTART_ANNOTATION))
+    version = UNKNOWN_VERSION if service.invalid else version
+    holds_data = status.strategy and status.strategy.reason == strategy.Reason.HOLDS_DATA
+    instances = {}
+    for listed in status.instances or ():
+        placed = Placed(listed.node, version, IPv4Address(listed.address))
+        if not (listed.ready and instance_id(name, placed) == listed.id):
+            placed = replace(placed, version=UNKNOWN_VERSION)
+        instances[listed.id] = (
+            replace(placed, data="its host's files", inherited=True) if holds_data else placed
+        )
+    stops_first = status.strategy and status.strategy.type is Strategy.RECREATE
+    return ServiceRecord(
+        cluster=service.spec.cluster,
+        since=(service.metadata.creation_timestamp or now, now),
+        version=version,
+        versions=dict.fromkeys({version, *(p.version for p in instances.values())}, spec),
+        instances=instances,
+        data_nodes=tuple(sorted({p.node for p in instances.values()})) if stops_first else (),
+    )
+
+
+def deployment_record(deployment: HostDeployment, now: datetime) -> DeploymentRecord:
+    """Hosts report what they ran, but one that is rebooting or has failed may be offline."""
+    spec, status = deployment.spec, deployment.status
+    if deployment.invalid or not (status.in_flight or status.failures):
+        return DeploymentRecord()
+    current = status.observed_generation == deployment.metadata.generation
+    revision = spec.revision if current else UNKNOWN_VERSION
+    return DeploymentRecord(
+        cluster=spec.cluster,
+        revision=revision,
+        failures={failure.node: failure.message for failure in status.failures or ()},
+        in_progress=dict.fromkeys(
+            status.in_flight or (), HostRun(revision, now + 3 * spec.timeout)
+        ),
+    )
+
+
+def _lost(cause: str, remedy: str = "") -> Problem:
+    message = f"this cluster's record is lost, and {cause}; restore it from a backup{remedy}"
+    return Problem("RecordLost", message)
+
+
+def _quorum(
+    cluster: NodeCluster, mesh_id: str, hosts: Mapping[str, HostView]
+) -> QuorumRecord | Problem:
+    """Only the hosts know which quorum they run: its leader does, or else all of them together."""
+    spec, status = cluster.spec.quorum, cluster.status.quorum
+    record = QuorumRecord(version=status.membership_version if status else 0)
+    if spec is None:
+        return record
+    candidates = {name: host for name, host in hosts.items() if quorum_record.is_candidate(host)}
+    states = [h.report.quorum for h in candidates.values() if h.report and h.report.quorum]
+    led = any(
+        state.view and state.view.leading and state.data and state.data.secured
+        for state in states
+        if state.data and state.data.lineage.mesh_id == mesh_id
+    )
+    if not led and (silent := sorted(n for n, host in candidates.items() if not host.report)):
+        return _lost(
+            f"it is rebuilt once the quorum's leader connects, or else {some(silent)}",
+            ", start those agents, or delete the Nodes of hosts that are gone",
+        )
+    # A quorum that had members is never founded again, even if no host has its data now.
+    record = replace(record, formed=record.version > 0, founders=spec.initial_peers)
+    return quorum_record.advance(record, spec, hosts, mesh_id)
+
+
+def cluster_record(
+    cluster: NodeCluster, members: Mapping[str, Membership], hosts: Mapping[str, HostView]
+) -> ClusterRecord | Problem:
+    """For a cluster that has recorded members, and no record of its own."""
+    status, network = cluster.status, cluster.spec.network
+    mesh_id, *others = {member.mesh_id for member in members.values()}
+    if others:
+        return _lost("its members belong to different meshes")
+    if cluster.invalid or not all(
+        member.interface == network.interface
+        and member.address in network.cidr
+        and member.workload_cidr.subnet_of(network.workload_cidr)
+        for member in members.values()
+    ):
+        return _lost("its spec does not fit the mesh that its members run", ", or correct the spec")
+    proved = status.holds(READY) and status.observed_generation == cluster.metadata.generation
+    if cluster.spec.rollout and not proved:
+        return _lost(
+            "with it the settings that the canaries last proved",
+            ", or remove spec.rollout to give every host the present spec",
+        )
+    if isinstance(quorum := _quorum(cluster, mesh_id, hosts), Problem):
+        return quorum
+    # The next plan raises the revision above this, and above any that a host holds.
+    return ClusterRecord(mesh_id, status.desired_revision or 1, quorum=quorum)

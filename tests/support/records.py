@@ -1,0 +1,62 @@
+"""Reaching into the operator's namespace, and making the API server refuse its writes."""
+
+import contextlib
+import json
+
+from tests.support.waiting import eventually
+
+SYSTEM = "nodemesh-system"
+
+
+def records(team, kind=None):
+    """The team's record ConfigMaps, by kind and object name."""
+    listed = team.kube.call("GET", "configmaps", SYSTEM, labelSelector="nodemesh.io/record")
+    names = ((body["metadata"]["name"].split("."), body) for body in listed["items"])
+    return {
+        (name[0], name[2]): body
+        for name, body in names
+        if name[1] == team.namespace and kind in (None, name[0])
+    }
+
+
+def lose(team, *bodies):
+    for body in bodies:
+        team.kube.call("DELETE", "configmaps", SYSTEM, body["metadata"]["name"])
+
+
+def overwrite(team, body, text):
+    patch = {"data": {"record.json": text}}
+    team.kube.call("PATCH", "configmaps", SYSTEM, body["metadata"]["name"], patch)
+
+
+def content(body):
+    return body["data"]["record.json"]
+
+
+@contextlib.contextmanager
+def refusing(team, expression):
+    """An admission policy refuses the operator's writes for which `expression` holds."""
+    name, resources = team.namespace, ["configmaps", "secrets", "nodes", "nodeclusters"]
+    rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"]}
+    operator = "request.userInfo.username.endsWith(':nodemesh')"
+    specs = {
+        "ValidatingAdmissionPolicy": {
+            "matchConstraints": {"resourceRules": [rule | {"resources": resources}]},
+            "validations": [
+                {
+                    "expression": f"request.name != '{name}' && !({operator} && ({expression}))",
+                    "message": "the policy says no",
+                }
+            ],
+        },
+        "ValidatingAdmissionPolicyBinding": {"policyName": name, "validationActions": ["Deny"]},
+    }
+    common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": name}}
+    text = "\n".join(json.dumps(common | {"kind": k, "spec": spec}) for k, spec in specs.items())
+    team.kube.kubectl("create", "-f-", stdin=text)
+    try:
+        probe = ("create", "configmap", name, "--dry-run=server")
+        eventually(lambda: "says no" in team.kubectl(*probe, check=False).stderr)
+        yield
+    finally:
+        team.kube.kubectl("delete", "-f-", stdin=text)
