@@ -13,6 +13,7 @@ from nodemesh.cli.output import print_data
 from nodemesh.errors import NodemeshError, one_line, some
 
 if TYPE_CHECKING:
+    from nodemesh.api.cluster import NodeCluster
     from nodemesh.api.node import Node
     from nodemesh.kube.client import Api
 
@@ -33,7 +34,7 @@ def _outcome(before: "Node", now: "Node", stamp: str) -> dict[str, object] | Non
 
 async def _choose(
     api: "Api", namespace: str | None, cluster: str | None, node: str | None
-) -> dict[str, "Node"]:
+) -> tuple["NodeCluster", dict[str, "Node"]]:
     from nodemesh.api.node import Node
     from nodemesh.kube import requests
 
@@ -45,7 +46,7 @@ async def _choose(
         raise NodemeshError(f"{found.key} is suspended; set spec.suspend to false first")
     nodes = [one] if one else await requests.fetch_all(api, Node, namespace)
     if chosen := {n.metadata.name: n for n in nodes if n.spec.cluster == found.metadata.name}:
-        return chosen
+        return found, chosen
     raise NodemeshError(f"no Node names {found.key}; see `kubectl get meshnodes`")
 
 
@@ -83,7 +84,7 @@ async def reconcile(
     if cluster and node:
         raise NodemeshError("name a cluster or pass --node, not both")
     async with requests.connect(kubeconfig, context) as api:
-        asked = await _choose(api, namespace, cluster, node)
+        target, asked = await _choose(api, namespace, cluster, node)
         # Only a Node's own status tells when its host is done, so each Node is annotated.
         for found in asked.values():
             await api.patch(client.Kind.of(Node), found.key, request)
@@ -94,6 +95,11 @@ async def reconcile(
             raise NodemeshError(
                 f"no outcome yet for {late}; check that the operator runs, or raise --timeout"
             ) from None
+        # This comes last, since only a node that has converged is chosen as a canary.
+        stall = target.status.condition("Stalled")
+        if stall and stall.reason == "CanaryFailed" and not node:
+            await api.patch(client.Kind.of(type(target)), target.key, request)
+            print("the change that failed on a canary is on trial again", file=sys.stderr)
     counted = (name for name in sorted(asked) if node or not asked[name].spec.maintenance)
     unready = [name for name in counted if not outcomes[name]["ready"]]
     if output:

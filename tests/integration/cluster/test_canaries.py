@@ -12,9 +12,7 @@ def test_a_reconcile_request_tries_a_failed_canary_again(team):
     assert b.commands() == []
 
     a.failing = {}
-    team.request_reconcile("nodes", "a")
-    team.wait_cluster("Active", Stalled="True")
-    team.request_reconcile("nodeclusters", "mesh")
+    assert "on trial again" in team.cli("reconcile").stderr
     eventually(lambda: "rules" in a.document["firewall"])
     team.wait_cluster("Active", Reconciling="True", Stalled=None)
     assert "rules" not in b.document["firewall"]

@@ -118,16 +118,15 @@ def test_a_wrong_answer_fails_the_attempt(team, tamper, error):
     team.wait_cluster("Degraded")
 
 
-def test_a_missing_capability_is_named(team):
+def test_a_missing_capability_is_named_and_holds_up_no_other_step(team):
     old = team.agent("a")
-    del old.capabilities["wireguard"]
+    del old.capabilities["dns"]
     old.connect()
     team.add_cluster()
     team.add_node("a")
-    status = team.wait_node("a", "Error")
-    assert "wireguard/1; upgrade nodemesh" in status["error"]
+    status = team.wait_node("a", "Error", DNSReady="False", FirewallReady="True")
+    assert "dns/1; upgrade nodemesh" in status["error"]
     assert status["agent"]["capabilities"] == [f"{name}/1" for name in sorted(old.capabilities)]
-    assert old.commands() == []
 
 
 def test_a_hosts_words_reach_the_status_as_plain_text(team):

@@ -18,17 +18,6 @@ class Failure:
     other_errors: dict[str, str] = field(default_factory=dict)  # By step.
 
 
-def missing_capability(view: View, capabilities: dict[str, int]) -> Failure | None:
-    for needed in view.requirements.values():
-        if capabilities.get(needed.step, 0) < needed.version:
-            return Failure(
-                f"the agent lacks the capability {needed.step}/{needed.version}; "
-                "upgrade nodemesh on the host",
-                needed.step,
-            )
-    return None
-
-
 def _step_error(step: Step, expected: dict[str, int]) -> str | None:
     if step.error is not None:
         return f"{step.name}: {step.error}"
@@ -38,8 +27,13 @@ def _step_error(step: Step, expected: dict[str, int]) -> str | None:
     return None
 
 
-def judge(answer: Applied, sent: Position, view: View) -> Failure | None:
-    """Check what the agent observed against what it was asked."""
+def judge(
+    answer: Applied, sent: Position, view: View, capabilities: dict[str, int]
+) -> Failure | None:
+    """Check what the agent observed against what it was asked.
+
+    An agent that lacks a capability is still sent its view, so that its other steps go on.
+    """
     if answer.position != sent:
         return Failure(
             f"the agent answered for revision {answer.position.revision} "
@@ -49,6 +43,10 @@ def judge(answer: Applied, sent: Position, view: View) -> Failure | None:
     for step in answer.steps:
         if error := _step_error(step, needed[step.name].facts if step.name in needed else {}):
             errors[step.name] = one_line(error)
+    for name, requirement in needed.items():
+        if capabilities.get(name, 0) < requirement.version:
+            lacking = f"{name}/{requirement.version}"
+            errors[name] = f"the agent lacks the capability {lacking}; upgrade nodemesh on the host"
     reported = [step.name for step in answer.steps]
     verified = tuple(name for name in reported if name in needed and name not in errors)
     if answer.error is not None:

@@ -84,6 +84,7 @@ class Progress:
         self.events: list[Event] = []  # The caller posts and clears them.
         self.apply_requested = False
         self._connection: _Connection | None = None
+        self._capabilities: dict[str, int] = {}
         self._failed_view: str | None = None
         self._missing_since: dict[str, datetime] = {}
         self._discovery_deadline: datetime | None = None
@@ -104,6 +105,7 @@ class Progress:
 
     def connected(self, hello: Hello) -> None:
         self._connection = _Connection(hello, hello.holds, hello.rollback)
+        self._capabilities = hello.capabilities
         self.drifted(hello.drift)
 
     def disconnected(self) -> None:
@@ -263,16 +265,10 @@ class Progress:
         if target.suspended or not wanted:
             due, connection.inspection_due = connection.inspection_due, False
             return Verb.INSPECT if due else None
-        if attempts.must_wait(status, target.revision, now):
-            return None
-        if failure := attempts.missing_capability(target.view, connection.hello.capabilities):
-            self.apply_requested = False
-            self._fail(failure, target, now)
-            return None
-        return Verb.APPLY
+        return None if attempts.must_wait(status, target.revision, now) else Verb.APPLY
 
     def _applied(self, answer: Applied, target: Target, view: View, now: datetime) -> None:
-        if failure := attempts.judge(answer, target.position, view):
+        if failure := attempts.judge(answer, target.position, view, self._capabilities):
             self._fail(failure, target, now)
         elif connection := self._connection:
             connection.holds, connection.held_view, connection.drift = target.position, view, ()
