@@ -25,6 +25,8 @@ class FakeCluster:
             {},
             {},
         )
+        self.spec, self.revision = NodeClusterSpec(), 0
+        self.statuses = {}  # Of the nodes that do not apply each revision at once.
         for name in names:
             self.add(name)
 
@@ -59,13 +61,13 @@ class FakeCluster:
                 member,
                 None if name in self.offline else Report(instances=self.states(name)),
                 self.offline.get(name),
+                self.statuses.get(name),
             )
             for name, member in self.members.items()
         }
-        self.records = {
-            n: s.record
-            for n, s in schedule_all(self.records, hosts, {}, self.now, NodeClusterSpec()).items()
-        }
+        self.revision += 1
+        schedules = schedule_all(self.records, hosts, {}, self.now, self.spec, self.revision)
+        self.records = {name: schedule.record for name, schedule in schedules.items()}
 
     def settle(self, name="web"):
         for _ in range(40):

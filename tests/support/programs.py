@@ -75,6 +75,10 @@ def web(port=8080, greeting="hello", **more):
     }
 
 
+def large_environment(size, letter="x"):
+    return [{"name": f"V{n}", "value": letter * 30_000} for n in range(size // 30_000)]
+
+
 def on(*nodes):
     return {"placement": {"nodes": list(nodes)}, "replicas": len(nodes)}
 

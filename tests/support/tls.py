@@ -1,7 +1,10 @@
 """Certificates for ingress, a client that checks them, and an ACME server."""
 
 import json
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
 
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import SERVER, Authority, host_names
@@ -20,6 +23,14 @@ def issue(authority, name):
         name, key.public_key(), host_names([name]), [SERVER], timedelta(days=1)
     )
     return {"tls.crt": certificates.certificate_pem(issued), "tls.key": certificates.key_pem(key)}
+
+
+def self_signed(key, *names):
+    """A TLS Secret's data for any key and any alternative names."""
+    subject, now = x509.Name.from_rfc4514_string("CN=test"), datetime.now(UTC)
+    draft = x509.CertificateBuilder(subject, subject, key.public_key(), 1, now, now + timedelta(1))
+    made = draft.add_extension(x509.SubjectAlternativeName(names), False).sign(key, hashes.SHA256())
+    return {"tls.crt": certificates.certificate_pem(made), "tls.key": certificates.key_pem(key)}
 
 
 def start_acme_server(ca, host, address):

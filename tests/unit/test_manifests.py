@@ -1,5 +1,6 @@
 """`nodemesh validate` and `nodemesh render`."""
 
+import base64
 import json
 
 import pytest
@@ -9,13 +10,16 @@ from hypothesis import strategies as st
 
 from nodemesh.manifests import files, fleet, syntax
 from nodemesh.manifests.objects import objects
+from nodemesh.pki.authority import Authority
 from tests.support.manifests import REFUSED
-from tests.support.programs import web
+from tests.support.programs import large_environment, web
 from tests.support.project import DEPLOY
 from tests.support.team import manifest, nodemesh, one_line_error
 
 EXAMPLE = DEPLOY / "examples/fleet.yaml"
 CLUSTER = manifest("NodeCluster", "mesh", {})
+PEM = Authority.create("acme").pem
+LONG_NAMES = [f"{number}" + f".{'a' * 60}" * 4 for number in range(64)]
 
 
 def node(name="a", **spec):
@@ -46,6 +50,45 @@ def test_the_examples_are_valid(example):
 def test_what_the_api_server_refuses_is_named(kind, spec, field):
     faults = faults_in(json.dumps(manifest(kind, "x", spec)))
     assert any(fault.field.startswith(field) for fault in faults), faults
+
+
+@pytest.mark.parametrize(
+    ("spec", "field"),
+    [
+        ({"ingress": {"hosts": ["xn--bcher-kva.test", "xn--ls8h.test"]}}, None),
+        ({"ingress": {"hosts": ["a.test", "www.xn--0.test"]}}, "spec.ingress.hosts[1]"),
+        ({"ingress": {"hosts": LONG_NAMES}}, None),
+        ({"ingress": {"hosts": LONG_NAMES, "tls": {"mode": "Internal"}}}, "spec.ingress.hosts"),
+        ({"env": large_environment(480_000)}, None),
+        ({"env": large_environment(600_000)}, "spec"),
+    ],
+)
+def test_what_caddy_or_a_record_cannot_take_is_named(spec, field):
+    service = manifest("NodeService", "web", {"cluster": "mesh", **web(**spec)})
+    found = faults_in(
+        json.dumps({"apiVersion": "v1", "kind": "List", "items": [CLUSTER, node(), service]})
+    )
+    assert [fault.field for fault in found] == ([field] if field else [])
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "valid"),
+    [
+        ("caBundle", PEM, True),
+        ("caBundle", "# Ours\r\n" + PEM.replace("\n", "\r\n"), True),
+        ("caBundle", PEM.replace("MII", "AAA") + PEM, True),
+        ("caBundle", "  " + PEM, False),
+        ("caBundle", base64.b64encode(PEM.encode()).decode(), False),
+        ("server", "https://[fd00::1]:14000/dir", True),
+        ("server", "https://ca.test:port/dir", False),
+        ("server", "https:///dir", False),
+    ],
+    ids=range(8),
+)
+def test_acme_settings_that_cannot_work_are_named(key, value, valid):
+    expected = [] if valid else [f"spec.acme.{key}"]
+    found = faults_in(yaml.dump_all([cluster(acme={key: value}), node()]))
+    assert [fault.field for fault in found] == expected
 
 
 MANY = """\

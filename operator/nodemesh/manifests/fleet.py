@@ -19,6 +19,7 @@ from nodemesh.planning.core import addresses, documents, references, traits
 from nodemesh.planning.core.documents import Described, Json
 from nodemesh.planning.core.records import Traits
 from nodemesh.planning.core.references import Broken
+from nodemesh.planning.services import limits
 
 R = TypeVar("R", bound=Resource)
 
@@ -124,6 +125,9 @@ def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
         yield from _member_faults(cluster, Node, _address_errors(nodes, spec.network))
         yield from _member_faults(cluster, Node, conflicts.of_nodes(nodes, spec.network))
     yield from _member_faults(cluster, NodeService, conflicts.of_services(services))
+    errors = ((n, error) for n, s in services.items() for error in limits.spec_errors(s.spec))
+    yield from _member_faults(cluster, NodeService, errors)
+    yield from _as_faults(manifest, limits.acme_errors(spec.acme))
     if intact("spec", "pools") and intact("spec", "nodeClasses"):
         yield from _as_faults(manifest, references.to_groups(spec, spec))
         for member in cluster.members:

@@ -18,6 +18,7 @@ FEATURES = [
     quorum.FEATURE,
     bgp.FEATURE,
     services.FEATURE,
+    services.ROLLOUTS,
 ]
 
 

@@ -112,14 +112,18 @@ def test_two_ingress_nodes_both_get_acme_certificates_though_the_name_leads_to_o
     a, b = rack.mesh("ab", nodes={"a": INGRESS, "b": INGRESS})
     ca = rack.bare("ca")
     acme, root = start_acme_server(ca, "web.example.test", a.address)
-    team.edit_cluster(acme=acme)
-    team.settle()
+    team.edit_cluster(acme=acme | {"caBundle": "not PEM"})
     team.add_service("web", **web(**on("b"), **site("web.example.test", mode="ACME")))
+    assert "spec.acme.caBundle" in team.wait_service("web", "InvalidAcme")["message"]
+    team.wait("nodeservices", "web", CertificatesIssued="False")
+    team.wait_cluster("Active", Ready="True", AcmeValid="False")
+    team.edit_cluster(acme=acme)
     team.wait_service("web")
     for front in (a, b):
         eventually(
             lambda front=front: get_securely(ca, front, "web.example.test", root) == "b hello"
         )
+    team.wait("nodeservices", "web", CertificatesIssued=None)
 
 
 def test_debians_old_caddy_is_named_with_its_version(team, rack):

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nodemesh.api.cluster import NodeClusterSpec
+from nodemesh.api.node import FailedAttempt, NodeStatus
 from nodemesh.planning.network import discovery
 from nodemesh.protocol.report import Liveness
 from tests.support.fake_cluster import FakeCluster
@@ -146,3 +148,33 @@ def test_when_discovery_has_converged(protocol, state, seen, expected, converged
 def test_whom_a_missing_link_counts_against(mine, theirs, missing):
     peer = None if theirs is None else Liveness(1, "joining", theirs)
     assert discovery.missing(Liveness(1, "joining", mine, ("b",)), lambda _: peer) == missing
+
+
+SITE = {"ports": [{"name": "http", "port": 80}], "ingress": {"hosts": ["web.test"]}}
+
+
+@given(
+    st.sampled_from(["ingress", "caller"]),
+    st.lists(st.tuples(st.sampled_from("xyz"), st.sampled_from("abc"), st.integers(0, 6))),
+)
+def test_what_a_lagging_router_knows_stays_until_it_catches_up(role, edits):
+    fake, site = FakeCluster("abc"), SITE if role == "ingress" else {}
+    fake.add("r", ingress=role == "ingress")
+    if role == "caller":
+        fake.spec = NodeClusterSpec(mtls_policies={"p": {"to": "web", "from": ["caller"]}})
+        fake.want("caller", placement={"nodes": ["r"]})
+    fake.want(placement={"nodes": ["a"]}, **site)
+    fake.settle()
+    (known,) = fake.records["web"].instances
+    fake.statuses["r"] = NodeStatus(applied_revision=fake.revision)
+    for command, node, steps in [*edits, ("last", "b", 9)]:
+        fake.want(command=command, placement={"nodes": [node]}, **site)
+        for _ in range(steps):
+            fake.step()
+            assert not fake.records["web"].instances[known].retiring
+
+    # A step that has no part in routing holds up nothing.
+    verified = ("firewall", "dns", "ingress")
+    attempt = FailedAttempt(revision=fake.revision, step="bgp", verified_steps=verified)
+    fake.statuses["r"] = fake.statuses["r"].but(failed_attempt=attempt)
+    assert fake.settle() == "b"

@@ -18,7 +18,6 @@ from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.planning import compute
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.controllers.services.reconciler import with_spec
 from nodemesh.controllers.services.scheduler import read_secrets
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.planning.core.desired import Plan
@@ -27,6 +26,7 @@ from nodemesh.planning.core.selectors import select
 from nodemesh.planning.preview import forecast
 from nodemesh.planning.preview.forecast import effect
 from nodemesh.planning.services.exposed import program
+from nodemesh.planning.services.record import with_spec
 from nodemesh.planning.services.view import specs_of
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec
@@ -64,7 +64,9 @@ async def _record(store: Store, copy: Store) -> None:
             await copy.records.services.put(key, ServiceRecord())
     for key, service in copy.services.items():
         if not (service.invalid or service.deleting):
-            await copy.records.services.update(key, partial(with_spec, service=service))
+            await copy.records.services.update(
+                key, partial(with_spec, service=service, now=datetime.now(UTC))
+            )
 
 
 def _of_members(store: Store, copy: Store, key: Key) -> Iterator[Effect]:

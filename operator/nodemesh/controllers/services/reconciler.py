@@ -2,32 +2,21 @@
 
 from datetime import UTC, datetime
 
-from msgspec.structs import replace
-
 from nodemesh.api.base import Key
-from nodemesh.api.service import RESTART_ANNOTATION, NodeService
-from nodemesh.controllers.runtime import finalizers
+from nodemesh.api.service import NodeService
+from nodemesh.controllers.runtime import departures, finalizers
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
+from nodemesh.controllers.services import scheduler
+from nodemesh.kube.client import ApiError
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.records import ServiceRecord
-from nodemesh.planning.services.scheduling import version_of
+from nodemesh.planning.services.record import holds_spec, too_large, with_spec
 from nodemesh.planning.services.status import describe_service, unplanned
+from nodemesh.planning.status.conditions import Problem
 
 _PAUSE = 0.1
-
-
-def with_spec(record: ServiceRecord, service: NodeService) -> ServiceRecord:
-    version = version_of(service.spec, service.metadata.annotations.get(RESTART_ANNOTATION))
-    if record.cluster != service.spec.cluster:
-        now = datetime.now(UTC)
-        record = ServiceRecord(
-            service.spec.cluster, (service.metadata.creation_timestamp or now, now)
-        )
-    versions = record.versions | {version: service.spec.document()}
-    return replace(record, version=version, versions=versions)
 
 
 class ServiceReconciler:
@@ -37,6 +26,14 @@ class ServiceReconciler:
         store.services.listeners.append(lambda key, _old, _new: self.loop.wake(key))
         store.nodes.listeners.append(lambda key, _old, _new: self._node_changed(key))
         plans.listeners.append(lambda key, _old, _new: self._wake_all(key))
+
+    async def remove(self, service: NodeService) -> float | None:
+        try:
+            return await departures.remove_service(self._store, service)
+        except ApiError as error:
+            plan = self._plans.get(service.key.sibling(service.spec.cluster))
+            await self._publish(service, plan, scheduler.refused("it cannot be deleted", error))
+            raise
 
     def _wake_all(self, cluster: Key) -> None:
         for name in self._store.services.group(cluster):
@@ -55,26 +52,41 @@ class ServiceReconciler:
         if not await finalizers.is_claimed(store.services, service):
             return finalizers.CLAIM_SECONDS
         cluster_key = key.sibling(service.spec.cluster)
-        cluster = store.clusters.get(cluster_key)
+        cluster, problem = store.clusters.get(cluster_key), None
         if cluster and not cluster.deleting and not service.invalid:
-            await store.records.services.update(key, lambda record: with_spec(record, service))
+            problem = await self._record(service)
         if (latest := store.services.get(key)) and not latest.deleting:
             plan = self._plans.get(cluster_key)
-            if cluster is None or (plan and (latest.invalid or _has_planned(plan, latest))):
+            if problem and plan and latest.spec == service.spec:
+                await self._publish(latest, plan, problem)
+            elif cluster is None or (plan and (latest.invalid or _has_planned(plan, latest))):
                 await self._publish(latest, plan)
             elif stall := self._plans.stalls.get(cluster_key):
                 status = unplanned(latest, stall, datetime.now(UTC))
                 await store.services.write_status(latest, status)
-        return None
+        return scheduler.RETRY.total_seconds() if problem else None
 
-    async def _publish(self, service: NodeService, plan: Plan | None) -> None:
-        store, key = self._store, service.key
+    async def _record(self, service: NodeService) -> Problem | None:
+        """Return why the spec is not in the record, if it is not."""
+        records, now = self._store.records.services, datetime.now(UTC)
+        try:
+            record = await records.update(service.key, lambda old: with_spec(old, service, now))
+        except ApiError as error:
+            return scheduler.refused("the spec is not applied", error)
+        return None if holds_spec(record, service) else too_large(record, service)
+
+    async def _publish(
+        self, service: NodeService, plan: Plan | None, problem: Problem | None = None
+    ) -> None:
+        store, key, now = self._store, service.key, datetime.now(UTC)
         schedule = plan.schedules.get(key.name) if plan else None
         nodes = {p.node for p in schedule.record.instances.values()} if schedule else set()
+        if plan and service.spec.ingress:
+            nodes.update(name for name, member in plan.desired.members.items() if member.ingress)
         reports = {n: s.report for n in nodes if (s := self._agents.session(key.sibling(n)))}
         reachable = {node for node in nodes if self._agents.presence.reachable(key.sibling(node))}
         unapplied = self._lagging_ingress(service, plan) if plan and service.spec.ingress else None
-        status = describe_service(service, plan, reports, reachable, unapplied, datetime.now(UTC))
+        status = describe_service(service, plan, reports, reachable, unapplied, now, problem)
         await store.services.write_status(service, status)
 
     def _lagging_ingress(self, service: NodeService, plan: Plan) -> str | None:
@@ -94,4 +106,4 @@ class ServiceReconciler:
 
 def _has_planned(plan: Plan, service: NodeService) -> bool:
     schedule = plan.schedules.get(service.metadata.name)
-    return schedule is not None and with_spec(schedule.record, service) == schedule.record
+    return schedule is not None and holds_spec(schedule.record, service)

@@ -1,17 +1,27 @@
 """The stage of a cluster's plan that places instances, and records where."""
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from nodemesh.api.base import Key
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store
+from nodemesh.kube.client import ApiError
+from nodemesh.kube.records import UnreadableError
 from nodemesh.planning.core.records import ServiceRecord
 from nodemesh.planning.services.exposed import Secrets, secrets_named
 from nodemesh.planning.services.scheduling import HostView, Schedule
 from nodemesh.planning.services.view import schedule_all, specs_of
+from nodemesh.planning.status.conditions import Problem
+
+RETRY = timedelta(seconds=10)
+
+
+def refused(consequence: str, error: ApiError) -> Problem:
+    reason = error.reason if isinstance(error, UnreadableError) else "RecordRefused"
+    return Problem(reason, f"{consequence}: {error}")
 
 
 async def read_secrets(
@@ -29,7 +39,9 @@ async def schedule(
     hosts: Mapping[str, HostView],
     secrets: Secrets,
 ) -> dict[str, Schedule]:
-    schedules = await compute(schedule_all, services, hosts, secrets, datetime.now(UTC), spec)
+    """A service whose record cannot be written stays as it is, and holds up no other."""
+    now, next_revision = datetime.now(UTC), store.records.clusters[cluster].revision + 1
+    schedules = await compute(schedule_all, services, hosts, secrets, now, spec, next_revision)
 
     def save(name: str, record: ServiceRecord) -> ServiceRecord:
         if record != services[name]:
@@ -37,5 +49,8 @@ async def schedule(
         return schedules[name].record
 
     changed = [name for name in services if schedules[name].record != services[name]]
-    await store.records.services.update_all({cluster.sibling(n): partial(save, n) for n in changed})
+    changes = {cluster.sibling(name): partial(save, name) for name in changed}
+    for key, error in (await store.records.services.update_each(changes)).items():
+        problem = refused("its instances stay as they are", error)
+        schedules[key.name] = Schedule(services[key.name], 0, 0, now + RETRY, problem=problem)
     return schedules

@@ -158,6 +158,8 @@ class Placed(Value):
     dismissed: bool = False  # Its host is told to stop it.
     vanished: datetime | None = None  # When its host no longer reported it.
     waiting: bool = False  # It has its place, of which its host is not told yet.
+    # The revision that brought it, until the nodes that send it requests have applied that.
+    pending_revision: int = 0
 
     @property
     def assigned(self) -> bool:

@@ -1,6 +1,6 @@
 """What services take from users' Secrets, and why they sometimes cannot."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from nodemesh.api.service import EXPOSE_LABEL, NodeServiceSpec
@@ -17,6 +17,7 @@ class Exposed:
     labelled: bool
     data: dict[str, bytes] = field(default_factory=dict, repr=False)
     key_pair: KeyPair | str = field(default="", repr=False)  # Or why it holds none.
+    refusal: str | None = None  # Why Kubernetes no longer gives it. The rest was read earlier.
 
 
 Secrets = Mapping[str, Exposed | None]
@@ -31,13 +32,21 @@ def _unusable(name: str, why: str) -> Problem:
     return Problem("SecretUnavailable", f"the Secret {name} {why}", lasting=False)
 
 
+def refusal(names: Iterable[str], secrets: Secrets) -> Problem | None:
+    for name in sorted(names):
+        if (secret := secrets.get(name)) and secret.refusal:
+            return _unusable(name, f"cannot be read; let the operator get it: {secret.refusal}")
+    return None
+
+
 def _open(secrets: Secrets, name: str) -> Exposed | Problem:
     secret = secrets.get(name)
     if secret is None:
         return _unusable(name, "does not exist in this namespace")
     if not secret.labelled:
         remedy = f"kubectl label secret {name} {EXPOSE_LABEL}=true"
-        return _unusable(name, f"may not leave Kubernetes; allow it with `{remedy}`")
+        unlabelled = _unusable(name, f"may not leave Kubernetes; allow it with `{remedy}`")
+        return refusal([name], secrets) or unlabelled
     return secret
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from ipaddress import IPv4Address
@@ -10,11 +10,13 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from nodemesh.api.node import NodeStatus
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.planning.core.records import Membership, Placed, ServiceRecord
 from nodemesh.planning.core.selectors import matches
 from nodemesh.planning.services.strategy import observed, stops_first
-from nodemesh.protocol import codec
+from nodemesh.planning.status.conditions import Problem
+from nodemesh.protocol import codec, steps
 from nodemesh.protocol.report import InstanceState, Report
 from nodemesh.protocol.services import MAX_INSTANCES_PER_NODE, STOP_SECONDS
 from nodemesh.protocol.steps import Permission
@@ -29,6 +31,16 @@ class HostView:
     member: Membership
     report: Report | None = None  # While its agent is connected.
     offline_since: datetime | None = None
+    status: NodeStatus | None = None
+
+    def lacks(self, revision: int, step: str) -> bool:
+        """Whether it is connected, and has yet to apply the revision to this step and to DNS."""
+        if self.report is None or self.status is None:
+            return False
+        attempt = self.status.failed_attempt
+        if attempt and {step, steps.DNS} <= set(attempt.verified_steps):
+            return (attempt.revision or 0) < revision
+        return (self.status.applied_revision or 0) < revision
 
 
 @dataclass
@@ -37,6 +49,7 @@ class Fleet:
 
     hosts: Mapping[str, HostView]
     now: datetime
+    next_revision: int = 0
     load: Counter[str] = field(default_factory=Counter)
     taken: set[IPv4Address] = field(default_factory=set)
 
@@ -65,6 +78,8 @@ class Schedule:
     candidates: int  # Nodes that match and allow it.
     recheck: datetime | None  # When time alone will change the result.
     homes: tuple[str, ...] = ()  # The nodes that are to run it. There may be too few.
+    lagging: tuple[str, ...] = ()  # The nodes for which the rollout waits.
+    problem: Problem | None = None  # Why the next step could not be recorded.
 
 
 def version_of(spec: NodeServiceSpec, restart: str | None) -> str:
@@ -77,10 +92,10 @@ def instance_id(service: str, placed: Placed) -> str:
     return hashlib.sha256(codec.encode([service, placed])).hexdigest()[:10]
 
 
-def _finished(record: ServiceRecord, instances: dict[str, Placed]) -> ServiceRecord:
-    in_use = {record.version, *(placed.version for placed in instances.values())}
-    versions = {version: spec for version, spec in record.versions.items() if version in in_use}
-    return replace(record, instances=instances, versions=versions)
+def pruned(record: ServiceRecord) -> ServiceRecord:
+    """Drop the earlier specs that no instance runs."""
+    in_use = {record.version, *(placed.version for placed in record.instances.values())}
+    return replace(record, versions={v: s for v, s in record.versions.items() if v in in_use})
 
 
 def _name_external(name: str, record: ServiceRecord, nodes: list[str], fleet: Fleet) -> Schedule:
@@ -92,7 +107,9 @@ def _name_external(name: str, record: ServiceRecord, nodes: list[str], fleet: Fl
         elif key not in record.instances:
             continue
         instances[key] = placed
-    return Schedule(_finished(record, instances), len(nodes), len(nodes), None, tuple(nodes))
+    return Schedule(
+        pruned(replace(record, instances=instances)), len(nodes), len(nodes), None, tuple(nodes)
+    )
 
 
 class _Step:
@@ -110,6 +127,28 @@ class _Step:
         if placed.waiting:  # No host knows it yet, so it can follow the spec.
             return replace(placed, version=self._version)
         return observed(placed, self._fleet.hosts[placed.node].report, key)
+
+    def await_routers(self, routers: Set[tuple[str, str]]) -> tuple[str, ...]:
+        """Return the nodes that cannot send requests to a new instance yet."""
+        lagging, hosts = set(), self._fleet.hosts
+        for key, placed in self._active().items():
+            if not placed.pending_revision:
+                continue
+            behind = {
+                node
+                for node, step in routers
+                if node in hosts and hosts[node].lacks(placed.pending_revision, step)
+            }
+            report = hosts[placed.node].report
+            if report and self._name in report.service_errors.get(steps.MTLS, {}):
+                behind.add(placed.node)
+            if not behind:
+                self.instances[key] = replace(placed, pending_revision=0)
+            lagging |= behind
+        return tuple(sorted(lagging))
+
+    def _serves(self, key: str) -> bool:
+        return bool(self._ready(key)) and not self.instances[key].pending_revision
 
     def _stops_first(self, placed: Placed) -> bool:
         """A host that is lost can stop nothing, and is not waited for."""
@@ -158,16 +197,17 @@ class _Step:
         return sorted(usable, key=rank)[:wanted]
 
     def retire(self, homes: list[str], wanted: int) -> None:
-        """Take out what is no longer needed, but nothing before its successor is ready."""
+        """Take out what is no longer needed, but nothing before its successor can be reached."""
         active = self._active()
-        served = {p.node for key, p in active.items() if self._ready(key)}
-        covered = {p.node for k, p in active.items() if self._ready(k) and self._current(p)}
+        served = {p.node for key, p in active.items() if self._serves(key)}
+        covered = {p.node for k, p in active.items() if self._serves(k) and self._current(p)}
         places = set(homes)
         stand_ins: set[str] = set()  # Nodes that are no longer homes, and fill in for one.
         members = {p.node: self._fleet.hosts[p.node].member for p in active.values()}
         resting = {node for node, member in members.items() if member.traits.maintenance}
         ordered = sorted(
-            active.items(), key=lambda i: (not self._ready(i[0]), i[1].node in resting)
+            active.items(),
+            key=lambda i: (not self._ready(i[0]), not self._serves(i[0]), i[1].node in resting),
         )
         for key, placed in ordered:
             useful = self._ready(key) is not False
@@ -216,7 +256,8 @@ class _Step:
         occupied = {placed.node for placed in active.values()}
         current = {k: p for k, p in active.items() if self._current(p) and p.node in places}
         busy = len(active) < len(self.instances) or any(
-            self._connected(placed.node) and not self._ready(key) for key, placed in current.items()
+            self._connected(placed.node) and not self._serves(key)
+            for key, placed in current.items()
         )
         lacking = places - {placed.node for placed in current.values()}
         for node in sorted(lacking, key=lambda node: (node in occupied, node)):
@@ -238,13 +279,13 @@ class _Step:
             if key in moving or (replaced and self._stops_first(placed)):
                 self.instances[key] = replace(placed, retiring=True)
 
-    def release(self, homes: list[str]) -> None:
+    def release(self, homes: list[str], revision: int) -> None:
         """Let each new instance start, unless one that it takes over from has yet to stop."""
         stopping = {p.node for p in self.instances.values() if p.retiring and self._stops_first(p)}
         if stopping <= set(homes):
             for key, placed in self.instances.items():
-                if placed.node not in stopping:
-                    self.instances[key] = replace(placed, waiting=False)
+                if placed.waiting and placed.node not in stopping:
+                    self.instances[key] = replace(placed, waiting=False, pending_revision=revision)
 
     def note_data_nodes(self, wanted: int) -> None:
         """Earlier ones are forgotten only once the service is healthy without them."""
@@ -269,9 +310,18 @@ class _Step:
 
 
 def schedule(
-    name: str, record: ServiceRecord, spec: NodeServiceSpec, fleet: Fleet, *, may_start: bool
+    name: str,
+    record: ServiceRecord,
+    spec: NodeServiceSpec,
+    fleet: Fleet,
+    routers: Set[tuple[str, str]],
+    *,
+    may_start: bool,
 ) -> Schedule:
-    """`fleet` must already count every recorded instance of every service."""
+    """`fleet` must already count every recorded instance of every service.
+
+    `routers` has each node that passes requests on to the service, with the step that does so.
+    """
     members = {
         n: host.member for n, host in fleet.hosts.items() if not host.member.traits.maintenance
     }
@@ -279,7 +329,7 @@ def schedule(
         if not any(matches(spec.external, n, h.member.traits) for n, h in fleet.hosts.items()):
             # A selector that matches nobody is a mistake, and must not take the name out of DNS.
             kept = {key: placed for key, placed in record.instances.items() if fleet.holds(placed)}
-            return Schedule(_finished(record, kept), 0, 0, None)
+            return Schedule(pruned(replace(record, instances=kept)), 0, 0, None)
         selected = sorted(n for n, m in members.items() if matches(spec.external, n, m.traits))
         return _name_external(name, record, selected, fleet)
 
@@ -292,16 +342,15 @@ def schedule(
     ]
     wanted = spec.replicas and max(spec.replicas, len(pinned))
     step = _Step(name, record, spec, fleet)
+    lagging = step.await_routers(routers)
     homes = step.choose_homes(candidates, pinned, wanted)
     step.retire(homes, wanted)
     step.drain()
     if may_start:
         step.start(homes)
         step.make_way(homes, wanted)
-        step.release(homes)
+        step.release(homes, fleet.next_revision if routers and record.instances else 0)
     step.note_data_nodes(wanted)
-    record = replace(record, data_nodes=tuple(sorted(step.data_nodes)))
+    record = replace(record, instances=step.instances, data_nodes=tuple(sorted(step.data_nodes)))
     recheck = min(step.deadlines, default=None)
-    return Schedule(
-        _finished(record, step.instances), wanted, len(candidates), recheck, tuple(homes)
-    )
+    return Schedule(pruned(record), wanted, len(candidates), recheck, tuple(homes), lagging)

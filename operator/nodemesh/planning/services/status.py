@@ -11,6 +11,7 @@ from nodemesh.planning.core.records import Placed
 from nodemesh.planning.services import strategy
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import (
+    READY,
     Finding,
     Problem,
     behind,
@@ -20,8 +21,11 @@ from nodemesh.planning.status.conditions import (
     stamp,
     unready,
 )
-from nodemesh.protocol.report import Report
+from nodemesh.protocol.report import ACME, Report
 from nodemesh.protocol.services import service_user, user_id
+
+_REFUSED = "RefusedOnHost"
+_CERTIFIED = "CertificatesIssued"
 
 
 def _instance(
@@ -90,13 +94,41 @@ def _progress(service: NodeService, plan: Plan, instances: list[InstanceStatus])
     needed = max(schedule.wanted, 1) if service.spec.external else schedule.wanted
     if min(len(active), len(schedule.homes)) < needed:
         return _too_few_nodes(service, plan, active)
+    if schedule.lagging and len(active) > schedule.wanted:
+        nodes = some(list(schedule.lagging), 5)
+        message = f"the old instance stays until its successor is applied on {nodes}"
+        return reconciling("ProxyPending", f"{message}; see each Node's status")
     if outdated or len(instances) > schedule.wanted:
         return reconciling("RollingOut", f"instances are being replaced; {way.message}")
     return ready("Available", f"{len(instances)} of {schedule.wanted} instances are ready")
 
 
+def _host_errors(
+    service: NodeService, reports: Mapping[str, Report | None], reachable: Set[str]
+) -> tuple[Problem | None, list[Finding]]:
+    """What a host had to leave out, and the condition for certificates that ACME has not given."""
+    name, errors, uncertified = service.metadata.name, [], []
+    for node, report in sorted(reports.items()):
+        for step, found in sorted(report.service_errors.items()) if report else ():
+            if name in found and step == ACME:
+                uncertified.append(f"on {node}, {found[name]}; see its log for the cause")
+            elif name in found:
+                errors.append(f"on {node}, {step}: {found[name]}")
+    last = service.status.condition(READY)
+    if last and last.reason == _REFUSED and not all(map(reports.get, reachable)):
+        errors.append(last.message)  # A host is reconnecting, and its last report stands.
+    return (
+        Problem(_REFUSED, one_line(errors[0]), lasting=False) if errors else None,
+        [Finding(_CERTIFIED, False, "AcmePending", one_line(text)) for text in uncertified[:1]],
+    )
+
+
 def _standing(
-    service: NodeService, plan: Plan | None, instances: list[InstanceStatus], unapplied: str | None
+    service: NodeService,
+    plan: Plan | None,
+    instances: list[InstanceStatus],
+    unapplied: str | None,
+    host_problem: Problem | None,
 ) -> list[Finding]:
     name = service.metadata.name
     if service.invalid:
@@ -106,7 +138,7 @@ def _standing(
         return reconciling("ClusterNotFound", message)
     if plan.suspended:
         return unready("Suspended", "the cluster is suspended")
-    if problem := plan.service_problems.get(name):
+    if problem := plan.schedules[name].problem or plan.service_problems.get(name) or host_problem:
         return problem.findings()
     findings = _progress(service, plan, instances)
     if findings[0].holds and unapplied:
@@ -121,10 +153,12 @@ def describe_service(
     reachable: Set[str],
     unapplied: str | None,
     now: datetime,
+    unrecorded: Problem | None = None,
 ) -> NodeServiceStatus:
     """A node that is reachable with no report is reconnecting, and its last word stands.
 
-    `unapplied` is an ingress node that does not serve the service yet.
+    `unapplied` is an ingress node that does not serve the service yet. `unrecorded` says why the
+    plan lacks the present spec.
     """
     name, previous = service.metadata.name, service.status
     last = {i.id: i for i in previous.instances or () if i.node in reachable}
@@ -141,7 +175,13 @@ def describe_service(
             report = reports.get(placed.node)
             instances.append(_instance(key, placed, record.version, report, last.get(key)))
     generation = service.metadata.generation
-    findings = _standing(service, plan, instances, unapplied)
+    host_problem, certificates = _host_errors(service, reports, reachable)
+    if unrecorded:
+        findings = unrecorded.findings()
+        instances = [instance.but(updated=False) for instance in instances]
+    else:
+        findings = _standing(service, plan, instances, unapplied, host_problem)
+    findings += certificates
     if plan and not service.invalid:
         findings += references.as_findings(plan.unknown_nodes(service.spec))
     return NodeServiceStatus(

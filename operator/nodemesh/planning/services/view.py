@@ -18,7 +18,7 @@ from nodemesh.planning.core.records import (
     ServiceRecord,
 )
 from nodemesh.planning.core.views import Views
-from nodemesh.planning.services import exposed
+from nodemesh.planning.services import exposed, limits
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.scheduling import Fleet, HostView, Schedule, schedule
 from nodemesh.planning.status.conditions import Problem
@@ -32,15 +32,33 @@ def specs_of(record: ServiceRecord) -> dict[str, NodeServiceSpec]:
     return {key: NodeServiceSpec.model_validate(spec) for key, spec in record.versions.items()}
 
 
+def _routers(
+    name: str,
+    spec: NodeServiceSpec,
+    cluster: NodeClusterSpec,
+    records: Mapping[str, ServiceRecord],
+    ingress_nodes: Collection[str],
+) -> set[tuple[str, str]]:
+    """Each node that passes requests on to the service, with the step that does so."""
+    routers = {(node, steps.INGRESS) for node in ingress_nodes if spec.ingress}
+    if policy := _policy(name, cluster):
+        for service, step in [(name, steps.MTLS), *((c, steps.FIREWALL) for c in policy.callers)]:
+            instances = records[service].instances.values() if service in records else ()
+            routers |= {(placed.node, step) for placed in instances}
+    return routers
+
+
 def schedule_all(
     records: Mapping[str, ServiceRecord],
     hosts: Mapping[str, HostView],
     secrets: Secrets,
     now: datetime,
     cluster: NodeClusterSpec,
+    next_revision: int = 0,
 ) -> dict[str, Schedule]:
     """A service whose selector names a pool or class that `cluster` lacks stays as it is."""
-    fleet = Fleet(hosts, now)
+    fleet = Fleet(hosts, now, next_revision)
+    ingress_nodes = [name for name, host in hosts.items() if host.member.traits.ingress]
     for record in records.values():
         for placed in record.instances.values():
             fleet.occupy(placed)
@@ -51,7 +69,8 @@ def schedule_all(
             schedules[name] = Schedule(record, 0, 0, None)
             continue
         blocked = isinstance(exposed.program(spec, secrets), Problem)
-        schedules[name] = schedule(name, record, spec, fleet, may_start=not blocked)
+        routers = _routers(name, spec, cluster, records, ingress_nodes)
+        schedules[name] = schedule(name, record, spec, fleet, routers, may_start=not blocked)
     return schedules
 
 
@@ -102,6 +121,8 @@ class _Builder:
         spec, policy = specs[record.version], _policy(name, self._cluster)
         if isinstance(problem := exposed.program(spec, self._secrets), Problem):
             self._problems[name] = problem
+        if refusal := exposed.refusal(exposed.secrets_named(spec), self._secrets):
+            self._problems[name] = refusal
         if broken := references.as_problem(references.to_groups(spec, self._cluster)):
             self._problems.setdefault(name, broken)
         # Every node answers DNS queries for the service.
@@ -127,14 +148,26 @@ class _Builder:
             subject = Subject(WORKLOAD_AUTHORITY, "ingress", wire.PROXY_USER, uris=identity)
             certify(views, wire.INGRESS_CERTIFICATE, subject, ingress_nodes)
 
+    def _claim_hosts(self, name: str, asked: Collection[str]) -> tuple[str, ...]:
+        """Return those that are valid, and that no older service has."""
+        hosts = []
+        for host in sorted(set(asked)):
+            if error := limits.host_error(host):
+                self._problems.setdefault(name, Problem("InvalidHostName", error))
+            elif (owner := self._claims.setdefault(host, name)) != name:
+                message = f"the host name {host} belongs to the older {owner}"
+                self._problems.setdefault(name, Problem("HostNameTaken", message))
+            else:
+                hosts.append(host)
+        return tuple(hosts)
+
     def _site(self, name: str, spec: NodeServiceSpec) -> wire.Site | None:
         if spec.ingress is None:
             return None
-        tls, asked = spec.ingress.tls, sorted(set(spec.ingress.hosts))
-        hosts = tuple(host for host in asked if self._claims.setdefault(host, name) == name)
-        if lost := [host for host in asked if host not in hosts]:
-            message = f"the host name {lost[0]} belongs to the older {self._claims[lost[0]]}"
-            self._problems.setdefault(name, Problem("HostNameTaken", message))
+        tls, hosts = spec.ingress.tls, self._claim_hosts(name, spec.ingress.hosts)
+        if error := limits.certificate_error(spec):
+            self._problems.setdefault(name, Problem("InvalidHostName", error))
+            return None
         if not self.ingress_nodes:
             message = "no member serves ingress; set `ingress: true` on a Node, pool or class"
             self._problems.setdefault(name, Problem("NoIngressNode", message, lasting=False))
@@ -151,7 +184,10 @@ class _Builder:
             certify(self._views, wire.site_certificate(name), subject, self.ingress_nodes)
         if tls.mode is TlsMode.ACME:
             acme = self._cluster.acme
-            settings = wire.Acme(acme.server, acme.email, acme.ca_bundle)
+            for field, error in limits.acme_errors(acme):
+                message = f"the NodeCluster's {field} {error}"
+                self._problems.setdefault(name, Problem("InvalidAcme", message, lasting=False))
+            settings = wire.Acme(acme.server, acme.email, limits.usable_bundle(acme))
             self._views.add("acme", settings, self.ingress_nodes)
         return wire.Site(hosts, tls.mode.value)
 
@@ -170,6 +206,20 @@ def _build(sources: Sources, views: Views) -> None:
 FEATURE = Feature(
     _build,
     reads=lambda inputs: inputs.services,
-    reads_of_node=lambda inputs: (inputs.contact, inputs.report and inputs.report.instances),
+    reads_of_node=lambda inputs: (
+        inputs.contact,
+        inputs.report and (inputs.report.instances, inputs.report.service_errors),
+    ),
     in_use=lambda inputs: inputs.services,
+)
+# Which revision a node has applied matters only while a rollout waits for it.
+ROLLOUTS = Feature(
+    reads_of_node=lambda inputs: (
+        inputs.node and (inputs.node.status.applied_revision, inputs.node.status.failed_attempt)
+    ),
+    in_use=lambda inputs: any(
+        placed.pending_revision
+        for record in inputs.services.values()
+        for placed in record.instances.values()
+    ),
 )

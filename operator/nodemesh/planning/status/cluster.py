@@ -12,6 +12,7 @@ from nodemesh.errors import some
 from nodemesh.planning.core import attempts
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.services.limits import acme_errors
 from nodemesh.planning.status.conditions import (
     Finding,
     Problem,
@@ -151,6 +152,8 @@ def describe_cluster(
         findings.append(Finding("ReferencesResolved", False, "UnknownReference", some(broken, 5)))
     else:
         findings.append(Finding("ReferencesResolved", True, "Resolved", "every name is known"))
+    if errors := [f"{field} {error}" for field, error in acme_errors(plan.spec.acme)]:
+        findings.append(Finding("AcmeValid", False, "InvalidAcme", "; ".join(errors)))
     if plan.suspended:
         findings.append(Finding("Suspended", True, "Suspended", "no host is being changed"))
 

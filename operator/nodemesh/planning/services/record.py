@@ -1,0 +1,52 @@
+"""Taking a service's spec into its record, which is one ConfigMap and so holds at most 1 MiB."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from nodemesh.api.service import RESTART_ANNOTATION, NodeService
+from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.planning.services.limits import MAX_SPEC_BYTES, SHRINK
+from nodemesh.planning.services.scheduling import pruned, version_of
+from nodemesh.planning.status.conditions import Problem
+from nodemesh.protocol import codec
+
+# The rest of the MiB is left for the instances' marks during a rollout.
+_MAX_RECORD_BYTES = 1_040_000
+_INSTANCE_BYTES = 300
+
+
+def _version(service: NodeService) -> str:
+    return version_of(service.spec, service.metadata.annotations.get(RESTART_ANNOTATION))
+
+
+def with_spec(record: ServiceRecord, service: NodeService, now: datetime) -> ServiceRecord:
+    """A spec for which there is no room gives only its `replicas`, so scaling down makes room."""
+    spec, version, base = service.spec, _version(service), record
+    if record.cluster != spec.cluster:
+        base = ServiceRecord(spec.cluster, (service.metadata.creation_timestamp or now, now))
+    new = pruned(
+        replace(base, version=version, versions=base.versions | {version: spec.document()})
+    )
+    room = _MAX_RECORD_BYTES - _INSTANCE_BYTES * max(spec.replicas - len(new.instances), 0)
+    if len(codec.encode(new)) <= max(room, len(codec.encode(record))):
+        return new
+    if not base.version:
+        return record
+    scaled = record.versions[record.version] | {"replicas": spec.replicas}
+    return replace(record, versions=record.versions | {record.version: scaled})
+
+
+def holds_spec(record: ServiceRecord, service: NodeService) -> bool:
+    spec = service.spec.document()
+    return record.version == _version(service) and record.versions[record.version] == spec
+
+
+def too_large(record: ServiceRecord, service: NodeService) -> Problem:
+    size, used = len(codec.encode(service.spec.document())), len(codec.encode(record))
+    message = (
+        f"the spec is not applied, since its {size:,} bytes and its instances do not fit in a "
+        f"record of 1 MiB beside the {used:,} of what runs; keep it under {MAX_SPEC_BYTES:,} "
+        f"({SHRINK}), or scale to 0 first"
+    )
+    return Problem("SpecTooLarge", message)
