@@ -158,6 +158,9 @@ def _site_handler(wanted: Assignment, state: Path, name: str, service: Service) 
     handler = _proxy(wanted, name, service, local=False)
     if service.policy and service.http_ports:
         folder = certificates.folder_of(state, INGRESS_CERTIFICATE)
+        # While the mTLS proxy is reconfigured, a connection takes a second. Caddy would not try
+        # it again if its own configuration were replaced meanwhile.
+        handler["transport"]["dial_timeout"] = "1.5s"
         handler["transport"]["tls"] = {
             "ca": _trust_pool(state, INGRESS_CERTIFICATE),
             "server_name": wanted.mesh.names.service(name),
