@@ -49,10 +49,11 @@ class Controllers:
         clusters = ClusterReconciler(store, agents, plans, nodes.apply_all)
         services = ServiceReconciler(store, agents, plans)
         self._publisher = Publisher(store, plans, clusters.loop.wake)
+        deployments = DeploymentReconciler(store, agents, plans)
         self._loops = [
             *(nodes.loop, clusters.loop, services.loop, self._publisher.loop),
-            DeploymentReconciler(store, agents, plans).loop,
-            QuorumDriver(store, agents, plans, clusters.replan).loop,
+            deployments.loop,
+            QuorumDriver(store, agents, plans, clusters.replan, deployments.loop.lock).loop,
             RequestReconciler(store, agents, plans).loop,
         ]
         self.handlers = kopf.OperatorRegistry()

@@ -40,6 +40,10 @@ class ProtocolError(NodemeshError):
     """The agent said something that makes no sense, or could not do as it was asked."""
 
 
+class CommandRefusedError(ProtocolError):
+    """The agent answered that it did not do as it was asked."""
+
+
 async def receive(socket: web.WebSocketResponse) -> FromAgent:
     try:
         frame = await socket.receive()
@@ -119,7 +123,7 @@ class Session:
             if not future.cancel() and not future.cancelled():
                 future.exception()  # Mark it as seen, in case `tell` failed first.
         if isinstance(answer, messages.Failed):
-            raise ProtocolError(f"{self.key.name}: {one_line(answer.error)}")
+            raise CommandRefusedError(f"{self.key.name}: {one_line(answer.error)}")
         if not isinstance(answer, expected):
             raise ProtocolError(
                 f"the agent sent nonsense: {type(answer).__name__} "

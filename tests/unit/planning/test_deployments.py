@@ -3,12 +3,13 @@
 from datetime import UTC, datetime, timedelta
 from ipaddress import IPv4Address, IPv4Network
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodemesh.api.deployment import HostDeploymentSpec
 from nodemesh.planning.core.records import DeploymentRecord, HostRun, Membership, Traits
-from nodemesh.planning.deployments.dispatch import Dispatcher, Situation, absorb
+from nodemesh.planning.deployments.dispatch import Dispatcher, QuorumHealth, absorb, busy_hosts
+from nodemesh.planning.quorum.steps import RaftMember, Step, majority, next_step
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.deployments import Job
 from nodemesh.protocol.report import Liveness, Report
@@ -51,7 +52,7 @@ def test_no_limit_is_ever_passed_and_every_host_is_updated_once(wanted, chance):
     )
     for _ in range(len(NAMES) * len(specs) + 1):
         records = {name: absorb(name, r, "1", hosts(jobs), NOW) for name, r in records.items()}
-        dispatcher = Dispatcher(specs, records, Situation(hosts(jobs), voters, voters))
+        dispatcher = Dispatcher(specs, records, hosts(jobs), QuorumHealth(voters, set(), voters))
         for name in specs:
             dispatcher.start_hosts(name, NOW)
         records = dispatcher.records
@@ -80,3 +81,60 @@ def test_a_host_that_is_stuck_fails_at_its_deadline_and_a_late_success_clears_th
     assert (late.in_progress, list(late.failures)) == ({}, ["a"])
     jobs["a"]["x"] = Job("1", "done")
     assert absorb("x", late, "1", hosts(jobs), NOW) == DeploymentRecord("c", "1", ("a",))
+
+
+@given(st.lists(st.tuples(st.sampled_from(range(6)), st.sampled_from("abcde")), max_size=60))
+@settings(max_examples=300)
+def test_deployments_and_the_quorums_steps_never_take_the_majority_between_them(events):
+    """A step is planned, reserved and carried out at three moments, with anything in between."""
+    spec = HostDeploymentSpec(
+        cluster="c", selector={"all": True}, revision="1", apply=["x"], max_unavailable=9
+    )
+    voters, learners, wanted = set("abc"), {"d"}, set("abcd")
+    record, jobs = DeploymentRecord("c"), {name: {} for name in NAMES}
+    planned = reserved = None
+    for event, node in events:
+        record = absorb("x", record, "1", hosts(jobs), NOW)
+        busy = busy_hosts({"x": record}, hosts(jobs))
+        if event == 0:
+            wanted ^= {node}
+        elif event == 1 and not reserved:
+            members = [
+                RaftMember(n, n, n in learners, n not in busy, n in wanted, caught_up=True)
+                for n in sorted(voters | learners)
+            ]
+            step = next_step(members, "a", [], 5)
+            planned = (step, busy) if isinstance(step, Step) else None
+        elif event == 2 and planned:
+            reserved, planned = (planned[0] if busy <= planned[1] else None), None
+        elif event == 3 and reserved:
+            voters -= {reserved.name} if reserved.verb == "remove" else set()
+            voters |= {reserved.name} if reserved.verb == "promote" else set()
+            learners, reserved = learners - {reserved.name}, None
+        elif event == 4:
+            health = QuorumHealth(voters, learners, voters, changing=bool(reserved))
+            dispatcher = Dispatcher({"x": spec}, {"x": record}, hosts(jobs), health)
+            dispatcher.start_hosts("x", NOW, backing_off=set(NAMES) - {node})
+            record = dispatcher.records["x"]
+        elif event == 5 and node in busy:
+            jobs[node]["x"] = Job("1", "done")
+        assert len(voters - busy_hosts({"x": record}, hosts(jobs))) >= majority(len(voters))
+
+
+def test_a_learner_waits_while_it_may_be_promoted_and_a_worker_does_not():
+    health = QuorumHealth({"a"}, {"b"}, {"a"}, changing=True)
+    assert [bool(health.obstacle(node, set("abc"))) for node in "abc"] == [True, True, False]
+
+
+def test_a_host_is_busy_past_its_deadline_and_free_once_it_reports_the_end():
+    record = DeploymentRecord("c", "1", in_progress=dict.fromkeys("ab", HostRun("1", NOW)))
+    jobs = {name: {} for name in NAMES} | {"b": {"x": Job("1", "done")}}
+    jobs["c"] = {"overdue": Job("1", "applying")}
+    assert busy_hosts({"x": record}, hosts(jobs)) == {"a", "c"}
+
+
+def test_a_slot_is_kept_while_a_withdrawn_order_may_still_arrive():
+    record = DeploymentRecord("c", "1", in_progress={"a": HostRun("1", NOW + timedelta(hours=1))})
+    idle = hosts({name: {} for name in NAMES})
+    assert list(absorb("x", record, None, idle, NOW, sending={"a"}).in_progress) == ["a"]
+    assert absorb("x", record, None, idle, NOW).in_progress == {}

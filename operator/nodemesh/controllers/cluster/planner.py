@@ -34,6 +34,7 @@ from nodemesh.planning.core.records import (
     Trial,
 )
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.deployments.dispatch import busy_hosts
 from nodemesh.planning.network import canaries, rotation
 from nodemesh.planning.quorum import judge as quorum
 from nodemesh.planning.quorum import record as quorum_record
@@ -244,9 +245,10 @@ class Planner:
         seats = quorum_record.advance(seats, spec, hosts, mesh_id)
         earlier = self._previous.quorum if self._previous else None
         watch = earlier.watch if earlier else quorum.Watch()
-        records = self._store.records.deployments.group(self._key).values()
-        busy = {node for deployment in records for node in deployment.in_progress}
-        return seats, quorum.judge(spec, seats, hosts, mesh_id, busy, watch, datetime.now(UTC))
+        records = self._store.records.deployments.group(self._key)
+        busy, now = busy_hosts(records, hosts), datetime.now(UTC)
+        refused = record.quorum_refusal
+        return seats, quorum.judge(spec, seats, hosts, mesh_id, busy, watch, now, refused)
 
     async def _decide(
         self,

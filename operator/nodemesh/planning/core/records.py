@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import field
 from msgspec.structs import replace
 
+from nodemesh.planning.core.refusals import Refusal
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.mesh import Endpoint
 
@@ -141,6 +142,9 @@ class ClusterRecord(Value):
     quorum: QuorumRecord = QuorumRecord()
     trial: Trial | None = None
     revocations: tuple[Revocation, ...] = ()
+    # Until then an agent may be carrying out a quorum step, so no deployment starts on a member.
+    quorum_step_until: datetime | None = None
+    quorum_refusal: Refusal | None = None
 
 
 class Placed(Value):

@@ -1,6 +1,6 @@
 """Which hosts a deployment starts on next, and how it stands."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -52,23 +52,54 @@ def selected(spec: HostDeploymentSpec, hosts: Hosts) -> list[str]:
     )
 
 
+def has_taken(host: HostView, name: str, revision: str) -> bool:
+    job = host.report.jobs.get(name) if host.report else None
+    return job is not None and job.revision == revision
+
+
+def _has_finished(host: HostView | None, name: str, run: HostRun) -> bool:
+    job = host.report.jobs.get(name) if host and host.report else None
+    return job is not None and job.revision == run.revision and not job.running
+
+
+def busy_hosts(records: Mapping[str, DeploymentRecord], hosts: Hosts) -> set[str]:
+    """The hosts that a deployment may take down at any moment, also past its deadline."""
+    reports = ((node, host.report) for node, host in hosts.items() if host.report)
+    return {node for node, report in reports if any(j.running for j in report.jobs.values())} | {
+        node
+        for name, record in records.items()
+        for node, run in record.in_progress.items()
+        if not _has_finished(hosts.get(node), name, run)
+    }
+
+
 def absorb(
-    name: str, record: DeploymentRecord, revision: str | None, hosts: Hosts, now: datetime
+    name: str,
+    record: DeploymentRecord,
+    revision: str | None,
+    hosts: Hosts,
+    now: datetime,
+    sending: Set[str] = frozenset(),
 ) -> DeploymentRecord:
-    """Take in what hosts report. `revision` is None once the deployment is deleted."""
+    """Take in what hosts report. `revision` is None once the deployment is deleted.
+
+    `sending` are the hosts whose report may not show an order yet that is on its way to them.
+    """
     fresh = record.revision != revision
     updated = set() if fresh else set(record.updated) & hosts.keys()
     failures = {} if fresh else {n: text for n, text in record.failures.items() if n in hosts}
     in_progress = {node: host_run for node, host_run in record.in_progress.items() if node in hosts}
     for node, host in hosts.items():
         job, host_run = host.report.jobs.get(name) if host.report else None, in_progress.get(node)
-        if host_run and job and job.revision == host_run.revision and not job.running:
+        if host_run and _has_finished(host, name, host_run):
             del in_progress[node]
         elif host_run and host_run.deadline <= now:
             del in_progress[node]
             if host_run.revision == revision:
                 failures[node] = "the host did not finish in time; see its agent's log"
         elif host_run and host.report and host_run.revision not in (revision, job and job.revision):
+            if node in sending:
+                continue
             del in_progress[node]  # It never got the order, and the revision has changed since.
         if host.report is None or node in in_progress:
             continue
@@ -82,10 +113,20 @@ def absorb(
 
 
 @dataclass(frozen=True)
-class Situation:
-    hosts: Hosts
-    voters: Set[str]
-    healthy_voters: Set[str]
+class QuorumHealth:
+    voters: Set[str] = frozenset()
+    learners: Set[str] = frozenset()
+    healthy: Set[str] = frozenset()  # Of the voters.
+    changing: bool = False  # An agent may be carrying out a step.
+
+    def obstacle(self, node: str, available: Set[str]) -> str | None:
+        """Why the quorum cannot spare this node. The step may be a learner's promotion."""
+        if self.changing and node in self.voters | self.learners:
+            return "the quorum is changing, or restarting a member"
+        left = (self.voters & self.healthy & available) - {node}
+        if node in self.voters and len(left) < majority(len(self.voters)):
+            return f"only {len(left)} of the quorum's {len(self.voters)} voters would be left"
+        return None
 
 
 class Dispatcher:
@@ -95,53 +136,56 @@ class Dispatcher:
         self,
         specs: Mapping[str, HostDeploymentSpec],
         records: Mapping[str, DeploymentRecord],
-        context: Situation,
+        hosts: Hosts,
+        quorum: QuorumHealth,
     ) -> None:
         self.records = dict(records)
         self.held_back: dict[str, str] = {}  # By deployment: why its next host cannot start.
-        self._specs, self._context = specs, context
-        self._selected = {name: set(selected(spec, context.hosts)) for name, spec in specs.items()}
-        self._busy = {node for record in records.values() for node in record.in_progress}
-        for node, host in context.hosts.items():
-            if host.report and any(job.running for job in host.report.jobs.values()):
-                self._busy.add(node)
+        self._specs, self._hosts, self._quorum = specs, hosts, quorum
+        self._selected = {name: set(selected(spec, hosts)) for name, spec in specs.items()}
 
-    def start_hosts(self, name: str, now: datetime) -> None:
+    def start_hosts(self, name: str, now: datetime, backing_off: Set[str] = frozenset()) -> None:
+        """Add hosts to `records[name]`. To take that back, put the earlier record there."""
         spec, record = self._specs[name], self.records[name]
         if spec.suspend or record.failures:
             return
         host_run = HostRun(spec.revision, now + 3 * spec.timeout + _REBOOT_ALLOWANCE)
-        for node in sorted(self._selected[name] - set(record.updated) - record.in_progress.keys()):
-            if obstacle := self._obstacle(name, node):
+        busy = busy_hosts(self.records, self._hosts)
+        for node in sorted(
+            self._selected[name] - {*record.updated, *record.in_progress, *backing_off}
+        ):
+            if obstacle := self._obstacle(name, node, busy):
                 self.held_back.setdefault(name, f"{node} waits: {obstacle}")
             else:
-                self._busy.add(node)
+                busy.add(node)
                 record = self.records[name] = replace(
                     record, in_progress=record.in_progress | {node: host_run}
                 )
 
-    def _obstacle(self, name: str, node: str) -> str | None:
-        context = self._context
-        if (report := context.hosts[node].report) is None:
+    def _obstacle(self, name: str, node: str, busy: Set[str]) -> str | None:
+        if (report := self._hosts[node].report) is None:
             return "it is not connected"
         if report.liveness is None:
             return "it has not joined the mesh yet"
-        if Permission.HOST_DEPLOYMENTS not in context.hosts[node].member.permissions:
+        if Permission.HOST_DEPLOYMENTS not in self._hosts[node].member.permissions:
             return "its agent does not run with `--allow host-deployments`"
-        if node in self._busy:
+        if node in busy:
             return "another deployment is running there"
         for other, chosen in self._selected.items():
             counts = other == name or (node in chosen and self.records[other].in_progress)
-            if counts and len(self._busy & chosen) >= self._specs[other].max_unavailable:
+            if counts and len(busy & chosen) >= self._specs[other].max_unavailable:
                 return f"maxUnavailable of {other} is reached"
-        left = context.healthy_voters - self._busy - {node}
-        if node in context.voters and len(left) < majority(len(context.voters)):
-            return f"only {len(left)} of the quorum's {len(context.voters)} voters would be left"
-        return None
+        # A voter that is no longer among the hosts is leaving, perhaps in mid-deployment.
+        staying = {voter for voter in self._quorum.voters if voter in self._hosts}
+        return self._quorum.obstacle(node, staying - busy)
 
 
 def _phase(
-    spec: HostDeploymentSpec, record: DeploymentRecord, chosen: list[str], held_back: str | None
+    spec: HostDeploymentSpec,
+    record: DeploymentRecord,
+    chosen: list[str],
+    held_back: str | None,
+    refusals: Sequence[str],
 ) -> tuple[DeploymentPhase, list[Finding]]:
     done = len(set(record.updated) & set(chosen))
     if record.failures:
@@ -155,6 +199,9 @@ def _phase(
         return DeploymentPhase.COMPLETE, ready("Complete", f"{done} hosts have this revision")
     if spec.suspend:
         return DeploymentPhase.SUSPENDED, unready("Suspended", "no further host is started")
+    if refusals:
+        message = f"the order will be sent again; {some(sorted(refusals), 3)}"
+        return DeploymentPhase.PROGRESSING, reconciling("HostRefused", message)
     if record.in_progress:
         return DeploymentPhase.PROGRESSING, reconciling(
             "Updating", f"in flight: {some(sorted(record.in_progress))}"
@@ -173,13 +220,14 @@ def describe_deployment(
     now: datetime,
     *,
     unknown_nodes: Problem | None = None,
+    refusals: Sequence[str] = (),
 ) -> HostDeploymentStatus:
     generation = deployment.metadata.generation
     chosen = [] if deployment.invalid else selected(deployment.spec, hosts)
     if problem := problem or (None if chosen else unknown_nodes):
         phase, findings = DeploymentPhase.PENDING, problem.findings()
     else:
-        phase, findings = _phase(deployment.spec, record, chosen, held_back)
+        phase, findings = _phase(deployment.spec, record, chosen, held_back, refusals)
     findings += references.as_findings(unknown_nodes)
     failures = sorted(record.failures.items())[:_LISTED_FAILURES]
     return HostDeploymentStatus(

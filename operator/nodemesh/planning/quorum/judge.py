@@ -7,6 +7,7 @@ from datetime import datetime
 from nodemesh.api.quorum import Quorum, QuorumStatus
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core.records import QuorumRecord
+from nodemesh.planning.core.refusals import Refusal
 from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.quorum.record import Hosts, is_candidate
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
@@ -41,6 +42,8 @@ class Verdict:
     change: Change | None = None
     healthy: frozenset[str] = frozenset()  # Voters, by node.
     recheck: datetime | None = None
+    busy: frozenset[str] = frozenset()  # The hosts that it took to be in a deployment.
+    time: datetime | None = None  # It is set whenever `view` is.
 
 
 def _finding(holds: bool | None, reason: str, message: str) -> Finding:
@@ -132,7 +135,7 @@ def _readiness(
 ) -> Finding:
     unhealthy = {member.name for member in members if member.learner or not member.healthy}
     if isinstance(decision, Step):
-        return _finding(False, "Changing", f"the next step is to {decision.verb} {decision.name}")
+        return _finding(False, "Changing", f"the next step is to {decision}")
     if decision:
         return _finding(False, decision.reason, decision.message + _complaints(hosts, unhealthy))
     if down := sorted(
@@ -175,6 +178,7 @@ def judge(
     busy: Set[str],
     watch: Watch,
     now: datetime,
+    refusal: Refusal | None = None,
 ) -> Verdict:
     """`busy` are the hosts that a deployment has in flight."""
     if not record.formed:
@@ -220,6 +224,9 @@ def judge(
         warnings = waiting or warnings
     step = decision if isinstance(decision, Step) else None
     readiness = _readiness(decision, members, hosts, watch.rejoin_at.keys())
+    if refusal and refusal.what == str(step):
+        message = f"the step to {step} is refused, and will be tried again: {refusal.cause}"
+        readiness = _finding(False, "StepRefused", message)
     return Verdict(
         status=status,
         findings=[readiness, *warnings],
@@ -229,4 +236,6 @@ def judge(
         change=_change(step, hosts),
         healthy=frozenset(m.name for m in members if m.healthy and not m.learner),
         recheck=watch.next_deadline(now),
+        busy=frozenset(busy),
+        time=now,
     )

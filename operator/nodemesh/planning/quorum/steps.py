@@ -22,6 +22,9 @@ class Step(NamedTuple):
     name: str
     id: str | None = None
 
+    def __str__(self) -> str:
+        return f"{self.verb} {self.name}"
+
 
 class Wait(NamedTuple):
     reason: str

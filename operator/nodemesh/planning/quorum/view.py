@@ -87,13 +87,13 @@ def _build(sources: Sources, views: Views) -> None:
 
 def _reads(inputs: ClusterInputs) -> object:
     updating = {node for r in inputs.deployment_records.values() for node in r.in_progress}
-    return inputs.record.quorum, updating
+    return inputs.record.quorum, inputs.record.quorum_refusal, updating
 
 
 def _reads_of_node(inputs: NodeInputs) -> object:
     report = inputs.report
     liveness = report and (report.liveness if report.quorum else report.liveness is not None)
-    return inputs.contact, report and report.quorum, liveness
+    return inputs.contact, report and report.quorum and (report.quorum, report.jobs), liveness
 
 
 def _in_use(inputs: ClusterInputs) -> object:
