@@ -13,7 +13,7 @@ from nodemesh.api.service import EXPOSE_LABEL
 from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import SECRETS, Api, ApiError
 from nodemesh.pki import certificates
-from nodemesh.planning.services.exposed import Exposed
+from nodemesh.planning.services.exposed import Secret
 from nodemesh.protocol.services import KeyPair
 
 _CURVES = ("secp256r1", "secp384r1", "secp521r1")
@@ -37,10 +37,10 @@ def _key_pair(data: dict[str, bytes]) -> KeyPair | str:
 class SecretCache:
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._by_cluster: dict[Key, dict[str, Exposed | None]] = {}
+        self._by_cluster: dict[Key, dict[str, Secret | None]] = {}
         self._errors = Counter[Key]()
 
-    async def of(self, cluster: Key, names: Set[str]) -> dict[str, Exposed | None]:
+    async def of(self, cluster: Key, names: Set[str]) -> dict[str, Secret | None]:
         """Return these, and keep only these for the cluster."""
         known = self._by_cluster.get(cluster, {})
         found = {n: known[n] if n in known else await self._read(cluster.sibling(n)) for n in names}
@@ -59,7 +59,7 @@ class SecretCache:
         self._by_cluster.get(cluster, {}).update(fresh)
         return fresh != known
 
-    async def _read(self, key: Key, last: Exposed | None = None) -> Exposed | None:
+    async def _read(self, key: Key, last: Secret | None = None) -> Secret | None:
         """After a lasting refusal, what was last read stays in use."""
         try:
             secret = await self._api.get(SECRETS, key)
@@ -67,11 +67,11 @@ class SecretCache:
             self._errors[key] += error.status == HTTPStatus.INTERNAL_SERVER_ERROR
             if not error.lasting and self._errors[key] < _INTERNAL_ERRORS:
                 raise
-            return replace(last or Exposed(labelled=False), refusal=str(error))
+            return replace(last or Secret(labelled=False), refusal=str(error))
         del self._errors[key]
         if secret is None:
             return None
         if secret["metadata"].get("labels", {}).get(EXPOSE_LABEL) not in ("true", ""):
-            return Exposed(labelled=False)
+            return Secret(labelled=False)
         data = {name: base64.b64decode(text) for name, text in secret.get("data", {}).items()}
-        return Exposed(True, data, _key_pair(data))
+        return Secret(True, data, _key_pair(data))

@@ -13,7 +13,7 @@ from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.planning.core import recovery
-from nodemesh.planning.core.records import UNKNOWN_VERSION, Membership, Placed, Traits
+from nodemesh.planning.core.records import UNKNOWN_VERSION, InstanceRecord, Membership, Traits
 from nodemesh.planning.services.scheduling import HostView, instance_id, version_of
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.quorum import Data, Lineage, MemberState
@@ -81,7 +81,7 @@ def test_only_an_instance_that_is_proved_to_run_the_spec_may_be_started():
     version = version_of(resource(NodeService, spec).spec, None)
 
     def listed(node, runs, ready):
-        key = instance_id("x", Placed(node, runs, IPv4Address("10.208.0.2")))
+        key = instance_id("x", InstanceRecord(node, runs, IPv4Address("10.208.0.2")))
         return {"id": key, "node": node, "address": "10.208.0.2", "ready": ready, "updated": True}
 
     instances = [listed("a", version, True), listed("b", "old", True), listed("c", version, False)]

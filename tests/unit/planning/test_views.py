@@ -11,7 +11,7 @@ from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.planning import features
 from nodemesh.planning.core.desired import revision_digest
 from nodemesh.planning.core.feature import Feature, Sources
-from nodemesh.planning.core.records import Placed, ServiceRecord, Traits
+from nodemesh.planning.core.records import InstanceRecord, ServiceRecord, Traits
 from nodemesh.planning.features import build_views
 from nodemesh.planning.network import firewall
 from nodemesh.protocol import access, codec
@@ -36,7 +36,7 @@ def service(node, **spec):
         "ports": [{"name": "http", "port": 80}],
         **spec,
     }
-    placed = Placed(node, "v", FLEET[node].workload_cidr[2])
+    placed = InstanceRecord(node, "v", FLEET[node].workload_cidr[2])
     return ServiceRecord("c", version="v", versions={"v": spec}, instances={"0123456789": placed})
 
 

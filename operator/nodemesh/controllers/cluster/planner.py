@@ -88,7 +88,7 @@ class Planner:
 
         services = store.records.services.group(key)
         secrets = await scheduler.read_secrets(store, key, services)
-        schedules = {name: Schedule(found, 0, 0, None) for name, found in services.items()}
+        schedules = {name: Schedule(found) for name, found in services.items()}
         if services and not self._frozen:
             hosts = self._agents.hosts(key, members)
             schedules = await scheduler.schedule(store, key, self._spec, services, hosts, secrets)

@@ -57,9 +57,11 @@ class ServiceReconciler:
             problem = await self._record(service)
         if (latest := store.services.get(key)) and not latest.deleting:
             plan = self._plans.get(cluster_key)
+            schedule = plan.schedules.get(key.name) if plan else None
+            planned = schedule and holds_spec(schedule.record, latest)
             if problem and plan and latest.spec == service.spec:
                 await self._publish(latest, plan, problem)
-            elif cluster is None or (plan and (latest.invalid or _has_planned(plan, latest))):
+            elif cluster is None or (plan and (latest.invalid or planned)):
                 await self._publish(latest, plan)
             elif stall := self._plans.stalls.get(cluster_key):
                 status = unplanned(latest, stall, datetime.now(UTC))
@@ -102,8 +104,3 @@ class ServiceReconciler:
         ]
         lagging = (n.metadata.name for n in serving if n.status.applied_revision != revision)
         return next(lagging if serving else iter(names), None)
-
-
-def _has_planned(plan: Plan, service: NodeService) -> bool:
-    schedule = plan.schedules.get(service.metadata.name)
-    return schedule is not None and holds_spec(schedule.record, service)

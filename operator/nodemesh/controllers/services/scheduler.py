@@ -52,5 +52,5 @@ async def schedule(
     changes = {cluster.sibling(name): partial(save, name) for name in changed}
     for key, error in (await store.records.services.update_each(changes)).items():
         problem = refused("its instances stay as they are", error)
-        schedules[key.name] = Schedule(services[key.name], 0, 0, now + RETRY, problem=problem)
+        schedules[key.name] = Schedule(services[key.name], recheck=now + RETRY, problem=problem)
     return schedules

@@ -147,7 +147,7 @@ class ClusterRecord(Value):
     quorum_refusal: Refusal | None = None
 
 
-class Placed(Value):
+class InstanceRecord(Value):
     """An instance of a service."""
 
     node: str
@@ -176,7 +176,7 @@ class ServiceRecord(Value):
     since: tuple[datetime, ...] = ()  # When it was created, and when first seen. Older wins.
     version: str = ""
     versions: dict[str, dict[str, Any]] = {}  # The present spec, and those that still run.
-    instances: dict[str, Placed] = {}
+    instances: dict[str, InstanceRecord] = {}
     data_nodes: tuple[str, ...] = ()  # Where it last ran with data. It goes back there if it can.
 
 

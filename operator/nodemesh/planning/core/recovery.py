@@ -21,9 +21,9 @@ from nodemesh.planning.core.records import (
     ClusterRecord,
     DeploymentRecord,
     HostRun,
+    InstanceRecord,
     Membership,
     NodeRecord,
-    Placed,
     QuorumRecord,
     ServiceRecord,
     Traits,
@@ -107,7 +107,7 @@ def service_record(service: NodeService, now: datetime) -> ServiceRecord:
     holds_data = status.strategy and status.strategy.reason == strategy.Reason.HOLDS_DATA
     instances = {}
     for listed in status.instances or ():
-        placed = Placed(listed.node, version, IPv4Address(listed.address))
+        placed = InstanceRecord(listed.node, version, IPv4Address(listed.address))
         if not (listed.ready and instance_id(name, placed) == listed.id):
             placed = replace(placed, version=UNKNOWN_VERSION)
         instances[listed.id] = (

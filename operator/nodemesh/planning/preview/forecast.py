@@ -10,7 +10,7 @@ from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.firewall import Action, Firewall
 from nodemesh.api.service import Strategy
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.records import Placed, ServiceRecord
+from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
 from nodemesh.planning.quorum import steps as quorum_steps
 from nodemesh.planning.quorum.record import is_candidate
 from nodemesh.planning.services import strategy
@@ -49,7 +49,7 @@ def rolled_out(
     cluster: NodeClusterSpec,
 ) -> dict[str, ServiceRecord]:
     """Where the scheduler comes to rest, if each instance gets healthy. Time is skipped."""
-    homes = {n: s.homes for n, s in schedule_all(records, hosts, secrets, now, cluster).items()}
+    targets = {n: s.targets for n, s in schedule_all(records, hosts, secrets, now, cluster).items()}
     for _ in range(_ROUNDS):
         states: dict[str, dict[str, InstanceState]] = {name: {} for name in hosts}
         renewed = {}
@@ -57,7 +57,7 @@ def rolled_out(
             # A new version takes an old one's place on the same node.
             instances = {
                 key: replace(placed, version=record.version, waiting=False)
-                if placed.node in homes[name]
+                if placed.node in targets[name]
                 else placed
                 for key, placed in record.instances.items()
                 if not placed.retiring and placed.node in hosts
@@ -90,7 +90,7 @@ def _choices(
 ) -> Iterator[tuple[strategy.Choice, list[str]]]:
     """The ways in which the instances on these nodes give way, each with its nodes."""
     spec = specs_of(after)[after.version]
-    alike: defaultdict[strategy.Reason, list[Placed]] = defaultdict(list)
+    alike: defaultdict[strategy.Reason, list[InstanceRecord]] = defaultdict(list)
     for placed in before.instances.values():
         if placed.node in nodes and not placed.retiring:
             alike[strategy.choose(spec, [placed]).reason].append(placed)

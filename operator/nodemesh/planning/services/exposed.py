@@ -11,7 +11,7 @@ MAX_VALUE_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
-class Exposed:
+class Secret:
     """A Secret. Its data is read only if it has the label."""
 
     labelled: bool
@@ -20,7 +20,7 @@ class Exposed:
     refusal: str | None = None  # Why Kubernetes no longer gives it. The rest was read earlier.
 
 
-Secrets = Mapping[str, Exposed | None]
+Secrets = Mapping[str, Secret | None]
 
 
 def secrets_named(spec: NodeServiceSpec) -> set[str]:
@@ -39,7 +39,7 @@ def refusal(names: Iterable[str], secrets: Secrets) -> Problem | None:
     return None
 
 
-def _open(secrets: Secrets, name: str) -> Exposed | Problem:
+def _open(secrets: Secrets, name: str) -> Secret | Problem:
     secret = secrets.get(name)
     if secret is None:
         return _unusable(name, "does not exist in this namespace")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from nodemesh.api.service import RESTART_ANNOTATION, NodeService
 from nodemesh.planning.core.records import ServiceRecord
 from nodemesh.planning.services.limits import MAX_SPEC_BYTES, SHRINK
-from nodemesh.planning.services.scheduling import pruned, version_of
+from nodemesh.planning.services.scheduling import version_of
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec
 
@@ -18,6 +18,12 @@ _INSTANCE_BYTES = 300
 
 def _version(service: NodeService) -> str:
     return version_of(service.spec, service.metadata.annotations.get(RESTART_ANNOTATION))
+
+
+def pruned(record: ServiceRecord) -> ServiceRecord:
+    """Drop the earlier specs that no instance runs."""
+    in_use = {record.version, *(placed.version for placed in record.instances.values())}
+    return replace(record, versions={v: s for v, s in record.versions.items() if v in in_use})
 
 
 def with_spec(record: ServiceRecord, service: NodeService, now: datetime) -> ServiceRecord:

@@ -11,12 +11,14 @@ from itertools import islice
 from msgspec.structs import replace
 
 from nodemesh.api.node import NodeStatus
+from nodemesh.api.selector import Selector
 from nodemesh.api.service import NodeServiceSpec
-from nodemesh.planning.core.records import Membership, Placed, ServiceRecord
+from nodemesh.planning.core.records import InstanceRecord, Membership, ServiceRecord
 from nodemesh.planning.core.selectors import matches
 from nodemesh.planning.services.strategy import observed, stops_first
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec, steps
+from nodemesh.protocol.codec import Value
 from nodemesh.protocol.report import InstanceState, Report
 from nodemesh.protocol.services import MAX_INSTANCES_PER_NODE, STOP_SECONDS
 from nodemesh.protocol.steps import Permission
@@ -44,7 +46,7 @@ class HostView:
 
 
 @dataclass
-class Fleet:
+class Capacity:
     """The hosts, and the room that all services together take up on them."""
 
     hosts: Mapping[str, HostView]
@@ -53,31 +55,26 @@ class Fleet:
     load: Counter[str] = field(default_factory=Counter)
     taken: set[IPv4Address] = field(default_factory=set)
 
-    def occupy(self, placed: Placed) -> None:
+    def occupy(self, placed: InstanceRecord) -> None:
         self.load[placed.node] += 1
         self.taken.add(placed.address)
-
-    def state(self, key: str, placed: Placed) -> InstanceState | None:
-        report = self.hosts[placed.node].report
-        return report.instances.get(key) if report else None
 
     def has_room(self, node: str) -> bool:
         return self.load[node] < MAX_INSTANCES_PER_NODE
 
-    def holds(self, placed: Placed) -> bool:
+    def has_host_of(self, placed: InstanceRecord) -> bool:
         host = self.hosts.get(placed.node)
         return host is not None and (
             placed.address in host.member.workload_cidr or placed.address == host.member.address
         )
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(Value):
     record: ServiceRecord
-    wanted: int
-    candidates: int  # Nodes that match and allow it.
-    recheck: datetime | None  # When time alone will change the result.
-    homes: tuple[str, ...] = ()  # The nodes that are to run it. There may be too few.
+    wanted: int = 0
+    candidates: int = 0  # Nodes that match and allow it.
+    recheck: datetime | None = None  # When time alone will change the result.
+    targets: tuple[str, ...] = ()  # The nodes that are to run it. There may be too few.
     lagging: tuple[str, ...] = ()  # The nodes for which the rollout waits.
     problem: Problem | None = None  # Why the next step could not be recorded.
 
@@ -88,49 +85,49 @@ def version_of(spec: NodeServiceSpec, restart: str | None) -> str:
     return hashlib.sha256(codec.encode([parts, spec.http_port, restart])).hexdigest()[:10]
 
 
-def instance_id(service: str, placed: Placed) -> str:
+def instance_id(service: str, placed: InstanceRecord) -> str:
     return hashlib.sha256(codec.encode([service, placed])).hexdigest()[:10]
 
 
-def pruned(record: ServiceRecord) -> ServiceRecord:
-    """Drop the earlier specs that no instance runs."""
-    in_use = {record.version, *(placed.version for placed in record.instances.values())}
-    return replace(record, versions={v: s for v, s in record.versions.items() if v in in_use})
-
-
-def _name_external(name: str, record: ServiceRecord, nodes: list[str], fleet: Fleet) -> Schedule:
-    instances = {}
+def schedule_external(
+    name: str, record: ServiceRecord, selector: Selector, capacity: Capacity
+) -> Schedule:
+    matching = {
+        n: h.member for n, h in capacity.hosts.items() if matches(selector, n, h.member.traits)
+    }
+    if not matching:  # That is a mistake, and must not take the name out of DNS.
+        return Schedule(record)
+    nodes, instances = sorted(n for n, m in matching.items() if not m.traits.maintenance), {}
     for node in nodes:
-        placed = Placed(node, record.version, fleet.hosts[node].member.address)
-        if (key := instance_id(name, placed)) not in record.instances and fleet.has_room(node):
-            fleet.occupy(placed)
-        elif key not in record.instances:
-            continue
-        instances[key] = placed
+        placed = InstanceRecord(node, record.version, matching[node].address)
+        if (key := instance_id(name, placed)) in record.instances:
+            instances[key] = placed
+        elif capacity.has_room(node):
+            capacity.occupy(placed)
+            instances[key] = placed
     return Schedule(
-        pruned(replace(record, instances=instances)), len(nodes), len(nodes), None, tuple(nodes)
+        replace(record, instances=instances), len(nodes), len(nodes), None, tuple(nodes)
     )
 
 
-class _Step:
-    """One round for a service that nodemesh runs."""
+class _Scheduler:
+    """Takes one step for a service that nodemesh runs."""
 
-    def __init__(self, name: str, record: ServiceRecord, spec: NodeServiceSpec, fleet: Fleet):
-        self._name, self._version, self._spec, self._fleet = name, record.version, spec, fleet
-        self.instances = {
-            key: self._observed(key, p) for key, p in record.instances.items() if fleet.holds(p)
-        }
-        self.data_nodes = set(record.data_nodes)
+    def __init__(self, name: str, record: ServiceRecord, spec: NodeServiceSpec, capacity: Capacity):
+        self._name, self._version, self._spec = name, record.version, spec
+        self._capacity, self._hosts, self._now = capacity, capacity.hosts, capacity.now
+        self.instances = {key: self._observed(key, p) for key, p in record.instances.items()}
+        self._data_nodes = record.data_nodes
         self.deadlines: list[datetime] = []
 
-    def _observed(self, key: str, placed: Placed) -> Placed:
+    def _observed(self, key: str, placed: InstanceRecord) -> InstanceRecord:
         if placed.waiting:  # No host knows it yet, so it can follow the spec.
             return replace(placed, version=self._version)
-        return observed(placed, self._fleet.hosts[placed.node].report, key)
+        return observed(placed, self._hosts[placed.node].report, key)
 
     def await_routers(self, routers: Set[tuple[str, str]]) -> tuple[str, ...]:
         """Return the nodes that cannot send requests to a new instance yet."""
-        lagging, hosts = set(), self._fleet.hosts
+        lagging, hosts = set(), self._hosts
         for key, placed in self._active().items():
             if not placed.pending_revision:
                 continue
@@ -150,32 +147,35 @@ class _Step:
     def _serves(self, key: str) -> bool:
         return bool(self._ready(key)) and not self.instances[key].pending_revision
 
-    def _stops_first(self, placed: Placed) -> bool:
+    def _stops_first(self, placed: InstanceRecord) -> bool:
         """A host that is lost can stop nothing, and is not waited for."""
         return stops_first(self._spec, placed) and not (placed.waiting or self._lost(placed.node))
 
     def _due(self, when: datetime) -> bool:
-        if when > self._fleet.now:
+        if when > self._now:
             self.deadlines.append(when)
-        return when <= self._fleet.now
+        return when <= self._now
 
-    def _active(self) -> dict[str, Placed]:
+    def _active(self) -> dict[str, InstanceRecord]:
         return {key: placed for key, placed in self.instances.items() if not placed.retiring}
 
+    def _state(self, key: str) -> InstanceState | None:
+        report = self._hosts[self.instances[key].node].report
+        return report.instances.get(key) if report else None
+
     def _ready(self, key: str) -> bool | None:
-        state = self._fleet.state(key, self.instances[key])
-        return state.ready if state else None
+        return state.ready if (state := self._state(key)) else None
 
     def _connected(self, node: str) -> bool:
-        return self._fleet.hosts[node].report is not None
+        return self._hosts[node].report is not None
 
     def _lost(self, node: str) -> bool:
-        since = self._fleet.hosts[node].offline_since
+        since = self._hosts[node].offline_since
         return since is not None and self._due(since + self._spec.reschedule_after)
 
-    def choose_homes(self, candidates: list[str], pinned: list[str], wanted: int) -> list[str]:
+    def choose_targets(self, candidates: list[str], pinned: list[str], wanted: int) -> list[str]:
         """Nodes keep what they have, so a new node moves nothing."""
-        fleet, holders = self._fleet, {placed.node for placed in self._active().values()}
+        capacity, occupied = self._capacity, {placed.node for placed in self._active().values()}
         healthy = {placed.node for key, placed in self._active().items() if self._ready(key)}
 
         def rank(node: str) -> tuple[int, int, str]:
@@ -185,46 +185,48 @@ class _Step:
                 return 5, 0, node
             if node in healthy:
                 return 1, 0, node
-            if node in self.data_nodes:
-                return 2, node not in holders, node
-            return (3, 0, node) if node in holders else (4, fleet.load[node], node)
+            if node in self._data_nodes:
+                return 2, node not in occupied, node
+            return (3, 0, node) if node in occupied else (4, capacity.load[node], node)
 
         usable = (
             node
             for node in candidates
-            if node in holders or node in pinned or (self._connected(node) and fleet.has_room(node))
+            if node in occupied
+            or node in pinned
+            or (self._connected(node) and capacity.has_room(node))
         )
         return sorted(usable, key=rank)[:wanted]
 
-    def retire(self, homes: list[str], wanted: int) -> None:
+    def retire(self, targets: list[str], wanted: int) -> None:
         """Take out what is no longer needed, but nothing before its successor can be reached."""
         active = self._active()
         served = {p.node for key, p in active.items() if self._serves(key)}
         covered = {p.node for k, p in active.items() if self._serves(k) and self._current(p)}
-        places = set(homes)
-        stand_ins: set[str] = set()  # Nodes that are no longer homes, and fill in for one.
-        members = {p.node: self._fleet.hosts[p.node].member for p in active.values()}
-        resting = {node for node, member in members.items() if member.traits.maintenance}
-        ordered = sorted(
-            active.items(),
-            key=lambda i: (not self._ready(i[0]), not self._serves(i[0]), i[1].node in resting),
-        )
-        for key, placed in ordered:
-            useful = self._ready(key) is not False
-            if placed.waiting and placed.node not in places:
+        chosen = set(targets)
+        substitutes: set[str] = set()  # They are no targets, and serve in place of one.
+
+        def preference(key: str) -> tuple[bool, bool, bool]:
+            maintenance = self._hosts[active[key].node].member.traits.maintenance
+            return not self._ready(key), not self._serves(key), maintenance
+
+        for key in sorted(active, key=preference):
+            placed, useful = active[key], self._ready(key) is not False
+            if placed.waiting and placed.node not in chosen:
                 del self.instances[key]
                 continue
-            if placed.node in places:
+            if placed.node in chosen:
                 keep = self._current(placed) or (useful and placed.node not in covered)
                 covered |= set() if self._current(placed) or not keep else {placed.node}
             else:
-                # One that is not ready may recover, so it stays while there is no other home.
-                filled = len(places & served if useful else places) + len(stand_ins)
-                allowed = Permission.SERVICES in members[placed.node].permissions
+                # One that is not ready may recover, so it stays while there is no other target.
+                filled = len(chosen & served if useful else chosen) + len(substitutes)
+                member = self._hosts[placed.node].member
+                allowed = Permission.SERVICES in member.permissions
                 # A node in maintenance may be switched off, so others serve alone if they can.
-                needed = min(wanted, len(places) or 1) if placed.node in resting else wanted
-                keep = filled < needed and placed.node not in stand_ins and (useful or allowed)
-                stand_ins |= {placed.node} if keep else set()
+                needed = min(wanted, len(chosen) or 1) if member.traits.maintenance else wanted
+                keep = filled < needed and placed.node not in substitutes and (useful or allowed)
+                substitutes |= {placed.node} if keep else set()
             if not keep:
                 self.instances[key] = replace(placed, retiring=True)
 
@@ -233,77 +235,77 @@ class _Step:
         for key, placed in list(self.instances.items()):
             if not placed.retiring:
                 continue
-            state = self._fleet.state(key, placed)
+            state = self._state(key)
             if placed.withdrawn is None and (state is None or state.retiring):
-                placed = self.instances[key] = replace(placed, withdrawn=self._fleet.now)
+                placed = self.instances[key] = replace(placed, withdrawn=self._now)
             if placed.withdrawn and self._due(placed.withdrawn + self._spec.drain_time):
                 if self._stops_first(placed):
                     self._await_stop(key, placed)
                 else:
                     del self.instances[key]
 
-    def _await_stop(self, key: str, placed: Placed) -> None:
+    def _await_stop(self, key: str, placed: InstanceRecord) -> None:
         """It stays on record until its host has stopped it, for successors to wait for."""
         gone = placed.dismissed and self._connected(placed.node) and self._ready(key) is None
-        vanished = (placed.vanished or self._fleet.now) if gone else None
+        vanished = (placed.vanished or self._now) if gone else None
         self.instances[key] = replace(placed, dismissed=True, vanished=vanished)
         if vanished and (not placed.unobserved or self._due(vanished + _UNREPORTED_STOP)):
             del self.instances[key]
 
-    def start(self, homes: list[str]) -> None:
-        """Fill empty homes at once, and replace outdated instances one at a time."""
-        active, places = self._active(), set(homes)
+    def start(self, targets: list[str]) -> None:
+        """Fill empty targets at once, and replace outdated instances one at a time."""
+        active, chosen = self._active(), set(targets)
         occupied = {placed.node for placed in active.values()}
-        current = {k: p for k, p in active.items() if self._current(p) and p.node in places}
+        current = {k: p for k, p in active.items() if self._current(p) and p.node in chosen}
         busy = len(active) < len(self.instances) or any(
             self._connected(placed.node) and not self._serves(key)
             for key, placed in current.items()
         )
-        lacking = places - {placed.node for placed in current.values()}
+        lacking = chosen - {placed.node for placed in current.values()}
         for node in sorted(lacking, key=lambda node: (node in occupied, node)):
-            if self._connected(node) and self._fleet.has_room(node):
+            if self._connected(node) and self._capacity.has_room(node):
                 if not (busy and node in occupied):
                     self._place(node)
                 busy = True
 
-    def make_way(self, homes: list[str], wanted: int) -> None:
+    def retire_before_start(self, targets: list[str], wanted: int) -> None:
         """Retire what must stop before its successor starts, once that has a place."""
-        active, places = self._active(), set(homes)
-        succeeded = {p.node for p in active.values() if self._current(p)} & places
-        stand_ins = [key for key, placed in active.items() if placed.node not in places]
-        filled = {placed.node for placed in active.values()} & places
-        surplus = len(filled) + len(stand_ins) - wanted
-        moving = [key for key in stand_ins if self._stops_first(active[key])][: max(surplus, 0)]
+        active, chosen = self._active(), set(targets)
+        succeeded = {p.node for p in active.values() if self._current(p)} & chosen
+        substitutes = [key for key, placed in active.items() if placed.node not in chosen]
+        filled = {placed.node for placed in active.values()} & chosen
+        surplus = len(filled) + len(substitutes) - wanted
+        moving = [key for key in substitutes if self._stops_first(active[key])][: max(surplus, 0)]
         for key, placed in active.items():
             replaced = placed.node in succeeded and not self._current(placed)
             if key in moving or (replaced and self._stops_first(placed)):
                 self.instances[key] = replace(placed, retiring=True)
 
-    def release(self, homes: list[str], revision: int) -> None:
+    def allow_starts(self, targets: list[str], *, await_routers: bool) -> None:
         """Let each new instance start, unless one that it takes over from has yet to stop."""
         stopping = {p.node for p in self.instances.values() if p.retiring and self._stops_first(p)}
-        if stopping <= set(homes):
+        revision = self._capacity.next_revision if await_routers else 0
+        if stopping <= set(targets):
             for key, placed in self.instances.items():
                 if placed.waiting and placed.node not in stopping:
                     self.instances[key] = replace(placed, waiting=False, pending_revision=revision)
 
-    def note_data_nodes(self, wanted: int) -> None:
+    def data_nodes(self, wanted: int) -> tuple[str, ...]:
         """Earlier ones are forgotten only once the service is healthy without them."""
         serving = [placed for key, placed in self._active().items() if self._ready(key)]
-        if len(serving) == len(self.instances) == wanted > 0:
-            self.data_nodes.clear()
-        self.data_nodes |= {p.node for p in serving if stops_first(self._spec, p)}
+        earlier = () if len(serving) == len(self.instances) == wanted > 0 else self._data_nodes
+        return tuple(sorted({*earlier, *(p.node for p in serving if stops_first(self._spec, p))}))
 
-    def _current(self, placed: Placed) -> bool:
+    def _current(self, placed: InstanceRecord) -> bool:
         return placed.version == self._version
 
     def _place(self, node: str) -> None:
         # The range's first address is its gateway.
-        addresses = islice(self._fleet.hosts[node].member.workload_cidr.hosts(), 1, None)
-        placed = Placed(
-            node, self._version, next(a for a in addresses if a not in self._fleet.taken)
+        addresses = islice(self._hosts[node].member.workload_cidr.hosts(), 1, None)
+        placed = InstanceRecord(
+            node, self._version, next(a for a in addresses if a not in self._capacity.taken)
         )
-        self._fleet.occupy(placed)
+        self._capacity.occupy(placed)
         data = next((p.data for p in self.instances.values() if p.node == node and p.data), "")
         key = instance_id(self._name, placed)
         self.instances[key] = replace(placed, data=data, inherited=bool(data), waiting=True)
@@ -313,44 +315,36 @@ def schedule(
     name: str,
     record: ServiceRecord,
     spec: NodeServiceSpec,
-    fleet: Fleet,
+    capacity: Capacity,
     routers: Set[tuple[str, str]],
     *,
     may_start: bool,
 ) -> Schedule:
-    """`fleet` must already count every recorded instance of every service.
+    """`capacity` must already count every recorded instance of every service.
 
     `routers` has each node that passes requests on to the service, with the step that does so.
     """
-    members = {
-        n: host.member for n, host in fleet.hosts.items() if not host.member.traits.maintenance
+    allowing = {
+        node: host.member.traits
+        for node, host in capacity.hosts.items()
+        if Permission.SERVICES in host.member.permissions and not host.member.traits.maintenance
     }
-    if spec.external:
-        if not any(matches(spec.external, n, h.member.traits) for n, h in fleet.hosts.items()):
-            # A selector that matches nobody is a mistake, and must not take the name out of DNS.
-            kept = {key: placed for key, placed in record.instances.items() if fleet.holds(placed)}
-            return Schedule(pruned(replace(record, instances=kept)), 0, 0, None)
-        selected = sorted(n for n, m in members.items() if matches(spec.external, n, m.traits))
-        return _name_external(name, record, selected, fleet)
-
-    willing = {n: m.traits for n, m in members.items() if Permission.SERVICES in m.permissions}
-    pinned = [node for node, traits in willing.items() if name in traits.services]
+    pinned = [node for node, traits in allowing.items() if name in traits.services]
     candidates = [
         node
-        for node, traits in willing.items()
+        for node, traits in allowing.items()
         if node in pinned or spec.placement is None or matches(spec.placement, node, traits)
     ]
     wanted = spec.replicas and max(spec.replicas, len(pinned))
-    step = _Step(name, record, spec, fleet)
-    lagging = step.await_routers(routers)
-    homes = step.choose_homes(candidates, pinned, wanted)
-    step.retire(homes, wanted)
-    step.drain()
+    scheduler = _Scheduler(name, record, spec, capacity)
+    lagging = scheduler.await_routers(routers)
+    targets = scheduler.choose_targets(candidates, pinned, wanted)
+    scheduler.retire(targets, wanted)
+    scheduler.drain()
     if may_start:
-        step.start(homes)
-        step.make_way(homes, wanted)
-        step.release(homes, fleet.next_revision if routers and record.instances else 0)
-    step.note_data_nodes(wanted)
-    record = replace(record, instances=step.instances, data_nodes=tuple(sorted(step.data_nodes)))
-    recheck = min(step.deadlines, default=None)
-    return Schedule(pruned(record), wanted, len(candidates), recheck, tuple(homes), lagging)
+        scheduler.start(targets)
+        scheduler.retire_before_start(targets, wanted)
+        scheduler.allow_starts(targets, await_routers=bool(routers and record.instances))
+    record = replace(record, instances=scheduler.instances, data_nodes=scheduler.data_nodes(wanted))
+    recheck = min(scheduler.deadlines, default=None)
+    return Schedule(record, wanted, len(candidates), recheck, tuple(targets), lagging)

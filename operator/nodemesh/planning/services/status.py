@@ -7,9 +7,8 @@ from nodemesh.api.service import InstanceStatus, NodeService, NodeServiceStatus,
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.records import Placed
+from nodemesh.planning.core.records import ServiceRecord
 from nodemesh.planning.services import strategy
-from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import (
     READY,
     Finding,
@@ -29,8 +28,9 @@ _CERTIFIED = "CertificatesIssued"
 
 
 def _instance(
-    key: str, placed: Placed, version: str, report: Report | None, last: InstanceStatus | None
+    key: str, record: ServiceRecord, report: Report | None, last: InstanceStatus | None
 ) -> InstanceStatus:
+    placed = record.instances[key]
     state = report.instances.get(key) if report else None
     healthy, restarts, message = False, 0, "its host is not connected"
     if placed.waiting:
@@ -50,30 +50,28 @@ def _instance(
         node=placed.node,
         address=str(placed.address),
         ready=healthy,
-        updated=placed.version == version,
+        updated=placed.version == record.version,
         restarts=restarts,
         message=one_line(message, 300) or None,
     )
 
 
-def _shortage(service: NodeService, schedule: Schedule) -> str:
-    wanted, candidates = schedule.wanted, schedule.candidates
-    if service.spec.external:
-        return "spec.external selects no member that has connected and is not in maintenance"
-    if candidates >= wanted:
-        return f"{candidates} nodes match, but fewer than {wanted} are connected and have room"
-    return (
-        f"{wanted} replicas need as many nodes, but only {candidates} match the placement, "
-        "run their agent with `--allow services` and are not in maintenance"
-    )
-
-
 def _too_few_nodes(service: NodeService, plan: Plan, active: list[InstanceStatus]) -> list[Finding]:
     schedule = plan.schedules[service.metadata.name]
-    problem = Problem("TooFewNodes", _shortage(service, schedule))
-    if service.spec.external or schedule.candidates < schedule.wanted:
+    wanted, candidates = schedule.wanted, schedule.candidates
+    if service.spec.external:
+        message = "spec.external selects no member that has connected and is not in maintenance"
+    elif candidates >= wanted:
+        message = f"{candidates} nodes match, but fewer than {wanted} are connected and have room"
+    else:
+        message = (
+            f"{wanted} replicas need as many nodes, but only {candidates} match the placement, "
+            "run their agent with `--allow services` and are not in maintenance"
+        )
+    problem = Problem("TooFewNodes", message)
+    if service.spec.external or candidates < wanted:
         problem = plan.unknown_nodes(service.spec) or problem
-    staying = [instance.node for instance in active if instance.node not in schedule.homes]
+    staying = [instance.node for instance in active if instance.node not in schedule.targets]
     meanwhile = f"; meanwhile it stays on {some(staying, 5)}" if staying else ""
     return reconciling(problem.reason, problem.message + meanwhile)
 
@@ -83,23 +81,23 @@ def _progress(service: NodeService, plan: Plan, instances: list[InstanceStatus])
     placed = schedule.record.instances
     active = [instance for instance in instances if not placed[instance.id].retiring]
     outdated = any(not instance.updated for instance in active)
-    way = strategy.choose(service.spec, placed.values())
+    choice = strategy.choose(service.spec, placed.values())
     if any(instance.waiting for instance in placed.values()):
         old = next((i for i in instances if placed[i.id].retiring), None)
         progress = f"; on {old.node} {old.message}" if old else ""
-        return reconciling("RollingOut", way.message + progress)
-    if sick := next((i for i in active if not i.ready and (i.updated or not outdated)), None):
+        return reconciling("RollingOut", choice.message + progress)
+    if bad := next((i for i in active if not i.ready and (i.updated or not outdated)), None):
         reason = "RolloutWaiting" if outdated else "InstancesNotReady"
-        return reconciling(reason, f"the instance on {sick.node} is not ready: {sick.message}")
+        return reconciling(reason, f"the instance on {bad.node} is not ready: {bad.message}")
     needed = max(schedule.wanted, 1) if service.spec.external else schedule.wanted
-    if min(len(active), len(schedule.homes)) < needed:
+    if min(len(active), len(schedule.targets)) < needed:
         return _too_few_nodes(service, plan, active)
     if schedule.lagging and len(active) > schedule.wanted:
         nodes = some(list(schedule.lagging), 5)
         message = f"the old instance stays until its successor is applied on {nodes}"
         return reconciling("ProxyPending", f"{message}; see each Node's status")
     if outdated or len(instances) > schedule.wanted:
-        return reconciling("RollingOut", f"instances are being replaced; {way.message}")
+        return reconciling("RollingOut", f"instances are being replaced; {choice.message}")
     return ready("Available", f"{len(instances)} of {schedule.wanted} instances are ready")
 
 
@@ -123,7 +121,7 @@ def _host_errors(
     )
 
 
-def _standing(
+def _readiness(
     service: NodeService,
     plan: Plan | None,
     instances: list[InstanceStatus],
@@ -155,14 +153,14 @@ def describe_service(
     now: datetime,
     unrecorded: Problem | None = None,
 ) -> NodeServiceStatus:
-    """A node that is reachable with no report is reconnecting, and its last word stands.
+    """A node that is reachable with no report is reconnecting, and its last report stands.
 
     `unapplied` is an ingress node that does not serve the service yet. `unrecorded` says why the
     plan lacks the present spec.
     """
     name, previous = service.metadata.name, service.status
     last = {i.id: i for i in previous.instances or () if i.node in reachable}
-    instances, way = [], None
+    instances, choice = [], None
     if plan and name in plan.schedules:
         record = plan.schedules[name].record
         if not (service.invalid or service.spec.external):
@@ -170,17 +168,16 @@ def describe_service(
                 strategy.observed(p, reports.get(p.node), k) for k, p in record.instances.items()
             )
             kind, reason, message = strategy.choose(service.spec, seen)
-            way = StrategyStatus(type=kind, reason=reason, message=message)
+            choice = StrategyStatus(type=kind, reason=reason, message=message)
         for key, placed in sorted(record.instances.items(), key=lambda i: (i[1].node, i[0])):
-            report = reports.get(placed.node)
-            instances.append(_instance(key, placed, record.version, report, last.get(key)))
+            instances.append(_instance(key, record, reports.get(placed.node), last.get(key)))
     generation = service.metadata.generation
     host_problem, certificates = _host_errors(service, reports, reachable)
     if unrecorded:
         findings = unrecorded.findings()
         instances = [instance.but(updated=False) for instance in instances]
     else:
-        findings = _standing(service, plan, instances, unapplied, host_problem)
+        findings = _readiness(service, plan, instances, unapplied, host_problem)
     findings += certificates
     if plan and not service.invalid:
         findings += references.as_findings(plan.unknown_nodes(service.spec))
@@ -190,13 +187,13 @@ def describe_service(
         replicas=len(instances),
         ready_replicas=sum(instance.ready for instance in instances),
         instances=tuple(instances),
-        strategy=way,
+        strategy=choice,
         user_id=user_id(service_user(name)),
     )
 
 
 def unplanned(service: NodeService, stall: Problem, now: datetime) -> NodeServiceStatus:
-    """Its instances go on as they were, and nothing is known of them."""
+    """The status while its cluster has no plan. The instances keep running, unobserved."""
     generation = service.metadata.generation
     conditions = stamp(behind(stall), service.status, generation, now)
     return NodeServiceStatus(observed_generation=generation, conditions=conditions)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from nodemesh.api.service import NodeServiceSpec, Strategy
 from nodemesh.errors import one_line
-from nodemesh.planning.core.records import Placed
+from nodemesh.planning.core.records import InstanceRecord
 from nodemesh.protocol.report import Report
 
 
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
         return self.reason not in (Reason.SPECIFIED, Reason.NO_DATA_SEEN)
 
 
-def observed(placed: Placed, report: Report | None, key: str) -> Placed:
+def observed(placed: InstanceRecord, report: Report | None, key: str) -> InstanceRecord:
     """The instance with what its host says of its data. Data that was once seen is remembered."""
     state = report.instances.get(key) if report else None
     if state is None or (placed.data and not (placed.inherited and (state.ready or state.data))):
@@ -40,11 +40,11 @@ def observed(placed: Placed, report: Report | None, key: str) -> Placed:
     return replace(placed, data=data, inherited=False, unobserved=state.data is None)
 
 
-def stops_first(spec: NodeServiceSpec, placed: Placed) -> bool:
+def stops_first(spec: NodeServiceSpec, placed: InstanceRecord) -> bool:
     return spec.strategy is Strategy.RECREATE if spec.strategy else bool(placed.data)
 
 
-def choose(spec: NodeServiceSpec, instances: Iterable[Placed]) -> Choice:
+def choose(spec: NodeServiceSpec, instances: Iterable[InstanceRecord]) -> Choice:
     """Each instance is treated by its own host's report. This names the one that matters most."""
     ordered = sorted(instances, key=lambda placed: placed.node)
     stop_first = "the old instance stops before the new one starts"
@@ -55,8 +55,8 @@ def choose(spec: NodeServiceSpec, instances: Iterable[Placed]) -> Choice:
         message = f"{overlap}, as spec.strategy says, although {writes}"
         return Choice(spec.strategy, Reason.SPECIFIED_DESPITE_DATA, message)
     if spec.strategy:
-        way = stop_first if spec.strategy is Strategy.RECREATE else overlap
-        return Choice(spec.strategy, Reason.SPECIFIED, f"{way}, as spec.strategy says")
+        order = stop_first if spec.strategy is Strategy.RECREATE else overlap
+        return Choice(spec.strategy, Reason.SPECIFIED, f"{order}, as spec.strategy says")
     if unseen := next((placed for placed in ordered if placed.unobserved), None):
         message = (
             f"{overlap}, and may damage its data, because the agent on {unseen.node} is too old "

@@ -14,13 +14,14 @@ from nodemesh.planning.core.feature import Feature, Sources
 from nodemesh.planning.core.records import (
     UNKNOWN_VERSION,
     WORKLOAD_AUTHORITY,
-    Placed,
+    InstanceRecord,
     ServiceRecord,
 )
 from nodemesh.planning.core.views import Views
-from nodemesh.planning.services import exposed, limits
+from nodemesh.planning.services import exposed, limits, scheduling
 from nodemesh.planning.services.exposed import Secrets
-from nodemesh.planning.services.scheduling import Fleet, HostView, Schedule, schedule
+from nodemesh.planning.services.record import pruned
+from nodemesh.planning.services.scheduling import Capacity, HostView, Schedule
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import services as wire
 from nodemesh.protocol import steps
@@ -57,24 +58,30 @@ def schedule_all(
     next_revision: int = 0,
 ) -> dict[str, Schedule]:
     """A service whose selector names a pool or class that `cluster` lacks stays as it is."""
-    fleet = Fleet(hosts, now, next_revision)
+    capacity = Capacity(hosts, now, next_revision)
     ingress_nodes = [name for name, host in hosts.items() if host.member.traits.ingress]
     for record in records.values():
         for placed in record.instances.values():
-            fleet.occupy(placed)
+            capacity.occupy(placed)
     schedules = {}
     for name, record in sorted(records.items()):
         spec = specs_of(record)[record.version]
         if any(references.to_groups(spec, cluster)):
-            schedules[name] = Schedule(record, 0, 0, None)
+            schedules[name] = Schedule(record)
             continue
-        blocked = isinstance(exposed.program(spec, secrets), Problem)
-        routers = _routers(name, spec, cluster, records, ingress_nodes)
-        schedules[name] = schedule(name, record, spec, fleet, routers, may_start=not blocked)
+        hosted = {key: p for key, p in record.instances.items() if capacity.has_host_of(p)}
+        record = replace(record, instances=hosted)
+        if spec.external:
+            result = scheduling.schedule_external(name, record, spec.external, capacity)
+        else:
+            may_start = not isinstance(exposed.program(spec, secrets), Problem)
+            routers = _routers(name, spec, cluster, records, ingress_nodes)
+            result = scheduling.schedule(name, record, spec, capacity, routers, may_start=may_start)
+        schedules[name] = replace(result, record=pruned(result.record))
     return schedules
 
 
-def _instance(placed: Placed, spec: NodeServiceSpec) -> wire.Instance:
+def _instance(placed: InstanceRecord, spec: NodeServiceSpec) -> wire.Instance:
     ports = tuple(wire.NamedPort(p.name, p.protocol.wire, p.port) for p in spec.ports)
     return wire.Instance(placed.node, placed.address, ports, spec.http_port, placed.retiring)
 
@@ -116,7 +123,7 @@ class _Builder:
         self._names = Names(sources.spec.dns.domain)
         self._claims: dict[str, str] = {}
 
-    def add(self, name: str, record: ServiceRecord, instances: dict[str, Placed]) -> None:
+    def add(self, name: str, record: ServiceRecord, instances: dict[str, InstanceRecord]) -> None:
         views, specs = self._views, specs_of(record)
         spec, policy = specs[record.version], _policy(name, self._cluster)
         if isinstance(problem := exposed.program(spec, self._secrets), Problem):

@@ -11,7 +11,7 @@ from functools import partial
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
 from nodemesh.agent.features.firewall import firewalld, foreign_tables
 from nodemesh.agent.features.firewall.foreign_rules import MARK, Flow, Table, verdicts
-from nodemesh.agent.features.services.sandbox import CABLES
+from nodemesh.agent.features.services.sandbox import VETHS
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import steps
@@ -24,7 +24,7 @@ _PASSES = {"accept"}
 def needs(wanted: Assignment) -> list[Flow]:
     network, own = wanted.mesh.network, wanted.me.workload_cidr
     mesh = network.interface
-    flow = partial(Flow, tunnels=(mesh, CABLES))
+    flow = partial(Flow, tunnels=(mesh, VETHS))
     addresses = wanted.me.addresses
     family = "ip6" if addresses and all(":" in address for address in addresses) else "ip"
     flows = [
@@ -41,9 +41,9 @@ def needs(wanted: Assignment) -> list[Flow]:
         ]
     if wanted.contained:
         flows += [
-            flow("input from instances", "input", CABLES, source=own, port=DNS_PORT),
-            flow("forwarding from instances", "forward", CABLES, source=own),
-            flow("forwarding to instances", "forward", outgoing=CABLES, state="established"),
+            flow("input from instances", "input", VETHS, source=own, port=DNS_PORT),
+            flow("forwarding from instances", "forward", VETHS, source=own),
+            flow("forwarding to instances", "forward", outgoing=VETHS, state="established"),
         ]
     return flows
 

@@ -21,7 +21,7 @@ from nodemesh.agent.features.firewall.nft import (
     rule,
     source,
 )
-from nodemesh.agent.features.services.sandbox import CABLES
+from nodemesh.agent.features.services.sandbox import VETHS
 from nodemesh.protocol import access
 from nodemesh.protocol.mesh import DNS_PORT, HTTP_PORT, HTTPS_PORT, NAME_SERVER_PORT, Assignment
 from nodemesh.protocol.services import MTLS_PORT, PROXY_USER, user_id
@@ -118,8 +118,8 @@ def _from_instances(wanted: Assignment) -> Iterator[Json]:
     yield rule(chain, "the host's other addresses", nft.match(kind, "unicast", "!="), DROP)
 
     yield nft.chain(chain := "outbound", "postrouting", _SNAT, "nat")
-    inside = [meta("oifname", name, "!=") for name in (wanted.mesh.network.interface, CABLES)]
-    yield rule(chain, "instances", meta("iifname", CABLES), *inside, nft.MASQUERADE)
+    inside = [meta("oifname", name, "!=") for name in (wanted.mesh.network.interface, VETHS)]
+    yield rule(chain, "instances", meta("iifname", VETHS), *inside, nft.MASQUERADE)
 
 
 def _entering(wanted: Assignment) -> Iterator[Json]:
@@ -137,7 +137,7 @@ def _entering(wanted: Assignment) -> Iterator[Json]:
 def _through(wanted: Assignment, own: OwnTraffic) -> Iterator[Json]:
     """For a host that forwards only for the mesh's sake."""
     yield nft.chain(chain := "through", "forward")
-    for key, name in product(("iifname", "oifname"), (wanted.mesh.network.interface, CABLES)):
+    for key, name in product(("iifname", "oifname"), (wanted.mesh.network.interface, VETHS)):
         yield rule(chain, "mesh", meta(key, name), ACCEPT)
     for name in own.routed_from:
         yield rule(chain, "the host's own", meta("iifname", name), ACCEPT)
@@ -198,7 +198,7 @@ def _arriving(wanted: Assignment) -> Iterator[Json]:
         yield rule(chain, f"Strict {name}", *closed, DROP)
     yield rule(chain, "mesh", meta("iifname", network.interface), nft.goto("from-mesh"))
     if wanted.contained:
-        yield rule(chain, "instances", meta("iifname", CABLES), nft.goto("from-instance"))
+        yield rule(chain, "instances", meta("iifname", VETHS), nft.goto("from-instance"))
     yield rule(chain, "not from the mesh", sets.addresses("saddr", network.ranges), DROP)
     yield rule(chain, "replies", REPLY, ACCEPT)
     yield rule(chain, "related", nft.state("related"), ACCEPT)
@@ -212,7 +212,7 @@ def _arriving(wanted: Assignment) -> Iterator[Json]:
 def _leaving(wanted: Assignment) -> Iterator[Json]:
     network = wanted.mesh.network
     yield nft.chain(chain := "leaving", "postrouting", _AFTER_SNAT)
-    for name in (network.interface, "lo", CABLES):
+    for name in (network.interface, "lo", VETHS):
         yield rule(chain, "inside", meta("oifname", name), ACCEPT)
     yield rule(chain, "not into the mesh", sets.addresses("daddr", network.ranges), DROP)
 

@@ -23,6 +23,7 @@ Services = Mapping[str, Service]
 CALLER_HEADER = "X-Nodemesh-Caller"
 _RELAYED_HEADER = "X-Nodemesh-Challenge"
 _CALLER = "{http.request.tls.client.san.uris.0}"
+_SAME_BY_HTTPS = "https://{http.request.host}{http.request.uri}"
 _CHALLENGES = "/.well-known/acme-challenge/*"
 
 
@@ -175,9 +176,7 @@ def ingress(wanted: Assignment, services: Services, state: Path, authority_file:
     # Listed so that its renewal changes the configuration, and Caddy reads its files again.
     protected = any(service.policy for service in services.values())
     pairs = [_issued_pair(state, INGRESS_CERTIFICATE)] if protected else []
-    redirect = _respond(
-        308, headers={"Location": ["https://{http.request.host}{http.request.uri}"]}
-    )
+    redirect = _respond(308, headers={"Location": [_SAME_BY_HTTPS]})
     for name, service in sorted(services.items()):
         if not (site := service.site):
             continue

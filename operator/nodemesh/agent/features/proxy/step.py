@@ -59,9 +59,7 @@ class _Caddy(Subsystem):
     remedy = ports.MOVE_IT
 
     def __init__(self, context: AgentContext) -> None:
-        self._state = context.folder
-        self._reporter = context.reporter
-        self._ports = context.ports
+        self._context = context
         self._home = daemons.RUN_FOLDER / self.name
         account, environment = (PROXY_USER, "net_bind_service"), {"HOME": str(self._home)}
         self._daemon = Engine(self.name, context, account, _COMMAND, environment)
@@ -116,11 +114,11 @@ class _Caddy(Subsystem):
         await self._load(self._accepted_config(wanted), live)
 
     async def attend(self, wanted: Assignment) -> None:
-        self._reporter.post_service_errors(self.name, self._refused)
+        self._context.reporter.post_service_errors(self.name, self._refused)
 
     async def remove(self) -> str:
         await self._stop()
-        self._reporter.post_service_errors(self.name, {})
+        self._context.reporter.post_service_errors(self.name, {})
         shutil.rmtree(self._storage, ignore_errors=True)
         return f"no Caddy runs for {self.name}"
 
@@ -154,7 +152,7 @@ class _Caddy(Subsystem):
             for number, host in _listeners(config).items()
             if number not in own
         ]
-        await self._ports.require_free(*new, remedy=self.remedy)
+        await self._context.ports.require_free(*new, remedy=self.remedy)
         # Caddy's old server hangs up on a connection that it took but has no request from.
         async with firewall.pausing(own) if own else contextlib.nullcontext():
             await asyncio.sleep(_FIRST_REQUEST if own else 0)
@@ -205,7 +203,7 @@ class MtlsProxy(_Caddy):
         return wanted.protected
 
     def _apps(self, wanted: Assignment, services: Services) -> Json:
-        return caddy_config.mtls(wanted, services, self._state)
+        return caddy_config.mtls(wanted, services, self._context.folder)
 
 
 class Ingress(_Caddy):
@@ -219,7 +217,7 @@ class Ingress(_Caddy):
         return {name: service for name, service in wanted.mesh.services.items() if service.site}
 
     def _apps(self, wanted: Assignment, services: Services) -> Json:
-        return caddy_config.ingress(wanted, services, self._state, self._bundle(wanted))
+        return caddy_config.ingress(wanted, services, self._context.folder, self._bundle(wanted))
 
     def _bundle(self, wanted: Assignment) -> Path:
         return self._home / f"acme-{daemons.digest_of(wanted.mesh.acme)}.crt"
@@ -238,5 +236,5 @@ class Ingress(_Caddy):
             for host in service.site.hosts
             if host not in obtained
         ]
-        self._reporter.post_service_errors(ACME, dict(lacking[:MAX_SERVICE_ERRORS]))
+        self._context.reporter.post_service_errors(ACME, dict(lacking[:MAX_SERVICE_ERRORS]))
         await super().attend(wanted)

@@ -12,9 +12,9 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.services import Program, Workload, service_user
 
-# Names both an instance's namespace and the host's end of its veth. "nm-" is NetworkManager's.
+# Names both an instance's namespace and the host's end of its veth pair. "nm-" is NetworkManager's.
 PREFIX = "nmi-"
-CABLES = f"{PREFIX}*"
+VETHS = f"{PREFIX}*"
 _VETH_ALIAS = f"{links.ALIAS} instance"
 IDENTITY_FOLDER = "/run/nodemesh"
 _NAMESPACES = Path("/run/netns")
@@ -126,5 +126,5 @@ def launch(
     return command, script.encode()
 
 
-def forget_resolver() -> None:
+def remove_resolver() -> None:
     shutil.rmtree(_RESOLVER.parent, ignore_errors=True)

@@ -116,7 +116,7 @@ class Instances(Subsystem):
     async def remove(self) -> str:
         await asyncio.gather(*map(self._stop, list(self._supervisors)))
         await self._remove_others(set(), await read_topology())
-        sandbox.forget_resolver()
+        sandbox.remove_resolver()
         if remaining := sandbox.existing(await read_topology()):
             raise HostError(f"the instance {min(remaining)} is still there")
         return "no instance runs"
