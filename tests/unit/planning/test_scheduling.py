@@ -167,6 +167,7 @@ def test_what_a_lagging_router_knows_stays_until_it_catches_up(role, edits):
     fake.settle()
     (known,) = fake.records["web"].instances
     fake.statuses["r"] = NodeStatus(applied_revision=fake.revision)
+    fake.offline["r"] = None  # It is reconnecting, as after a restart of the operator.
     for command, node, steps in [*edits, ("last", "b", 9)]:
         fake.want(command=command, placement={"nodes": [node]}, **site)
         for _ in range(steps):

@@ -36,8 +36,8 @@ class HostView:
     status: NodeStatus | None = None
 
     def lacks(self, revision: int, step: str) -> bool:
-        """Whether it is connected, and has yet to apply the revision to this step and to DNS."""
-        if self.report is None or self.status is None:
+        """Whether it is reachable, and has yet to apply the revision to this step and to DNS."""
+        if self.offline_since or self.status is None:
             return False
         attempt = self.status.failed_attempt
         if attempt and {step, steps.DNS} <= set(attempt.verified_steps):
