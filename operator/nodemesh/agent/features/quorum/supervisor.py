@@ -121,6 +121,8 @@ class EtcdSupervisor:
         self._wake.set()
 
     async def run(self) -> None:
+        if self._client.http.closed:  # It is run again after an unexpected error.
+            self._client = StatusClient(self.etcd, aiohttp.ClientSession())
         async with self._client.http, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._fetch_bundled_etcd())
             while True:
