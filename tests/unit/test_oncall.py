@@ -14,7 +14,7 @@ from nodemesh.cli.overview import Overview
 from nodemesh.controllers.requests.doctor import _clock
 from nodemesh.planning.core.records import Membership, Traits
 from nodemesh.planning.preview import forecast
-from nodemesh.planning.quorum.judge import Verdict
+from nodemesh.planning.quorum.plan import Verdict
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.diagnosis import GraphNode, Links
 from nodemesh.protocol.report import Report

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from nodemesh.api.quorum import Quorum
 from nodemesh.planning.core.records import Membership, QuorumRecord, Traits
-from nodemesh.planning.quorum import judge as quorum
+from nodemesh.planning.quorum import plan as quorum
 from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.quorum.steps import RaftMember, majority, next_step
 from nodemesh.planning.services.scheduling import HostView

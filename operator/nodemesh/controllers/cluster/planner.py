@@ -36,7 +36,7 @@ from nodemesh.planning.core.records import (
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.deployments.dispatch import busy_hosts
 from nodemesh.planning.network import canaries, rotation
-from nodemesh.planning.quorum import judge as quorum
+from nodemesh.planning.quorum import plan as quorum
 from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem

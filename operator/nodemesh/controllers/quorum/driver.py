@@ -23,7 +23,7 @@ from nodemesh.gateway.session import CommandRefusedError
 from nodemesh.planning.core import refusals
 from nodemesh.planning.core.records import ClusterRecord
 from nodemesh.planning.deployments.dispatch import busy_hosts
-from nodemesh.planning.quorum.judge import Verdict
+from nodemesh.planning.quorum.plan import Verdict
 from nodemesh.planning.quorum.steps import Step
 from nodemesh.protocol.messages import ChangeMembers, Done, UpgradeEtcd
 

@@ -13,7 +13,7 @@ from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, some
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import ClusterRecord, QuorumRecord, Seated
-from nodemesh.planning.quorum.judge import Verdict
+from nodemesh.planning.quorum.plan import Verdict
 from nodemesh.planning.quorum.record import Hosts, is_candidate
 from nodemesh.planning.quorum.steps import majority
 from nodemesh.planning.services.scheduling import HostView

@@ -9,7 +9,7 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.records import ClusterRecord
 from nodemesh.planning.core.views import Views, digest_of
-from nodemesh.planning.quorum.judge import Verdict
+from nodemesh.planning.quorum.plan import Verdict
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.mesh import Member
