@@ -14,7 +14,7 @@ from nodemesh.cli.overview import Overview
 from nodemesh.controllers.requests.doctor import _clock
 from nodemesh.planning.core.records import Membership, Traits
 from nodemesh.planning.preview import forecast
-from nodemesh.planning.quorum.plan import Verdict
+from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.diagnosis import GraphNode, Links
 from nodemesh.protocol.report import Report
@@ -55,7 +55,7 @@ def test_a_clock_is_wrong_only_beyond_the_time_that_the_question_took():
 def quorum_steps(candidates, healthy):
     spec = NodeClusterSpec.model_validate({"quorum": {"initialPeers": ["a", "b", "c"]}})
     status = QuorumStatus(leader="a", voters=("a", "b", "c"))
-    plan = SimpleNamespace(spec=spec, quorum=Verdict(status, [], healthy=frozenset(healthy)))
+    plan = SimpleNamespace(spec=spec, quorum=QuorumPlan(status, [], healthy=frozenset(healthy)))
     place = (IPv4Address("10.0.0.1"), IPv4Network("10.1.0.0/24"), Traits("control-plane"))
     hosts = dict.fromkeys(candidates, HostView(Membership("c", "m", "mesh0", *place), Report()))
     return [" ".join([e.subject, *e.hosts]) for e in forecast.of_quorum(plan, plan, hosts)]

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.names import Names
-from nodemesh.protocol.quorum import MemberId, Quorum, Seat
+from nodemesh.protocol.quorum import MemberConfig, MemberId, Quorum
 from nodemesh.protocol.services import Acme, Instance, KeyPair, Service, Workload
 from nodemesh.protocol.values import (
     Host,
@@ -136,7 +136,7 @@ class Private(Value):
     site_keys: dict[Name, KeyPair] = {}
     trial: Trial | None = None
     files: dict[Name, str] = {}
-    seat: Seat | None = None
+    etcd_member: MemberConfig | None = field(default=None, name="seat")
     dismissed: MemberId | None = None  # A former member, whose data is to be set aside.
     state: str | None = None  # For the quorum's leader to publish.
 

@@ -49,7 +49,7 @@ class Quorum(Value):
     clients: dict[Name, bool] = {}
 
 
-class Seat(Value):
+class MemberConfig(Value):
     """A node's etcd membership. With no data, etcd starts only if `founds` or `joins` is set."""
 
     id: MemberId | None = None  # Unknown at first for the member that bootstraps.
@@ -85,7 +85,7 @@ class RaftView(Value):
     leading: bool = False  # The reporter is the leader, and has proved that `peers` is current.
 
 
-class Engine(Value):
+class EtcdStatus(Value):
     """A member's etcd versions. An agent that reports them also accepts UpgradeEtcd."""
 
     running: EtcdVersion | None = None
@@ -100,7 +100,7 @@ class MemberState(Value):
     view: RaftView | None = None
     progress: Word | None = None  # Changes while a learner is catching up.
     message: Text = ""
-    engine: Engine | None = None
+    engine: EtcdStatus | None = None
 
 
 class Change(Value):

@@ -15,7 +15,7 @@ from nodemesh.agent.features.quorum.etcd_programs import Program
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.planning.quorum.steps import RaftMember, Step
 from nodemesh.planning.quorum.upgrade import next_restart, next_upgrade
-from nodemesh.protocol.quorum import Engine, Lineage, Quorum
+from nodemesh.protocol.quorum import EtcdStatus, Lineage, Quorum
 
 OLD, NEW = "3.4.16", "3.5.16"
 
@@ -70,7 +70,13 @@ def test_only_a_late_3_5_moves_to_3_6():
 
 
 # None stands for an agent of the first release.
-ENGINES = [None, Engine(OLD, OLD), Engine(OLD, NEW), Engine(NEW, NEW), Engine(OLD, NEW, False, "!")]
+ENGINES = [
+    None,
+    EtcdStatus(OLD, OLD),
+    EtcdStatus(OLD, NEW),
+    EtcdStatus(NEW, NEW),
+    EtcdStatus(OLD, NEW, False, "!"),
+]
 
 
 @given(st.lists(st.tuples(st.sampled_from(ENGINES), st.booleans()), min_size=1, max_size=5))
@@ -80,19 +86,19 @@ def test_no_member_moves_unless_all_are_healthy_and_can_follow(hosts):
     ]
     engines = {str(n): engine for n, (engine, _) in enumerate(hosts) if engine}
     ready = all(healthy and engine in ENGINES[2:4] for engine, healthy in hosts)
-    due = Engine(OLD, NEW) in engines.values()
+    due = EtcdStatus(OLD, NEW) in engines.values()
     assert isinstance(next_upgrade(voters, "0", engines), Step) == (ready and due)
 
 
 def test_the_leader_hands_over_and_goes_last():
     voters = [RaftMember(name, name, False, True, True) for name in "abc"]
-    engines, leader, steps = dict.fromkeys("abc", Engine(OLD, NEW)), "a", []
+    engines, leader, steps = dict.fromkeys("abc", EtcdStatus(OLD, NEW)), "a", []
     while (step := next_upgrade(voters, leader, engines)) and len(steps) < 9:
         steps.append(f"{step.verb} {step.name}")
         if step.verb == "transfer":
             leader = step.id
         else:
-            engines[step.name] = Engine(NEW, NEW)
+            engines[step.name] = EtcdStatus(NEW, NEW)
     assert steps == ["upgrade b", "upgrade c", "transfer b", "upgrade a"]
 
 
@@ -100,7 +106,7 @@ def test_the_leader_hands_over_and_goes_last():
 def test_changed_flags_restart_each_member_once_and_only_while_all_are_healthy(hosts):
     voters = [RaftMember(str(n), str(n), False, up, True) for n, (_, up) in enumerate(hosts)]
     due = [str(n) for n, (changed, _) in enumerate(hosts) if changed]
-    engines = {m.name: Engine(OLD, NEW, flags_changed=m.name in due) for m in voters}
+    engines = {m.name: EtcdStatus(OLD, NEW, flags_changed=m.name in due) for m in voters}
     leader, restarted = "0", []
     for _ in range(len(hosts) + 1):
         step = next_restart(voters, leader, engines)
@@ -110,7 +116,7 @@ def test_changed_flags_restart_each_member_once_and_only_while_all_are_healthy(h
             assert step.verb == "restart"
             assert step.id != leader or len(voters) == 1
             restarted.append(step.name)
-            engines[step.name] = Engine(OLD, NEW)
+            engines[step.name] = EtcdStatus(OLD, NEW)
     assert sorted(restarted) == (due if all(up for _, up in hosts) else [])
 
 

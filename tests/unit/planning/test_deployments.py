@@ -8,7 +8,12 @@ from hypothesis import strategies as st
 
 from nodemesh.api.deployment import HostDeploymentSpec
 from nodemesh.planning.core.records import DeploymentRecord, HostRun, Membership, Traits
-from nodemesh.planning.deployments.dispatch import Dispatcher, QuorumHealth, absorb, busy_hosts
+from nodemesh.planning.deployments.dispatch import (
+    Dispatcher,
+    QuorumHealth,
+    busy_hosts,
+    update_record,
+)
 from nodemesh.planning.quorum.steps import RaftMember, Step, majority, next_step
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.deployments import Job
@@ -51,7 +56,9 @@ def test_no_limit_is_ever_passed_and_every_host_is_updated_once(wanted, chance):
         set("abc"),
     )
     for _ in range(len(NAMES) * len(specs) + 1):
-        records = {name: absorb(name, r, "1", hosts(jobs), NOW) for name, r in records.items()}
+        records = {
+            name: update_record(name, r, "1", hosts(jobs), NOW) for name, r in records.items()
+        }
         dispatcher = Dispatcher(specs, records, hosts(jobs), QuorumHealth(voters, set(), voters))
         for name in specs:
             dispatcher.start_hosts(name, NOW)
@@ -76,11 +83,13 @@ def test_no_limit_is_ever_passed_and_every_host_is_updated_once(wanted, chance):
 def test_a_host_that_is_stuck_fails_at_its_deadline_and_a_late_success_clears_that():
     jobs = {name: {} for name in NAMES} | {"a": {"x": Job("1", "applying")}}
     record = DeploymentRecord("c", "1", in_progress={"a": HostRun("1", NOW)})
-    assert absorb("x", record, "1", hosts(jobs), NOW - timedelta(seconds=1)) == record
-    late = absorb("x", absorb("x", record, "1", hosts(jobs), NOW), "1", hosts(jobs), NOW)
+    assert update_record("x", record, "1", hosts(jobs), NOW - timedelta(seconds=1)) == record
+    late = update_record(
+        "x", update_record("x", record, "1", hosts(jobs), NOW), "1", hosts(jobs), NOW
+    )
     assert (late.in_progress, list(late.failures)) == ({}, ["a"])
     jobs["a"]["x"] = Job("1", "done")
-    assert absorb("x", late, "1", hosts(jobs), NOW) == DeploymentRecord("c", "1", ("a",))
+    assert update_record("x", late, "1", hosts(jobs), NOW) == DeploymentRecord("c", "1", ("a",))
 
 
 @given(st.lists(st.tuples(st.sampled_from(range(6)), st.sampled_from("abcde")), max_size=60))
@@ -94,7 +103,7 @@ def test_deployments_and_the_quorums_steps_never_take_the_majority_between_them(
     record, jobs = DeploymentRecord("c"), {name: {} for name in NAMES}
     planned = reserved = None
     for event, node in events:
-        record = absorb("x", record, "1", hosts(jobs), NOW)
+        record = update_record("x", record, "1", hosts(jobs), NOW)
         busy = busy_hosts({"x": record}, hosts(jobs))
         if event == 0:
             wanted ^= {node}
@@ -136,5 +145,5 @@ def test_a_host_is_busy_past_its_deadline_and_free_once_it_reports_the_end():
 def test_a_slot_is_kept_while_a_withdrawn_order_may_still_arrive():
     record = DeploymentRecord("c", "1", in_progress={"a": HostRun("1", NOW + timedelta(hours=1))})
     idle = hosts({name: {} for name in NAMES})
-    assert list(absorb("x", record, None, idle, NOW, sending={"a"}).in_progress) == ["a"]
-    assert absorb("x", record, None, idle, NOW).in_progress == {}
+    assert list(update_record("x", record, None, idle, NOW, sending={"a"}).in_progress) == ["a"]
+    assert update_record("x", record, None, idle, NOW).in_progress == {}

@@ -65,8 +65,8 @@ def test_a_host_with_data_may_run_but_is_no_voter_until_a_leader_lists_it():
     state = wire.MemberState(wire.Data(wire.Lineage("m", 1), "1", secured=True))
     hosts = {"a": HostView(Membership("c", "m", "i", *place), Report(quorum=state))}
     record = quorum_record.advance(QuorumRecord(), spec, hosts, "m")
-    status = quorum.judge(spec, record, hosts, "m", set(), quorum.Watch(), now).status
-    assert (list(record.seats), status.voters, status.membership_version) == (["a"], (), 0)
+    status = quorum.plan_quorum(spec, record, hosts, "m", set(), quorum.Timers(), now).status
+    assert (list(record.members), status.voters, status.membership_version) == (["a"], (), 0)
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Fleet(RuleBasedStateMachine):
         super().__init__()
         self.spec = Quorum(initial_peers=("a", "b", "c"), max_voters=3, replace_after="1m")
         self.boxes = {name: Box() for name in NAMES}
-        self.record, self.watch = QuorumRecord(), quorum.Watch()
+        self.record, self.timers = QuorumRecord(), quorum.Timers()
         self.groups, self.used = [], set()
         self.now, self.ids = datetime(2026, 1, 1, tzinfo=UTC), (f"{n:x}" for n in count(1))
 
@@ -130,43 +130,43 @@ class Fleet(RuleBasedStateMachine):
 
         return {name: host(name, box) for name, box in self.boxes.items()}
 
-    def follow_seats(self):
+    def follow_views(self):
         """What agents do with the revision."""
         record = self.record
         for name, box in self.boxes.items():
-            seat, lineage = record.seats.get(name), wire.Lineage("m", record.epoch)
+            member, lineage = record.members.get(name), wire.Lineage("m", record.epoch)
             if not (box.up and box.connected):
                 continue
             if box.data and (
                 box.data.lineage.epoch < record.epoch
                 or box.data.id == record.dismissed.get(name)
-                or (seat and seat.id not in (None, box.data.id))
+                or (member and member.id not in (None, box.data.id))
             ):
                 box.data = None
-            if seat and box.data is None and not record.formed:
+            if member and box.data is None and not record.formed:
                 box.data = wire.Data(lineage, key := next(self.ids), True)
                 self.groups.append(Group(record.epoch, key, {key: (name, False, True)}))
-            elif seat and box.data is None and not seat.started:
-                for group in (g for g in self.groups if seat.id in g.members):
-                    if self.has_majority(group) and not group.members[seat.id][2]:
-                        box.data = wire.Data(lineage, seat.id, True)
-                        group.members[seat.id] = (name, group.members[seat.id][1], True)
+            elif member and box.data is None and not member.started:
+                for group in (g for g in self.groups if member.id in g.members):
+                    if self.has_majority(group) and not group.members[member.id][2]:
+                        box.data = wire.Data(lineage, member.id, True)
+                        group.members[member.id] = (name, group.members[member.id][1], True)
 
-    def carry_out(self, verdict):
-        (group,) = (g for g in self.groups if verdict.view.leader in g.members)
-        change = verdict.change
+    def carry_out(self, planned):
+        (group,) = (g for g in self.groups if planned.view.leader in g.members)
+        change = planned.change
         if change.verb == "add":
             assert not any(learner for _, learner, _ in group.members.values())
-            group.members[next(self.ids)] = (verdict.step.name, True, False)
+            group.members[next(self.ids)] = (planned.step.name, True, False)
         elif change.verb == "promote":
-            group.members[change.id] = (verdict.step.name, False, True)
+            group.members[change.id] = (planned.step.name, False, True)
         elif change.verb == "transfer":
             assert self.running(group, change.id)
             group.leader, group.term = change.id, group.term + 1
         else:
             assert change.id != group.leader
             del group.members[change.id]
-        assert self.has_majority(group), verdict.step
+        assert self.has_majority(group), planned.step
 
     @rule(rounds=st.integers(1, 8), seconds=st.sampled_from([0, 100]))
     def let_time_pass(self, rounds, seconds):
@@ -177,14 +177,16 @@ class Fleet(RuleBasedStateMachine):
             self.now += timedelta(seconds=seconds)
             hosts = self.hosts()
             self.record = quorum_record.advance(self.record, self.spec, hosts, "m")
-            verdict = quorum.judge(self.spec, self.record, hosts, "m", set(), self.watch, self.now)
-            self.watch = verdict.watch
-            if verdict.view:
-                self.used.add(next(id(g) for g in self.groups if verdict.view.leader in g.members))
-            self.follow_seats()
-            if verdict.step:
-                self.carry_out(verdict)
-        return verdict
+            planned = quorum.plan_quorum(
+                self.spec, self.record, hosts, "m", set(), self.timers, self.now
+            )
+            self.timers = planned.timers
+            if planned.view:
+                self.used.add(next(id(g) for g in self.groups if planned.view.leader in g.members))
+            self.follow_views()
+            if planned.step:
+                self.carry_out(planned)
+        return planned
 
     @rule(name=nodes, fault=st.sampled_from(["up", "connected"]))
     def flip(self, name, fault):
@@ -204,7 +206,7 @@ class Fleet(RuleBasedStateMachine):
 
     @rule()
     def restart_operator(self):
-        self.watch = quorum.Watch()
+        self.timers = quorum.Timers()
 
     @invariant()
     def only_one_quorum_is_ever_used(self):

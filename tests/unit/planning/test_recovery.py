@@ -58,7 +58,7 @@ def test_a_quorum_that_had_formed_is_never_founded_again(states, status_remains)
         assert rebuilt.quorum.formed == bool(epochs or status_remains)
         if epochs:
             newest = {n for n, state in zip(MEMBERS, states, strict=True) if state == max(epochs)}
-            assert (rebuilt.quorum.epoch, rebuilt.quorum.seats.keys()) == (max(epochs), newest)
+            assert (rebuilt.quorum.epoch, rebuilt.quorum.members.keys()) == (max(epochs), newest)
 
 
 @pytest.mark.parametrize(

@@ -226,7 +226,7 @@ class Checkup:
         return self._note("dns", message, f"have the host's resolver send {domain} there")
 
     async def etcd(self, folder: Path) -> None:
-        if self._wanted.mesh.private.seat is None:
+        if self._wanted.mesh.private.etcd_member is None:
             return None
         address = self._wanted.me.address
         try:

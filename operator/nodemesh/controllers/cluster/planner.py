@@ -92,20 +92,20 @@ class Planner:
         if services and not self._frozen:
             hosts = self._agents.hosts(key, members)
             schedules = await scheduler.schedule(store, key, self._spec, services, hosts, secrets)
-        seats, verdict = self._judge_quorum(record, members)
+        quorum_now, quorum_plan = self._plan_quorum(record, members)
         deployments = store.deployments.group(key)
         sources = Sources(
             name=key.name,
             spec=self._spec,
             mesh_id=record.mesh_id,
             gossip_key=keyring.gossip_key,
-            members=members | leaving_members(store, key, seats),
+            members=members | leaving_members(store, key, quorum_now),
             services={name: schedule.record for name, schedule in schedules.items()},
             secrets=secrets,
             deployments={
                 name: found.spec for name, found in deployments.items() if not found.invalid
             },
-            quorum=seats,
+            quorum=quorum_now,
             trial=asked if staging.trial else None,
             canaries=staging.trial.canaries if staging.trial else (),
         )
@@ -128,7 +128,7 @@ class Planner:
             broken_references=self._broken_references(sources, node_names),
             node_names=node_names,
             trust_bundle=keyring.authorities[WORKLOAD_AUTHORITY].pem,
-            quorum=verdict,
+            quorum=quorum_plan,
             state=state,
             canaries=sources.canaries if staging.recheck else None,
             deadlines=(staging.recheck, self._rotation.recheck, self._retry_refused),
@@ -233,22 +233,24 @@ class Planner:
         roster = plan_roster(self._key.name, cluster, self._spec, nodes, seen, {})
         return frozenset(roster.differing(seen))
 
-    def _judge_quorum(
+    def _plan_quorum(
         self, record: ClusterRecord, members: dict[str, Membership]
-    ) -> tuple[QuorumRecord, quorum.Verdict | None]:
-        spec, seats, mesh_id = self._spec.quorum, record.quorum, record.mesh_id
+    ) -> tuple[QuorumRecord, quorum.QuorumPlan | None]:
+        spec, quorum_now, mesh_id = self._spec.quorum, record.quorum, record.mesh_id
         if spec is None:
-            return seats, None
+            return quorum_now, None
         hosts = self._agents.hosts(
-            self._key, members | leaving_members(self._store, self._key, seats)
+            self._key, members | leaving_members(self._store, self._key, quorum_now)
         )
-        seats = quorum_record.advance(seats, spec, hosts, mesh_id)
+        quorum_now = quorum_record.advance(quorum_now, spec, hosts, mesh_id)
         earlier = self._previous.quorum if self._previous else None
-        watch = earlier.watch if earlier else quorum.Watch()
+        timers = earlier.timers if earlier else quorum.Timers()
         records = self._store.records.deployments.group(self._key)
         busy, now = busy_hosts(records, hosts), datetime.now(UTC)
         refused = record.quorum_refusal
-        return seats, quorum.judge(spec, seats, hosts, mesh_id, busy, watch, now, refused)
+        return quorum_now, quorum.plan_quorum(
+            spec, quorum_now, hosts, mesh_id, busy, timers, now, refused
+        )
 
     async def _decide(
         self,

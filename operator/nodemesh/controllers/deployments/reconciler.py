@@ -106,7 +106,7 @@ class DeploymentReconciler:
                 specs[name].revision if name in specs else None,
                 attempts[name].sending,
             )
-            records[name] = dispatch.absorb(name, record, revision, hosts, now, sending)
+            records[name] = dispatch.update_record(name, record, revision, hosts, now, sending)
             attempts[name].keep_refusals(name, specs.get(name), hosts)
 
         dispatcher = Dispatcher(specs, records, hosts, self._quorum_health(key, plan, now))
@@ -152,11 +152,11 @@ class DeploymentReconciler:
         if plan is None or plan.quorum is None:
             return QuorumHealth()
         record = self._store.records.clusters[key]
-        learners = {name for name, seat in record.quorum.seats.items() if seat.learner}
+        learners = {name for name, member in record.quorum.members.items() if member.learner}
         # A cluster that cannot be planned keeps its last plan, which says nothing of today.
         healthy = frozenset() if key in self._plans.stalls else plan.quorum.healthy
         changing = record.quorum_step_until is not None and now < record.quorum_step_until
-        return QuorumHealth(record.quorum.seats.keys() - learners, learners, healthy, changing)
+        return QuorumHealth(record.quorum.members.keys() - learners, learners, healthy, changing)
 
     async def _save(
         self, key: Key, record: DeploymentRecord | None, attempts: _Attempts

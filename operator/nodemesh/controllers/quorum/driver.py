@@ -23,7 +23,7 @@ from nodemesh.gateway.session import CommandRefusedError
 from nodemesh.planning.core import refusals
 from nodemesh.planning.core.records import ClusterRecord
 from nodemesh.planning.deployments.dispatch import busy_hosts
-from nodemesh.planning.quorum.plan import Verdict
+from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.quorum.steps import Step
 from nodemesh.protocol.messages import ChangeMembers, Done, UpgradeEtcd
 
@@ -64,19 +64,19 @@ class QuorumDriver:
         plan, record = self._plans.get(key), self._store.records.clusters[key]
         if plan is None:
             self._attempts.pop(key, None)
-        if not (plan and (verdict := plan.quorum) and verdict.time):
+        if not (plan and (planned := plan.quorum) and planned.time):
             return None
         inherited = _Attempts(record.quorum_step_until, record.quorum_refusal)
         attempts, now = self._attempts.setdefault(key, inherited), datetime.now(UTC)
-        if attempts.last_ended and verdict.time < attempts.last_ended:
+        if attempts.last_ended and planned.time < attempts.last_ended:
             self._replan(key)  # This plan was made before the last step's outcome was known.
             return None
-        step = None if plan.suspended else verdict.step
+        step = None if plan.suspended else planned.step
         if attempts.refusal and attempts.refusal.what != str(step):
             attempts.refusal = None
         refusal = attempts.refusal
         if step and not refusals.must_wait(refusal, str(step), now):
-            await self._attempt(key, verdict, step, attempts)
+            await self._attempt(key, planned, step, attempts)
             attempts.last_ended = datetime.now(UTC)
             self._replan(key)
             return None
@@ -85,14 +85,16 @@ class QuorumDriver:
             await self._record(key, attempts.unanswered_until, refusal)
         return (refusal.retry_at - now).total_seconds() if refusal else None
 
-    async def _attempt(self, key: Key, verdict: Verdict, step: Step, attempts: _Attempts) -> None:
+    async def _attempt(
+        self, key: Key, planned: QuorumPlan, step: Step, attempts: _Attempts
+    ) -> None:
         timeout = _UPGRADE_TIMEOUT if step.verb == "upgrade" else _TIMEOUT
         try:
-            if not await self._reserve(key, verdict, timeout):
+            if not await self._reserve(key, planned, timeout):
                 return
-            if verdict.change and verdict.view:
-                leader = verdict.status.leader or ""
-                change = partial(ChangeMembers, change=verdict.change, expected=verdict.view)
+            if planned.change and planned.view:
+                leader = planned.status.leader or ""
+                change = partial(ChangeMembers, change=planned.change, expected=planned.view)
                 await self._agents.ask(key.sibling(leader), change, Done, timeout)
             else:
                 restart = partial(UpgradeEtcd, flags_only=step.verb == "restart")
@@ -110,14 +112,14 @@ class QuorumDriver:
             self._store.events.normal(cluster, "QuorumChanged", str(step))
         await asyncio.sleep(_AFTER_CHANGE)
 
-    async def _reserve(self, key: Key, verdict: Verdict, timeout: float) -> bool:
+    async def _reserve(self, key: Key, planned: QuorumPlan, timeout: float) -> bool:
         """Keep deployments off the members, unless one has started since the step was planned."""
         store = self._store
         async with self._deployments_lock(key):
             record = store.records.clusters[key]
             peers = store.members(key) | leaving_members(store, key, record.quorum)
             busy = busy_hosts(store.records.deployments.group(key), self._agents.hosts(key, peers))
-            if (busy - verdict.busy) & record.quorum.seats.keys():
+            if (busy - planned.busy) & record.quorum.members.keys():
                 return False
             needed = datetime.now(UTC) + timedelta(seconds=timeout)
             if record.quorum_step_until is None or record.quorum_step_until < needed:

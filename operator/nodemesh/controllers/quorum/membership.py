@@ -19,12 +19,12 @@ def awaits_quorum(store: Store, node: Key) -> bool:
     if not record.mesh_id and cluster.status.quorum:  # Its record is lost or unreadable for now.
         return node.name not in forced
     formed = record.mesh_id == leave.mesh_id and record.quorum.formed
-    return formed and node.name in record.quorum.seats and node.name not in forced
+    return formed and node.name in record.quorum.members and node.name not in forced
 
 
 def leaving_members(store: Store, cluster: Key, quorum: QuorumRecord) -> dict[str, Membership]:
     """Each stays a peer until it is out of the quorum. Its labels and its LANs are free at once."""
-    leaves = {name: store.records.nodes[cluster.sibling(name)].leave for name in quorum.seats}
+    leaves = {name: store.records.nodes[cluster.sibling(name)].leave for name in quorum.members}
     return {
         name: replace(leave, traits=Traits("leaving"), routes=())
         for name, leave in leaves.items()

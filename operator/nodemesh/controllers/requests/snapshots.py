@@ -12,8 +12,8 @@ from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, some
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.records import ClusterRecord, QuorumRecord, Seated
-from nodemesh.planning.quorum.plan import Verdict
+from nodemesh.planning.core.records import ClusterRecord, QuorumRecord, RecordedMember
+from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.quorum.record import Hosts, is_candidate
 from nodemesh.planning.quorum.steps import majority
 from nodemesh.planning.services.scheduling import HostView
@@ -24,7 +24,7 @@ from nodemesh.protocol.quorum import Chunk, release_series
 _TIMEOUT = 25
 
 
-def _quorum(plans: Plans, key: Key) -> tuple[Plan, Verdict]:
+def _quorum(plans: Plans, key: Key) -> tuple[Plan, QuorumPlan]:
     plan = plans.get(key)
     if plan is None:
         raise NodemeshError(f"there is no NodeCluster {key}; see `kubectl get nodeclusters`")
@@ -69,17 +69,17 @@ def _newest_etcd(host: HostView) -> tuple[float, ...]:
 
 
 async def restore(store: Store, agents: Agents, plans: Plans, key: Key, arguments: str) -> Chunk:
-    given, (plan, verdict) = codec.decode(arguments, Chunk), _quorum(plans, key)
+    given, (plan, quorum) = codec.decode(arguments, Chunk), _quorum(plans, key)
     if plan.suspended:
         raise NodemeshError(f"{key} is suspended; resume it first")
-    if verdict.status.leader and not given.force:
+    if quorum.status.leader and not given.force:
         raise NodemeshError(
-            f"the quorum works, and {verdict.status.leader} leads it; to replace its data all "
+            f"the quorum works, and {quorum.status.leader} leads it; to replace its data all "
             "the same, pass --force"
         )
     members = store.members(key)
     everyone = agents.hosts(key, members)
-    if not given.force and (unheard := _alive_but_unheard(verdict.status.voters, everyone)):
+    if not given.force and (unheard := _alive_but_unheard(quorum.status.voters, everyone)):
         raise NodemeshError(
             f"the quorum may work: peers see {some(unheard)}, whose agents are not connected; "
             "to replace its data all the same, pass --force"
@@ -91,9 +91,13 @@ async def restore(store: Store, agents: Agents, plans: Plans, key: Key, argument
     await agents.ask(key.sibling(node), partial(WriteSnapshot, chunk=given), Done, _TIMEOUT)
 
     def refound(record: ClusterRecord) -> ClusterRecord:
-        old, seats = record.quorum, {node: Seated(members[node].address)}
+        old, founder = record.quorum, {node: RecordedMember(members[node].address)}
         new = QuorumRecord(
-            old.epoch + 1, old.founders, seats=seats, snapshot=given.transfer, version=old.version
+            old.epoch + 1,
+            old.founders,
+            members=founder,
+            snapshot=given.transfer,
+            version=old.version,
         )
         return record if old.snapshot == given.transfer else replace(record, quorum=new)
 

@@ -9,7 +9,7 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.records import ClusterRecord
 from nodemesh.planning.core.views import Views, digest_of
-from nodemesh.planning.quorum.plan import Verdict
+from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.mesh import Member
@@ -87,7 +87,7 @@ class Plan:
     broken_references: tuple[str, ...] = ()
     node_names: frozenset[str] = frozenset()  # Of its members, and the Nodes that are to join.
     trust_bundle: str | None = None
-    quorum: Verdict | None = None
+    quorum: QuorumPlan | None = None
     state: str = ""
     canaries: tuple[str, ...] | None = None  # Set while a change is on trial.
     deadlines: tuple[datetime | None, ...] = ()

@@ -147,7 +147,7 @@ def plan_roster(
         for name, node in valid.items()
         if records.get(name, NodeRecord()).cluster is None
     }
-    listed = {name: seat.address for name, seat in record.quorum.seats.items()}
+    listed = {name: member.address for name, member in record.quorum.members.items()}
     for name, result in allocate(network, members, leaving, newcomers, listed).items():
         if isinstance(result, str):
             problems[name] = Problem("AddressUnavailable", result)

@@ -80,7 +80,7 @@ class NodeRecord(Value):
         return NodeRecord() if self.retired else replace(self, leave=None)
 
 
-class Seated(Value):
+class RecordedMember(Value):
     address: IPv4Address
     id: str | None = None
     learner: bool = False
@@ -93,7 +93,8 @@ class QuorumRecord(Value):
     founders: tuple[str, ...] = ()
     formed: bool = False
     snapshot: str | None = None  # What it is being founded from.
-    seats: dict[str, Seated] = {}  # As etcd's leader last listed them.
+    # As etcd's leader last listed them.
+    members: dict[str, RecordedMember] = field(default={}, name="seats")
     dismissed: dict[str, str] = {}  # The IDs of former members whose hosts still have their data.
     term: int = 0
     version: int = 0

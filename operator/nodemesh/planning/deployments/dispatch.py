@@ -73,7 +73,7 @@ def busy_hosts(records: Mapping[str, DeploymentRecord], hosts: Hosts) -> set[str
     }
 
 
-def absorb(
+def update_record(
     name: str,
     record: DeploymentRecord,
     revision: str | None,

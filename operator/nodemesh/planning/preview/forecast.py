@@ -244,7 +244,7 @@ def _quorum_steps(before: Plan, hosts: Mapping[str, HostView], limit: int) -> It
     wanted = {name for name, host in hosts.items() if is_candidate(host)}
     able = {n for n in wanted if hosts[n].report and not hosts[n].member.traits.maintenance}
     founders = before.spec.quorum.initial_peers if before.spec.quorum else ()
-    seats = dict.fromkeys(verdict.status.voters, False) | dict.fromkeys(
+    is_learner = dict.fromkeys(verdict.status.voters, False) | dict.fromkeys(
         verdict.status.learners, True
     )
     leader, healthy = (
@@ -256,9 +256,9 @@ def _quorum_steps(before: Plan, hosts: Mapping[str, HostView], limit: int) -> It
             quorum_steps.RaftMember(
                 n, n, learns, n in healthy, n in wanted, True, founder=n in founders
             )
-            for n, learns in seats.items()
+            for n, learns in is_learner.items()
         ]
-        spares = sorted(able - seats.keys(), key=lambda name: (name not in founders, name))
+        spares = sorted(able - is_learner.keys(), key=lambda name: (name not in founders, name))
         step = quorum_steps.next_step(members, leader, spares, limit)
         if isinstance(step, quorum_steps.Wait):
             yield effect("quorum", "wait", f"the quorum must wait: {step.message}", warning=True)
@@ -266,11 +266,11 @@ def _quorum_steps(before: Plan, hosts: Mapping[str, HostView], limit: int) -> It
             return
         yield effect("quorum", step.verb, _QUORUM_WORDS[step.verb], [step.name], warning=True)
         if step.verb == "remove":
-            del seats[step.name]
+            del is_learner[step.name]
         elif step.verb == "transfer":
             leader = step.name
         else:
-            seats[step.name] = step.verb == "add"
+            is_learner[step.name] = step.verb == "add"
             healthy.add(step.name)
 
 

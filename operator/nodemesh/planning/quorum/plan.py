@@ -1,4 +1,4 @@
-"""Judging a quorum: its next step, its status and its condition."""
+"""Planning a quorum: its next step, its status and its condition."""
 
 from collections.abc import Set
 from dataclasses import dataclass, field
@@ -13,14 +13,14 @@ from nodemesh.planning.quorum.record import Hosts, is_candidate
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
 from nodemesh.planning.quorum.upgrade import next_restart, next_upgrade
 from nodemesh.planning.status.conditions import Finding
-from nodemesh.protocol.quorum import Change, Engine, MemberState, RaftView
+from nodemesh.protocol.quorum import Change, EtcdStatus, MemberState, RaftView
 
 QUORUM_READY = "QuorumReady"
 
 
 @dataclass(frozen=True)
-class Watch:
-    """What was timed so far. An operator's restart starts these clocks again."""
+class Timers:
+    """How long members have been stalled. A restart of the operator starts these again."""
 
     # By member ID: the last progress of a learner or dead voter, since when, and its deadline.
     stalled: dict[str, tuple[str | None, datetime, datetime]] = field(default_factory=dict)
@@ -33,10 +33,10 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class QuorumPlan:
     status: QuorumStatus
     findings: list[Finding]
-    watch: Watch = field(default_factory=Watch)
+    timers: Timers = field(default_factory=Timers)
     view: RaftView | None = None
     step: Step | None = None
     change: Change | None = None
@@ -78,12 +78,12 @@ def _members(
     record: QuorumRecord,
     hosts: Hosts,
     busy: Set[str],
-    before: Watch,
+    before: Timers,
     now: datetime,
-) -> tuple[list[RaftMember], Watch]:
+) -> tuple[list[RaftMember], Timers]:
     """The leader's member list as the planner needs it, and the timers as they now stand."""
-    names, states = {seat.id: name for name, seat in record.seats.items()}, _states(hosts)
-    members, watch = [], Watch({}, {n: end for n, end in before.rejoin_at.items() if end > now})
+    names, states = {member.id: name for name, member in record.members.items()}, _states(hosts)
+    members, timers = [], Timers({}, {n: end for n, end in before.rejoin_at.items() if end > now})
     for peer in view.peers:
         name = names.get(peer.id, peer.id)
         host, state = hosts.get(name), states.get(name)
@@ -96,10 +96,10 @@ def _members(
             progress = state.progress if state and peer.learner else None
             last, since, _ = before.stalled.get(peer.id, (progress, now, now))
             since = since if progress in (last, None) else now
-            watch.stalled[peer.id] = (progress or last, since, since + limit)
+            timers.stalled[peer.id] = (progress or last, since, since + limit)
             overdue = since + limit <= now
             if overdue and peer.learner:
-                watch.rejoin_at[name] = now + limit
+                timers.rejoin_at[name] = now + limit
         member = RaftMember(
             id=peer.id,
             name=name,
@@ -112,7 +112,7 @@ def _members(
             founder=name in record.founders,
         )
         members.append(member)
-    return members, watch
+    return members, timers
 
 
 def _spares(record: QuorumRecord, hosts: Hosts, leader: str, excluded: Set[str]) -> list[str]:
@@ -125,7 +125,7 @@ def _spares(record: QuorumRecord, hosts: Hosts, leader: str, excluded: Set[str])
         for name, host in hosts.items()
         if is_candidate(host) and not host.member.traits.maintenance
         if host.report and host.report.liveness
-        if not (name in record.seats or name in excluded or name in missing)
+        if not (name in record.members or name in excluded or name in missing)
     )
     return sorted(ready, key=lambda name: (name not in record.founders, name))
 
@@ -148,7 +148,7 @@ def _readiness(
 
 
 def _restart(
-    voters: list[RaftMember], leader: str, engines: dict[str, Engine]
+    voters: list[RaftMember], leader: str, engines: dict[str, EtcdStatus]
 ) -> tuple[Step | Wait | None, list[Finding]]:
     """A restart that cannot begin is a warning: the quorum itself is as healthy as before."""
     for name, engine in engines.items():
@@ -170,27 +170,29 @@ def _change(step: Step | None, hosts: Hosts) -> Change | None:
     return Change(step.verb, step.id, address)
 
 
-def judge(
+def plan_quorum(
     spec: Quorum,
     record: QuorumRecord,
     hosts: Hosts,
     mesh_id: str,
     busy: Set[str],
-    watch: Watch,
+    timers: Timers,
     now: datetime,
     refusal: Refusal | None = None,
-) -> Verdict:
+) -> QuorumPlan:
     """`busy` are the hosts that a deployment has in flight."""
     if not record.formed:
         message = f"waiting for {spec.initial_peers[0]} and most of the founders to connect"
-        if record.seats:
-            message = f"{min(record.seats)} is founding it{_complaints(hosts, record.seats.keys())}"
-        return Verdict(
+        if record.members:
+            message = (
+                f"{min(record.members)} is founding it{_complaints(hosts, record.members.keys())}"
+            )
+        return QuorumPlan(
             QuorumStatus(membership_version=record.version), [_finding(False, "Forming", message)]
         )
 
-    listed = {name: seat for name, seat in record.seats.items() if not seat.presumed}
-    voters = tuple(sorted(name for name, seat in listed.items() if not seat.learner))
+    listed = {name: member for name, member in record.members.items() if not member.presumed}
+    voters = tuple(sorted(name for name, member in listed.items() if not member.learner))
     learners = tuple(sorted(listed.keys() - set(voters)))
     states = _states(hosts)
     engines = {n: s.engine for n, s in sorted(states.items()) if n in listed and s.engine}
@@ -203,39 +205,41 @@ def judge(
     warnings = _warnings(spec, record, 0)
     best = quorum_record.best_view(record, hosts, mesh_id)
     if best is None:
-        heard = states.keys() & record.seats.keys()
-        message = f"no connected member sees a leader{_complaints(hosts, record.seats.keys())}"
-        return Verdict(
-            status, [_finding(False if heard else None, "NoLeader", message), *warnings], watch
+        heard = states.keys() & record.members.keys()
+        message = f"no connected member sees a leader{_complaints(hosts, record.members.keys())}"
+        return QuorumPlan(
+            status, [_finding(False if heard else None, "NoLeader", message), *warnings], timers
         )
     view = best[1]
-    leader = next((name for name, seat in record.seats.items() if seat.id == view.leader), None)
+    leader = next(
+        (name for name, member in record.members.items() if member.id == view.leader), None
+    )
     status = status.but(leader=leader, term=view.term)
     if not view.leading:
         message = f"the agent of the leader, {leader}, has not reported the voters' health"
-        return Verdict(status, [_finding(None, "LeaderUnheard", message), *warnings], watch)
+        return QuorumPlan(status, [_finding(None, "LeaderUnheard", message), *warnings], timers)
 
-    members, watch = _members(view, spec, record, hosts, busy, watch, now)
-    spares = _spares(record, hosts, best[0], busy | watch.rejoin_at.keys())
+    members, timers = _members(view, spec, record, hosts, busy, timers, now)
+    spares = _spares(record, hosts, best[0], busy | timers.rejoin_at.keys())
     decision = next_step(members, view.leader, spares, spec.max_voters)
     warnings = _warnings(spec, record, 0 if decision else len(voters))
     if decision is None:
         decision, waiting = _restart(members, view.leader, engines)
         warnings = waiting or warnings
     step = decision if isinstance(decision, Step) else None
-    readiness = _readiness(decision, members, hosts, watch.rejoin_at.keys())
+    readiness = _readiness(decision, members, hosts, timers.rejoin_at.keys())
     if refusal and refusal.what == str(step):
         message = f"the step to {step} is refused, and will be tried again: {refusal.cause}"
         readiness = _finding(False, "StepRefused", message)
-    return Verdict(
+    return QuorumPlan(
         status=status,
         findings=[readiness, *warnings],
-        watch=watch,
+        timers=timers,
         view=view,
         step=step,
         change=_change(step, hosts),
         healthy=frozenset(m.name for m in members if m.healthy and not m.learner),
-        recheck=watch.next_deadline(now),
+        recheck=timers.next_deadline(now),
         busy=frozenset(busy),
         time=now,
     )

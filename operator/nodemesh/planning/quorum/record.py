@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from nodemesh.api.quorum import Quorum
 from nodemesh.api.selector import Role
-from nodemesh.planning.core.records import QuorumRecord, Seated
+from nodemesh.planning.core.records import QuorumRecord, RecordedMember
 from nodemesh.planning.quorum.steps import majority
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.quorum import Data, Lineage, RaftView
@@ -21,7 +21,7 @@ def is_candidate(host: HostView) -> bool:
 def _trusted(record: QuorumRecord, hosts: Hosts) -> Hosts:
     """Members and control-plane nodes. What other hosts report of the quorum is ignored."""
     return {
-        name: host for name, host in hosts.items() if name in record.seats or is_candidate(host)
+        name: host for name, host in hosts.items() if name in record.members or is_candidate(host)
     }
 
 
@@ -55,29 +55,35 @@ def _choose_founder(record: QuorumRecord, spec: Quorum, hosts: Hosts) -> QuorumR
     # Hearing from most founders first would show any earlier quorum that the record forgot.
     if first not in present or len(present) < majority(len(spec.initial_peers)):
         return record
-    seats = {first: Seated(hosts[first].member.address)}
-    return record if seats == record.seats else replace(record, epoch=record.epoch + 1, seats=seats)
+    members = {first: RecordedMember(hosts[first].member.address)}
+    return (
+        record
+        if members == record.members
+        else replace(record, epoch=record.epoch + 1, members=members)
+    )
 
 
 def _follow_leader(
     record: QuorumRecord, view: RaftView, hosts: Hosts, data: dict[str, Data]
 ) -> QuorumRecord:
     names = {host.member.address: name for name, host in hosts.items()}
-    seats = {
-        names.get(peer.address, peer.id): Seated(peer.address, peer.id, peer.learner, peer.started)
+    members = {
+        names.get(peer.address, peer.id): RecordedMember(
+            peer.address, peer.id, peer.learner, peer.started
+        )
         for peer in view.peers
         if peer.address
     }
 
-    def membership(entries: Mapping[str, Seated]) -> set[tuple[str | None, bool]]:
-        return {(seat.id, seat.learner) for seat in entries.values() if not seat.presumed}
+    def membership(entries: Mapping[str, RecordedMember]) -> set[tuple[str | None, bool]]:
+        return {(member.id, member.learner) for member in entries.values() if not member.presumed}
 
     ids = {peer.id for peer in view.peers}
     return replace(
         record,
-        seats=seats,
+        members=members,
         term=view.term,
-        version=record.version + (membership(seats) != membership(record.seats)),
+        version=record.version + (membership(members) != membership(record.members)),
         dismissed={
             name: found.id for name, found in data.items() if found.id and found.id not in ids
         },
@@ -100,8 +106,8 @@ def advance(record: QuorumRecord, spec: Quorum, hosts: Hosts, mesh_id: str) -> Q
         return _follow_leader(record, best[1], hosts, held)
     # With no leader to ask, whoever has data may run: Raft itself keeps out a removed member.
     unlisted = {
-        name: Seated(hosts[name].member.address, found.id, started=True, presumed=True)
+        name: RecordedMember(hosts[name].member.address, found.id, started=True, presumed=True)
         for name, found in data.items()
-        if found.id and name not in record.seats and record.dismissed.get(name) != found.id
+        if found.id and name not in record.members and record.dismissed.get(name) != found.id
     }
-    return replace(record, seats=record.seats | unlisted)
+    return replace(record, members=record.members | unlisted)

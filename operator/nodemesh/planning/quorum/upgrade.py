@@ -9,16 +9,18 @@ from typing import Literal
 
 from nodemesh.errors import some
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait
-from nodemesh.protocol.quorum import Engine, release_series, version_numbers
+from nodemesh.protocol.quorum import EtcdStatus, release_series, version_numbers
 
 WAITING = "UpgradeWaiting"
 
 
-def _newest(engine: Engine) -> str:
+def _newest(engine: EtcdStatus) -> str:
     return max(engine.running or "0.0.0", engine.installed or "0.0.0", key=version_numbers)
 
 
-def _obstacle(member: RaftMember, engine: Engine | None, target: str, *, new_series: bool) -> str:
+def _obstacle(
+    member: RaftMember, engine: EtcdStatus | None, target: str, *, new_series: bool
+) -> str:
     if not member.healthy:
         return f"{member.name} is down or being updated"
     if engine is None or engine.running is None:
@@ -29,7 +31,7 @@ def _obstacle(member: RaftMember, engine: Engine | None, target: str, *, new_ser
 
 
 def next_upgrade(
-    voters: Sequence[RaftMember], leader: str, engines: Mapping[str, Engine]
+    voters: Sequence[RaftMember], leader: str, engines: Mapping[str, EtcdStatus]
 ) -> Step | Wait | None:
     """For a quorum with no change of membership due. `engines` are by node."""
     running = {name: engine.running for name, engine in engines.items() if engine.running}
@@ -49,7 +51,7 @@ def next_upgrade(
 
 
 def next_restart(
-    voters: Sequence[RaftMember], leader: str, engines: Mapping[str, Engine]
+    voters: Sequence[RaftMember], leader: str, engines: Mapping[str, EtcdStatus]
 ) -> Step | Wait | None:
     """Like `next_upgrade`, for members whose etcd runs with other flags than it should."""
     due = [m for m in voters if m.name in engines and engines[m.name].flags_changed]

@@ -18,19 +18,19 @@ from nodemesh.protocol.names import Names
 _CERTIFICATES = "/var/lib/nodemesh/certificates"
 
 
-def _seat(record: QuorumRecord, name: str) -> wire.Seat:
-    seated = record.seats[name]
+def _member_config(record: QuorumRecord, name: str) -> wire.MemberConfig:
+    member = record.members[name]
     if not record.formed:
-        return wire.Seat(founds=True, snapshot=record.snapshot)
-    everyone = {} if seated.started else {n: seat.address for n, seat in record.seats.items()}
-    return wire.Seat(seated.id, seated.learner, joins=everyone)
+        return wire.MemberConfig(founds=True, snapshot=record.snapshot)
+    everyone = {} if member.started else {n: other.address for n, other in record.members.items()}
+    return wire.MemberConfig(member.id, member.learner, joins=everyone)
 
 
 def _add_clients(sources: Sources, views: Views, quorum: wire.Quorum) -> None:
     endpoints = ",".join(
         f"https://{sources.hosts[name].address}:{wire.CLIENT_PORT}"
         for name in quorum.members
-        if not sources.quorum.seats[name].learner
+        if not sources.quorum.members[name].learner
     )
     folder = f"{_CERTIFICATES}/{wire.CLIENT_CERTIFICATE}"
     settings = {
@@ -54,7 +54,7 @@ def _add_members(sources: Sources, views: Views, members: tuple[str, ...]) -> No
             wire.ROOT_CERTIFICATE: Subject(CLIENT_AUTHORITY, wire.ROOT),
         }.items():
             certify(views, certificate, subject, [name])
-        views.add("private/seat", _seat(sources.quorum, name), [name])
+        views.add("private/seat", _member_config(sources.quorum, name), [name])
     views.add("private/state", cluster_state(sources), members)
     views.require(steps.QUORUM, "QuorumMemberReady", members)
 
@@ -68,7 +68,7 @@ def _build(sources: Sources, views: Views) -> None:
         wire.Lineage(sources.mesh_id, record.epoch), int(spec.retention.total_seconds())
     )
     views.add("quorum", common)
-    members = tuple(sorted(record.seats.keys() & traits.keys()))
+    members = tuple(sorted(record.members.keys() & traits.keys()))
     candidates = {name for name, found in traits.items() if found.role == Role.CONTROL_PLANE}
     clients = [*members, *(select(spec.clients, traits) if spec.clients else ())]
     quorum = replace(

@@ -45,13 +45,13 @@ class Quorum(Subsystem):
                 label.lineage.mesh_id != settings.lineage.mesh_id
                 or label.lineage.epoch < settings.lineage.epoch
             )
-        successor = private.seat and private.seat.id not in (None, label.id)
+        successor = private.etcd_member and private.etcd_member.id not in (None, label.id)
         return label.id is not None and bool(successor or label.id == private.dismissed)
 
     async def observe(self, wanted: Assignment) -> Observation:
         if self._superseded(wanted):
             return Observation(["the data of a former member is still in place"])
-        if wanted.mesh.private.seat is None:
+        if wanted.mesh.private.etcd_member is None:
             return Observation(["etcd is still running"] if self._daemon.running else [])
         if self._hung():
             return Observation([f"etcd hangs: it has done nothing for {HUNG_AFTER} s"])
@@ -62,7 +62,7 @@ class Quorum(Subsystem):
         if self._superseded(wanted):
             await self._stop()
             self._disk.set_aside()
-        if wanted.mesh.private.seat is None:
+        if wanted.mesh.private.etcd_member is None:
             await self._stop()
         else:
             if self._hung():
@@ -72,7 +72,7 @@ class Quorum(Subsystem):
             programs.locate("etcdctl")
 
     async def attend(self, wanted: Assignment) -> None:
-        if wanted.mesh.private.seat is None:
+        if wanted.mesh.private.etcd_member is None:
             await self._stop()
             data = self._disk.data
             self._context.reporter.post(quorum=MemberState(data) if data else None)
@@ -100,9 +100,9 @@ class Quorum(Subsystem):
 
     async def _change_members(self, request: messages.ChangeMembers) -> None:
         member, expected = self._supervisor(), request.expected
-        seat = member.wanted.mesh.private.seat
+        config = member.wanted.mesh.private.etcd_member
         # While it may still found a quorum, a wiped disk would make it found a second one.
-        if seat is None or seat.founds:
+        if config is None or config.founds:
             raise HostError("the host has yet to hear that the quorum has formed")
         if not expected.leading or await member.poll() != expected:
             raise HostError("the quorum has changed since the step was planned")

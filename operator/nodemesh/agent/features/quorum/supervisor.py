@@ -37,12 +37,12 @@ from nodemesh.protocol.quorum import (
     PEER_PORT,
     Change,
     Data,
-    Engine,
+    EtcdStatus,
+    MemberConfig,
     MemberState,
     Peer,
     Quorum,
     RaftView,
-    Seat,
     release_series,
 )
 from nodemesh.waiting import wait_for_event
@@ -115,7 +115,7 @@ class EtcdSupervisor:
             await check_others(self._client)
             self._disk.note_version(program.version)
             self._upgrading = True
-            self._reporter.post(quorum=MemberState(self._disk.data, engine=await self._engine()))
+            self._reporter.post(quorum=MemberState(self._disk.data, engine=await self._status()))
             await self._daemon.stop()
             self._exit_unexplained, self._next_start = False, 0
         self._wake.set()
@@ -150,21 +150,25 @@ class EtcdSupervisor:
                 # Why it last stopped says more than that its successor does not answer yet.
                 if not (self._message and isinstance(error, NoAnswerError)):
                     self._message = one_line(str(error), 400)
-            data, seat = self._disk.data, self.wanted.mesh.private.seat
-            progress = f"{commit}-{self._disk.size()}" if seat and seat.learner and data else None
+            data, config = self._disk.data, self.wanted.mesh.private.etcd_member
+            progress = (
+                f"{commit}-{self._disk.size()}" if config and config.learner and data else None
+            )
             self._upgrading = self._upgrading and view is None
-            engine = await self._engine()
+            engine = await self._status()
             self._reporter.post(quorum=MemberState(data, view, progress, self._message, engine))
             self.polled.set()
             return view
 
-    async def _engine(self) -> Engine:
+    async def _status(self) -> EtcdStatus:
         try:
             program = await etcd_programs.preferred()
         except (HostError, OSError) as error:
-            return Engine(self._running_version, None, self._upgrading, one_line(str(error), 400))
+            return EtcdStatus(
+                self._running_version, None, self._upgrading, one_line(str(error), 400)
+            )
         obstacle = self._backup.obstacle(program, self._running_version)
-        return Engine(
+        return EtcdStatus(
             self._running_version, program.version, self._upgrading, obstacle, self._flags_changed()
         )
 
@@ -179,8 +183,8 @@ class EtcdSupervisor:
         return False
 
     async def _keep_running(self) -> None:
-        seat, settings = self.wanted.mesh.private.seat, self.wanted.mesh.quorum
-        if self._daemon.running or self._client.http.closed or not (seat and settings):
+        config, settings = self.wanted.mesh.private.etcd_member, self.wanted.mesh.quorum
+        if self._daemon.running or self._client.http.closed or not (config and settings):
             return
         self._running_version = None
         if self._exit_unexplained:
@@ -195,12 +199,12 @@ class EtcdSupervisor:
             *(Port("tcp", port, self.etcd.address) for port in (CLIENT_PORT, PEER_PORT))
         )
         fresh = self._disk.data is None
-        program = await self._choose_program(seat)
+        program = await self._choose_program(config)
         if fresh:
-            await self._create_data(seat, settings)
+            await self._create_data(config, settings)
         self._disk.note_version(program.version)
         first_start = self.etcd.first_start_flags(
-            self.wanted.node, seat.joins, settings.lineage, new=fresh and seat.founds
+            self.wanted.node, config.joins, settings.lineage, new=fresh and config.founds
         )
         flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
         command = [*daemons.unprivileged(ETCD_USER), program.path, *flags, *first_start]
@@ -209,7 +213,7 @@ class EtcdSupervisor:
         )
         self._exit_unexplained = True
 
-    async def _choose_program(self, seat: Seat) -> Program:
+    async def _choose_program(self, config: MemberConfig) -> Program:
         if data := self._disk.data:
             # Agents of the first release ran the host's own etcd, and recorded no version.
             version = data.etcd or await etcd_programs.hosts_own_version()
@@ -217,22 +221,22 @@ class EtcdSupervisor:
             stuck = self._panics >= _PANICS_BEFORE_MOVING
             return await etcd_programs.choose(version, may_move=stuck)
         await self._engines.provide("etcd")
-        others = [address for address in seat.joins.values() if address != self.etcd.address]
+        others = [address for address in config.joins.values() if address != self.etcd.address]
         version = await self._client.cluster_version(others) if others else None
         return await etcd_programs.choose(version, may_move=False)
 
-    async def _create_data(self, seat: Seat, settings: Quorum) -> None:
+    async def _create_data(self, config: MemberConfig, settings: Quorum) -> None:
         """A member that has lost its data has forgotten its votes, and must never start."""
-        if not (seat.founds or seat.joins):
+        if not (config.founds or config.joins):
             raise HostError("its data is gone, so it must be removed and join again")
         if self._disk.label is None:
             self._disk.set_aside()
-        self._disk.write_label(Data(settings.lineage, seat.id, secured=not seat.founds))
+        self._disk.write_label(Data(settings.lineage, config.id, secured=not config.founds))
         restored = None
-        if seat.snapshot:
+        if config.snapshot:
             restored = self._disk.transfer("restored")
             shutil.rmtree(restored, ignore_errors=True)
-            snapshot = self._disk.transfer(seat.snapshot)
+            snapshot = self._disk.transfer(config.snapshot)
             await self.etcd.restore(snapshot, self.wanted.node, restored, settings.lineage)
         self._disk.give_to_etcd(restored)
 
