@@ -123,7 +123,7 @@ def test_changed_flags_restart_each_member_once_and_only_while_all_are_healthy(h
 def test_a_running_etcd_is_judged_by_the_flags_that_count_at_every_start(tmp_path):
     etcd, settings = Etcd(tmp_path, IPv4Address("10.0.0.1")), Quorum(Lineage("m", 1), 3600)
     flags = etcd.flags("a", tmp_path, settings)
-    first = etcd.first_start_flags("a", {"b": IPv4Address("10.0.0.2")}, settings.lineage, new=True)
+    first = etcd.initial_flags("a", {"b": IPv4Address("10.0.0.2")}, settings.lineage)
     # The first release put them in this order.
     command = [sys.executable, "-c", "print(flush=True); input()", flags[0], *first, *flags[1:]]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:

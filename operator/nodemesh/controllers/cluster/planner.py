@@ -236,20 +236,16 @@ class Planner:
     def _plan_quorum(
         self, record: ClusterRecord, members: dict[str, Membership]
     ) -> tuple[QuorumRecord, quorum.QuorumPlan | None]:
-        spec, quorum_now, mesh_id = self._spec.quorum, record.quorum, record.mesh_id
+        store, key, spec = self._store, self._key, self._spec.quorum
         if spec is None:
-            return quorum_now, None
-        hosts = self._agents.hosts(
-            self._key, members | leaving_members(self._store, self._key, quorum_now)
-        )
-        quorum_now = quorum_record.advance(quorum_now, spec, hosts, mesh_id)
+            return record.quorum, None
+        hosts = self._agents.hosts(key, members | leaving_members(store, key, record.quorum))
+        current = quorum_record.advance(record.quorum, spec, hosts, record.mesh_id)
         earlier = self._previous.quorum if self._previous else None
         timers = earlier.timers if earlier else quorum.Timers()
-        records = self._store.records.deployments.group(self._key)
-        busy, now = busy_hosts(records, hosts), datetime.now(UTC)
-        refused = record.quorum_refusal
-        return quorum_now, quorum.plan_quorum(
-            spec, quorum_now, hosts, mesh_id, busy, timers, now, refused
+        busy, now = busy_hosts(store.records.deployments.group(key), hosts), datetime.now(UTC)
+        return current, quorum.plan_quorum(
+            spec, current, hosts, record.mesh_id, busy, timers, now, record.quorum_refusal
         )
 
     async def _decide(

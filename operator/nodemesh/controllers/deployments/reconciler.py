@@ -21,7 +21,8 @@ from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import DeploymentRecord
 from nodemesh.planning.core.refusals import Refusal, must_wait, refused
 from nodemesh.planning.deployments import dispatch
-from nodemesh.planning.deployments.dispatch import Dispatcher, Hosts, QuorumHealth
+from nodemesh.planning.deployments.dispatch import Dispatcher, QuorumHealth
+from nodemesh.planning.quorum.record import Hosts
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.deployments import Order
 from nodemesh.protocol.messages import Deploy, Done
@@ -47,7 +48,7 @@ class _Attempts:
             node: refusal
             for node, refusal in self.hosts_refused.items()
             if spec and node in chosen and refusal.what == spec.revision
-            if not dispatch.has_taken(hosts[node], name, spec.revision)
+            if not dispatch.job_of(hosts[node], name, spec.revision)
         }
 
     def backing_off(self, now: datetime) -> set[str]:
@@ -186,7 +187,7 @@ class DeploymentReconciler:
             if (
                 due
                 and hosts[node].report
-                and not dispatch.has_taken(hosts[node], order.name, order.revision)
+                and not dispatch.job_of(hosts[node], order.name, order.revision)
             ):
                 attempts.sending.add(node)
                 self.loop.spawn(self._send(cluster, node, order, attempts))

@@ -17,6 +17,7 @@ from nodemesh.errors import one_line, some
 from nodemesh.planning.core import references
 from nodemesh.planning.core.records import DeploymentRecord, HostRun
 from nodemesh.planning.core.selectors import matches
+from nodemesh.planning.quorum.record import Hosts
 from nodemesh.planning.quorum.steps import majority
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.planning.status.conditions import (
@@ -28,10 +29,8 @@ from nodemesh.planning.status.conditions import (
     stamp,
     unready,
 )
-from nodemesh.protocol.deployments import Order
+from nodemesh.protocol.deployments import Job, Order
 from nodemesh.protocol.steps import Permission
-
-Hosts = Mapping[str, HostView]
 
 _LISTED_FAILURES = 20
 _LISTED_IN_PROGRESS = 100
@@ -52,14 +51,10 @@ def selected(spec: HostDeploymentSpec, hosts: Hosts) -> list[str]:
     )
 
 
-def has_taken(host: HostView, name: str, revision: str) -> bool:
-    job = host.report.jobs.get(name) if host.report else None
-    return job is not None and job.revision == revision
-
-
-def _has_finished(host: HostView | None, name: str, run: HostRun) -> bool:
+def job_of(host: HostView | None, name: str, revision: str | None) -> Job | None:
+    """The host's job for this revision of a deployment, if it reports one."""
     job = host.report.jobs.get(name) if host and host.report else None
-    return job is not None and job.revision == run.revision and not job.running
+    return job if job and job.revision == revision else None
 
 
 def busy_hosts(records: Mapping[str, DeploymentRecord], hosts: Hosts) -> set[str]:
@@ -69,7 +64,7 @@ def busy_hosts(records: Mapping[str, DeploymentRecord], hosts: Hosts) -> set[str
         node
         for name, record in records.items()
         for node, run in record.in_progress.items()
-        if not _has_finished(hosts.get(node), name, run)
+        if job_of(hosts.get(node), name, run.revision) is None
     }
 
 
@@ -88,26 +83,24 @@ def update_record(
     fresh = record.revision != revision
     updated = set() if fresh else set(record.updated) & hosts.keys()
     failures = {} if fresh else {n: text for n, text in record.failures.items() if n in hosts}
-    in_progress = {node: host_run for node, host_run in record.in_progress.items() if node in hosts}
-    for node, host in hosts.items():
-        job, host_run = host.report.jobs.get(name) if host.report else None, in_progress.get(node)
-        if host_run and _has_finished(host, name, host_run):
-            del in_progress[node]
-        elif host_run and host_run.deadline <= now:
-            del in_progress[node]
-            if host_run.revision == revision:
-                failures[node] = "the host did not finish in time; see its agent's log"
-        elif host_run and host.report and host_run.revision not in (revision, job and job.revision):
-            if node in sending:
-                continue
-            del in_progress[node]  # It never got the order, and the revision has changed since.
-        if host.report is None or node in in_progress:
+    in_progress = {}
+    for node, run in record.in_progress.items():
+        job = job_of(hosts.get(node), name, run.revision)
+        if node not in hosts or (job and not job.running):
             continue
+        # An order of an earlier revision that the host never got is dropped.
+        wanted = run.revision == revision or job or node in sending or not hosts[node].report
+        if wanted and now < run.deadline:
+            in_progress[node] = run
+        elif run.revision == revision:
+            failures[node] = "the host did not finish in time; see its agent's log"
+    for node in (n for n, host in hosts.items() if host.report and n not in in_progress):
+        job = job_of(hosts[node], name, revision)
         updated.discard(node)
-        if job and job.revision == revision and job.stage == "done":
+        if job and job.stage == "done":
             updated.add(node)
             failures.pop(node, None)
-        elif job and job.revision == revision and job.stage == "failed":
+        elif job and job.stage == "failed":
             failures[node] = one_line(job.message, 1000)
     return DeploymentRecord(record.cluster, revision, tuple(sorted(updated)), failures, in_progress)
 

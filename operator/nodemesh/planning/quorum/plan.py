@@ -1,6 +1,6 @@
 """Planning a quorum: its next step, its status and its condition."""
 
-from collections.abc import Set
+from collections.abc import Container, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -8,12 +8,11 @@ from nodemesh.api.quorum import Quorum, QuorumStatus
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core.records import QuorumRecord
 from nodemesh.planning.core.refusals import Refusal
-from nodemesh.planning.quorum import record as quorum_record
-from nodemesh.planning.quorum.record import Hosts, is_candidate
+from nodemesh.planning.quorum.record import Hosts, best_view, is_candidate, states_of
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
 from nodemesh.planning.quorum.upgrade import next_restart, next_upgrade
 from nodemesh.planning.status.conditions import Finding
-from nodemesh.protocol.quorum import Change, EtcdStatus, MemberState, RaftView
+from nodemesh.protocol.quorum import Change, EtcdStatus, RaftView
 
 QUORUM_READY = "QuorumReady"
 
@@ -27,10 +26,6 @@ class Timers:
     # By node: when a learner that failed may try again.
     rejoin_at: dict[str, datetime] = field(default_factory=dict)
 
-    def next_deadline(self, now: datetime) -> datetime | None:
-        deadlines = (*self.rejoin_at.values(), *(end for *_, end in self.stalled.values()))
-        return min((deadline for deadline in deadlines if deadline > now), default=None)
-
 
 @dataclass(frozen=True)
 class QuorumPlan:
@@ -41,34 +36,38 @@ class QuorumPlan:
     step: Step | None = None
     change: Change | None = None
     healthy: frozenset[str] = frozenset()  # Voters, by node.
-    recheck: datetime | None = None
     busy: frozenset[str] = frozenset()  # The hosts that it took to be in a deployment.
     time: datetime | None = None  # It is set whenever `view` is.
+
+    @property
+    def recheck(self) -> datetime | None:
+        ends = (*self.timers.rejoin_at.values(), *(e for *_, e in self.timers.stalled.values()))
+        return min((end for end in ends if self.time and end > self.time), default=None)
 
 
 def _finding(holds: bool | None, reason: str, message: str) -> Finding:
     return Finding(QUORUM_READY, holds, reason, one_line(message))
 
 
+def _warning(reason: str, message: str) -> Finding:
+    return Finding("QuorumWarning", True, reason, one_line(message))
+
+
 def _warnings(spec: Quorum, record: QuorumRecord, voters: int) -> list[Finding]:
-    if record.formed and spec.initial_peers != record.founders:
+    if spec.initial_peers != record.founders:
         message = (
             f"the quorum was founded by {', '.join(record.founders)}, so the edit of initialPeers "
             "changes nothing; its members are the Nodes with the role control-plane"
         )
-        return [Finding("QuorumWarning", True, "FoundersIgnored", message)]
+        return [_warning("FoundersIgnored", message)]
     if voters and voters % 2 == 0:
         message = f"{voters} voters survive no more failures than {voters - 1}; use an odd number"
-        return [Finding("QuorumWarning", True, "EvenVoters", message)]
+        return [_warning("EvenVoters", message)]
     return []
 
 
-def _states(hosts: Hosts) -> dict[str, MemberState]:
-    return {n: h.report.quorum for n, h in hosts.items() if h.report and h.report.quorum}
-
-
-def _complaints(hosts: Hosts, names: Set[str]) -> str:
-    states = sorted(_states(hosts).items())
+def _complaints(hosts: Hosts, names: Container[str]) -> str:
+    states = sorted(states_of(hosts).items())
     return "".join(f"; {n}: {state.message}" for n, state in states if n in names and state.message)
 
 
@@ -82,7 +81,7 @@ def _members(
     now: datetime,
 ) -> tuple[list[RaftMember], Timers]:
     """The leader's member list as the planner needs it, and the timers as they now stand."""
-    names, states = {member.id: name for name, member in record.members.items()}, _states(hosts)
+    names, states = {member.id: name for name, member in record.members.items()}, states_of(hosts)
     members, timers = [], Timers({}, {n: end for n, end in before.rejoin_at.items() if end > now})
     for peer in view.peers:
         name = names.get(peer.id, peer.id)
@@ -147,19 +146,12 @@ def _readiness(
     return _finding(True, "Healthy", f"{healthy} of {len(members)} voters are healthy{failed}")
 
 
-def _restart(
+def _next_restart(
     voters: list[RaftMember], leader: str, engines: dict[str, EtcdStatus]
-) -> tuple[Step | Wait | None, list[Finding]]:
-    """A restart that cannot begin is a warning: the quorum itself is as healthy as before."""
-    for name, engine in engines.items():
-        if engine.upgrading:
-            return Wait("Upgrading", f"{name} is restarting its etcd"), []
-    # An upgrade comes first, since it takes up new flags too.
+) -> Step | Wait | None:
+    """A step comes before a wait, and an upgrade first, since it takes up new flags too."""
     options = next_upgrade(voters, leader, engines), next_restart(voters, leader, engines)
-    if step := next((option for option in options if isinstance(option, Step)), None):
-        return step, []
-    waits = (option for option in options if isinstance(option, Wait))
-    return None, [Finding("QuorumWarning", True, w.reason, one_line(w.message)) for w in waits][:1]
+    return min(filter(None, options), key=lambda option: isinstance(option, Wait), default=None)
 
 
 def _change(step: Step | None, hosts: Hosts) -> Change | None:
@@ -183,18 +175,15 @@ def plan_quorum(
     """`busy` are the hosts that a deployment has in flight."""
     if not record.formed:
         message = f"waiting for {spec.initial_peers[0]} and most of the founders to connect"
-        if record.members:
-            message = (
-                f"{min(record.members)} is founding it{_complaints(hosts, record.members.keys())}"
-            )
-        return QuorumPlan(
-            QuorumStatus(membership_version=record.version), [_finding(False, "Forming", message)]
-        )
+        if founder := min(record.members, default=None):
+            message = f"{founder} is founding it{_complaints(hosts, {founder})}"
+        status = QuorumStatus(membership_version=record.version)
+        return QuorumPlan(status, [_finding(False, "Forming", message)])
 
     listed = {name: member for name, member in record.members.items() if not member.presumed}
     voters = tuple(sorted(name for name, member in listed.items() if not member.learner))
     learners = tuple(sorted(listed.keys() - set(voters)))
-    states = _states(hosts)
+    states = states_of(hosts)
     engines = {n: s.engine for n, s in sorted(states.items()) if n in listed and s.engine}
     status = QuorumStatus(
         voters=voters,
@@ -203,29 +192,27 @@ def plan_quorum(
         versions={name: e.running for name, e in engines.items() if e.running} or None,
     )
     warnings = _warnings(spec, record, 0)
-    best = quorum_record.best_view(record, hosts, mesh_id)
-    if best is None:
-        heard = states.keys() & record.members.keys()
-        message = f"no connected member sees a leader{_complaints(hosts, record.members.keys())}"
-        return QuorumPlan(
-            status, [_finding(False if heard else None, "NoLeader", message), *warnings], timers
-        )
-    view = best[1]
-    leader = next(
-        (name for name, member in record.members.items() if member.id == view.leader), None
-    )
+    if (best := best_view(record, hosts, mesh_id)) is None:
+        holds = False if states.keys() & record.members.keys() else None
+        message = f"no connected member sees a leader{_complaints(hosts, record.members)}"
+        return QuorumPlan(status, [_finding(holds, "NoLeader", message), *warnings], timers)
+    reporter, view = best
+    leader = next((n for n, member in record.members.items() if member.id == view.leader), None)
     status = status.but(leader=leader, term=view.term)
     if not view.leading:
         message = f"the agent of the leader, {leader}, has not reported the voters' health"
         return QuorumPlan(status, [_finding(None, "LeaderUnheard", message), *warnings], timers)
 
     members, timers = _members(view, spec, record, hosts, busy, timers, now)
-    spares = _spares(record, hosts, best[0], busy | timers.rejoin_at.keys())
+    spares = _spares(record, hosts, reporter, busy | timers.rejoin_at.keys())
     decision = next_step(members, view.leader, spares, spec.max_voters)
     warnings = _warnings(spec, record, 0 if decision else len(voters))
-    if decision is None:
-        decision, waiting = _restart(members, view.leader, engines)
-        warnings = waiting or warnings
+    if decision is None and (away := [n for n, engine in engines.items() if engine.upgrading]):
+        decision = Wait("Upgrading", f"{away[0]} is restarting its etcd")
+    elif decision is None:
+        decision = _next_restart(members, view.leader, engines)
+        if isinstance(decision, Wait):  # The quorum itself is as healthy as before.
+            warnings, decision = [_warning(decision.reason, decision.message)], None
     step = decision if isinstance(decision, Step) else None
     readiness = _readiness(decision, members, hosts, timers.rejoin_at.keys())
     if refusal and refusal.what == str(step):
@@ -239,7 +226,6 @@ def plan_quorum(
         step=step,
         change=_change(step, hosts),
         healthy=frozenset(m.name for m in members if m.healthy and not m.learner),
-        recheck=timers.next_deadline(now),
         busy=frozenset(busy),
         time=now,
     )

@@ -9,7 +9,7 @@ from nodemesh.api.selector import Role
 from nodemesh.planning.core.records import QuorumRecord, RecordedMember
 from nodemesh.planning.quorum.steps import majority
 from nodemesh.planning.services.scheduling import HostView
-from nodemesh.protocol.quorum import Data, Lineage, RaftView
+from nodemesh.protocol.quorum import Data, Lineage, MemberState, RaftView
 
 Hosts = Mapping[str, HostView]
 
@@ -20,15 +20,16 @@ def is_candidate(host: HostView) -> bool:
 
 def _trusted(record: QuorumRecord, hosts: Hosts) -> Hosts:
     """Members and control-plane nodes. What other hosts report of the quorum is ignored."""
-    return {
-        name: host for name, host in hosts.items() if name in record.members or is_candidate(host)
-    }
+    return {n: host for n, host in hosts.items() if n in record.members or is_candidate(host)}
 
 
-def data_of(hosts: Hosts, mesh_id: str) -> dict[str, Data]:
+def states_of(hosts: Hosts) -> dict[str, MemberState]:
+    return {n: h.report.quorum for n, h in hosts.items() if h.report and h.report.quorum}
+
+
+def _data_of(hosts: Hosts, mesh_id: str) -> dict[str, Data]:
     """What connected hosts have on disk of this mesh's quorum, in any epoch."""
-    states = {name: host.report.quorum for name, host in hosts.items() if host.report}
-    found = {name: state.data for name, state in states.items() if state and state.data}
+    found = {name: state.data for name, state in states_of(hosts).items() if state.data}
     return {name: data for name, data in found.items() if data.lineage.mesh_id == mesh_id}
 
 
@@ -36,9 +37,9 @@ def best_view(record: QuorumRecord, hosts: Hosts, mesh_id: str) -> tuple[str, Ra
     """The report with the highest term that names a leader; the leader's own if there is one."""
     views = [
         (name, state.view)
-        for name, host in _trusted(record, hosts).items()
-        if host.report and (state := host.report.quorum) and state.view and state.data
-        if state.data.lineage == Lineage(mesh_id, record.epoch) and state.view.term >= record.term
+        for name, state in states_of(_trusted(record, hosts)).items()
+        if state.data and state.data.lineage == Lineage(mesh_id, record.epoch)
+        if state.view and state.view.term >= record.term
     ]
     return max(views, key=lambda entry: (entry[1].term, entry[1].leading, entry[0]), default=None)
 
@@ -56,11 +57,7 @@ def _choose_founder(record: QuorumRecord, spec: Quorum, hosts: Hosts) -> QuorumR
     if first not in present or len(present) < majority(len(spec.initial_peers)):
         return record
     members = {first: RecordedMember(hosts[first].member.address)}
-    return (
-        record
-        if members == record.members
-        else replace(record, epoch=record.epoch + 1, members=members)
-    )
+    return replace(record, epoch=record.epoch + (members != record.members), members=members)
 
 
 def _follow_leader(
@@ -91,23 +88,24 @@ def _follow_leader(
 
 
 def advance(record: QuorumRecord, spec: Quorum, hosts: Hosts, mesh_id: str) -> QuorumRecord:
-    everything = data_of(_trusted(record, hosts), mesh_id)
-    newest = max((d.lineage.epoch for d in everything.values() if d.secured), default=-1)
+    data, trusted = _data_of(hosts, mesh_id), _trusted(record, hosts)
+    epochs = (found.lineage.epoch for n, found in data.items() if n in trusted and found.secured)
+    newest = max(epochs, default=-1)
     if newest > record.epoch or (newest == record.epoch and not record.formed):
         founders = record.founders or spec.initial_peers
         record = QuorumRecord(newest, founders, formed=True, version=record.version)
     if not record.formed:
         return _choose_founder(record, spec, hosts)
 
-    data = {name: d for name, d in everything.items() if d.lineage.epoch == record.epoch}
+    data = {name: d for name, d in data.items() if d.lineage.epoch == record.epoch}
     if (best := best_view(record, hosts, mesh_id)) and best[1].leading:
         # Any host can be told to set a former member's data aside.
-        held = {n: d for n, d in data_of(hosts, mesh_id).items() if d.lineage.epoch == record.epoch}
-        return _follow_leader(record, best[1], hosts, held)
+        return _follow_leader(record, best[1], hosts, data)
     # With no leader to ask, whoever has data may run: Raft itself keeps out a removed member.
     unlisted = {
         name: RecordedMember(hosts[name].member.address, found.id, started=True, presumed=True)
         for name, found in data.items()
-        if found.id and name not in record.members and record.dismissed.get(name) != found.id
+        if name in trusted and name not in record.members
+        if found.id not in (None, record.dismissed.get(name))
     }
     return replace(record, members=record.members | unlisted)

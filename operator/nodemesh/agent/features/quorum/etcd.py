@@ -47,14 +47,6 @@ def running_flags(pid: int) -> list[str]:
     return [word for word in own if word and not word.startswith("--initial-")]
 
 
-def _initial_flags(name: str, members: dict[str, IPv4Address], lineage: Lineage) -> list[str]:
-    return [
-        f"--initial-advertise-peer-urls={peer_url(members[name])}",
-        f"--initial-cluster={','.join(f'{n}={peer_url(a)}' for n, a in sorted(members.items()))}",
-        f"--initial-cluster-token={lineage.mesh_id}-{lineage.epoch}",
-    ]
-
-
 class _Progress(msgspec.Struct):
     match: int
 
@@ -108,12 +100,16 @@ class Etcd:
         folder = folder_of(self.state, certificate)
         return folder / AUTHORITY, folder / CERTIFICATE, folder / KEY
 
-    def first_start_flags(
-        self, name: str, joins: dict[str, IPv4Address], lineage: Lineage, *, new: bool
+    def initial_flags(
+        self, name: str, joins: dict[str, IPv4Address], lineage: Lineage
     ) -> list[str]:
         """etcd ignores these once it has data."""
-        state = f"--initial-cluster-state={'new' if new else 'existing'}"
-        return [*_initial_flags(name, joins | {name: self.address}, lineage), state]
+        members = sorted((joins | {name: self.address}).items())
+        return [
+            f"--initial-advertise-peer-urls={peer_url(self.address)}",
+            f"--initial-cluster={','.join(f'{n}={peer_url(address)}' for n, address in members)}",
+            f"--initial-cluster-token={lineage.mesh_id}-{lineage.epoch}",
+        ]
 
     def flags(self, name: str, data: Path, settings: quorum.Quorum) -> list[str]:
         """Those that count at every start. A member is restarted when they change."""
@@ -146,7 +142,7 @@ class Etcd:
 
     async def restore(self, snapshot: Path, name: str, data: Path, lineage: Lineage) -> None:
         tool = "etcdutl" if programs.installed("etcdutl") else "etcdctl"  # It moved in 3.5.
-        identity = [f"--name={name}", *_initial_flags(name, {name: self.address}, lineage)]
+        identity = [f"--name={name}", *self.initial_flags(name, {}, lineage)]
         await programs.run(
             tool, "snapshot", "restore", str(snapshot), f"--data-dir={data}", *identity, timeout=100
         )

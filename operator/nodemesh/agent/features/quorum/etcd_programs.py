@@ -26,6 +26,9 @@ class Program:
     path: str
     version: str
 
+    def is_newer_than(self, version: str) -> bool:
+        return version_numbers(self.version) > version_numbers(version)
+
 
 def version_in(text: str) -> str | None:
     found = re.search(r"\b\d{1,4}\.\d{1,4}\.\d{1,4}\b", text)

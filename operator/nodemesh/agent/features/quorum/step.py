@@ -99,14 +99,7 @@ class Quorum(Subsystem):
         }
 
     async def _change_members(self, request: messages.ChangeMembers) -> None:
-        member, expected = self._supervisor(), request.expected
-        config = member.wanted.mesh.private.etcd_member
-        # While it may still found a quorum, a wiped disk would make it found a second one.
-        if config is None or config.founds:
-            raise HostError("the host has yet to hear that the quorum has formed")
-        if not expected.leading or await member.poll() != expected:
-            raise HostError("the quorum has changed since the step was planned")
-        await member.change(request.change)
+        await self._supervisor().change(request.change, request.expected)
 
     async def _upgrade(self, request: messages.UpgradeEtcd) -> None:
         member = self._supervisor()

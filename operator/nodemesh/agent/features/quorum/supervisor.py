@@ -19,12 +19,7 @@ from nodemesh.agent.features.quorum.etcd import (
     running_flags,
 )
 from nodemesh.agent.features.quorum.etcd_programs import Program
-from nodemesh.agent.features.quorum.upgrade import (
-    CLOSE_ENOUGH,
-    UpgradeBackup,
-    check_others,
-    is_newer,
-)
+from nodemesh.agent.features.quorum.upgrade import CLOSE_ENOUGH, UpgradeBackup, check_others
 from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
@@ -81,7 +76,13 @@ class EtcdSupervisor:
             self._wake.set()
         self.wanted = wanted
 
-    async def change(self, change: Change) -> None:
+    async def change(self, change: Change, expected: RaftView) -> None:
+        config = self.wanted.mesh.private.etcd_member
+        # While it may still found a quorum, a wiped disk would make it found a second one.
+        if config is None or config.founds:
+            raise HostError("the host has yet to hear that the quorum has formed")
+        if not expected.leading or await self.poll() != expected:
+            raise HostError("the quorum has changed since the step was planned")
         await self.etcd.change(change)
         await self.poll()
         self._wake.set()
@@ -89,7 +90,7 @@ class EtcdSupervisor:
     async def upgrade(self) -> None:
         """Stop etcd so that it starts again with the newer program, also after a reboot."""
         program, running = await etcd_programs.preferred(), self._running_version
-        if running is None or not is_newer(program, running):
+        if running is None or not program.is_newer_than(running):
             raise HostError("there is no newer etcd to move to")
         if obstacle := self._backup.obstacle(program, running):
             raise HostError(obstacle)
@@ -151,9 +152,8 @@ class EtcdSupervisor:
                 if not (self._message and isinstance(error, NoAnswerError)):
                     self._message = one_line(str(error), 400)
             data, config = self._disk.data, self.wanted.mesh.private.etcd_member
-            progress = (
-                f"{commit}-{self._disk.size()}" if config and config.learner and data else None
-            )
+            catching_up = data and config and config.learner
+            progress = f"{commit}-{self._disk.size()}" if catching_up else None
             self._upgrading = self._upgrading and view is None
             engine = await self._status()
             self._reporter.post(quorum=MemberState(data, view, progress, self._message, engine))
@@ -161,16 +161,13 @@ class EtcdSupervisor:
             return view
 
     async def _status(self) -> EtcdStatus:
+        running, installed = self._running_version, None
         try:
             program = await etcd_programs.preferred()
+            installed, obstacle = program.version, self._backup.obstacle(program, running)
         except (HostError, OSError) as error:
-            return EtcdStatus(
-                self._running_version, None, self._upgrading, one_line(str(error), 400)
-            )
-        obstacle = self._backup.obstacle(program, self._running_version)
-        return EtcdStatus(
-            self._running_version, program.version, self._upgrading, obstacle, self._flags_changed()
-        )
+            obstacle = one_line(str(error), 400)
+        return EtcdStatus(running, installed, self._upgrading, obstacle, self._flags_changed())
 
     def _flags_changed(self) -> bool:
         settings, pid = self.wanted.mesh.quorum, self._daemon.pid
@@ -203,11 +200,12 @@ class EtcdSupervisor:
         if fresh:
             await self._create_data(config, settings)
         self._disk.note_version(program.version)
-        first_start = self.etcd.first_start_flags(
-            self.wanted.node, config.joins, settings.lineage, new=fresh and config.founds
-        )
         flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
-        command = [*daemons.unprivileged(ETCD_USER), program.path, *flags, *first_start]
+        initial = self.etcd.initial_flags(self.wanted.node, config.joins, settings.lineage)
+        initial.append(
+            f"--initial-cluster-state={'new' if fresh and config.founds else 'existing'}"
+        )
+        command = [*daemons.unprivileged(ETCD_USER), program.path, *flags, *initial]
         await self._daemon.start(
             command, daemons.digest_of(flags), environment=etcd_programs.ENVIRONMENT
         )

@@ -8,15 +8,10 @@ from nodemesh.agent.features.quorum.etcd import Etcd, StatusClient
 from nodemesh.agent.features.quorum.etcd_programs import Program
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
-from nodemesh.protocol.quorum import version_numbers
 
 CLOSE_ENOUGH = 100  # Entries by which a member may trail, and still count as caught up.
 _BACKUP_TIMEOUT = 100
 _AFTER_FAILED_BACKUP = 60
-
-
-def is_newer(program: Program, running: str) -> bool:
-    return version_numbers(program.version) > version_numbers(running)
 
 
 async def check_others(client: StatusClient) -> None:
@@ -40,7 +35,7 @@ class UpgradeBackup:
         self._failure, self._next_attempt = "", 0.0
 
     def obstacle(self, program: Program, running: str | None) -> str:
-        if running is None or not is_newer(program, running):
+        if running is None or not program.is_newer_than(running):
             return ""
         failure = self._failure if time.monotonic() < self._next_attempt else ""
         return one_line(etcd_programs.upgrade_obstacle(program, running) or failure, 400)
