@@ -122,9 +122,11 @@ def test_a_released_cluster_is_upgraded_under_traffic(cluster):
         assert "listening" in cluster.command("logs", "api")
 
         # For a while, agents of both releases share the mesh and the quorum.
+        etcd_process = b.listener(f"{b.mesh_address}:2380")
         move_to_bundle(b)
         move_to_bundle(app)
         change_every_host(cluster, 7011)
+        assert b.listener(f"{b.mesh_address}:2380") == etcd_process, "its flags are the same"
         move_to_bundle(a)
         c.software = Software()  # It gets today's source, and a newer etcd of its own.
         c.restart_agent()
@@ -136,6 +138,7 @@ def test_a_released_cluster_is_upgraded_under_traffic(cluster):
     assert what_must_stay(cluster) == before
     assert cluster.works()
     assert not any(machine.listener(f"{machine.mesh_address}:53") for machine in cluster.members)
+    assert not [step for step in team.events("mesh", "QuorumChanged") if "restart" in step]
     assert read(c, "greeting") == "hello"
     assert b.run(f"{BUNDLE}/bin/nodemesh", "agent", "etcdctl", "get", "greeting").stdout
     assert {team.node(m.name)["agent"]["version"] for m in cluster.members} == {__version__}

@@ -131,7 +131,8 @@ def test_a_hosts_keys_still_match_what_the_operator_recorded(samples):
         assert record.identity == certificates.fingerprint(
             certificates.read_key(known.key).public_key()
         )
-        assert record.membership.public_key == keys.DeviceKey(file.parent / "wireguard.json").public
+        stored = keys.DeviceKey(file.parent / "wireguard.json")
+        assert record.membership.public_key == stored.publics[0]
     for file in samples.files("var/lib/nodemesh/certificates/*/tls.crt"):
         key = certificates.read_key(file.with_suffix(".key").read_text())
         assert certificates.read_certificate(file.read_text()).public_key() == key.public_key()

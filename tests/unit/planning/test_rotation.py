@@ -65,11 +65,11 @@ def test_a_due_key_rotates_unless_the_host_or_a_live_peer_cannot_take_it(hosts):
 def test_a_host_that_cannot_write_moves_to_its_stored_successor_and_no_further(tmp_path):
     (folder := tmp_path / "state").mkdir()
     key = DeviceKey(folder / "wireguard.json")
-    key.use(key.public)
+    key.use(key.publics[0])
     folder.rename(tmp_path / "away")
     folder.touch()  # Nothing can be written below a file.
     successor = key.publics[1]
     key.use(successor)
-    assert key.public == successor
+    assert key.publics[0] == successor
     with pytest.raises(OSError, match=r"directory|exists"):
         key.use(key.publics[1])
