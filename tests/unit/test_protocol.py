@@ -25,7 +25,8 @@ def test_damage_to_a_message_gives_a_message_or_one_kind_of_error(junk, place):
     whole = codec.encode(messages.Applied(1, messages.Position("m", 2, "d"), error="e"))
     with contextlib.suppress(codec.MalformedError):
         assert isinstance(
-            messages.read_from_agent(whole[:place] + junk + whole[place:]), messages.Applied
+            messages.read_from_agent(whole[:place] + junk + whole[place:]),
+            messages.Applied | messages.Unreadable,
         )
 
 

@@ -217,10 +217,11 @@ class Gateway:
             hello = await receive(socket)
         if not isinstance(hello, Hello):
             raise ProtocolError("an agent must begin with Hello")
-        if hello.protocol != messages.PROTOCOL_VERSION:
+        if not hello.protocols:
+            older = "the agent" if hello.protocol < messages.OLDEST_PROTOCOL else "the operator"
             raise ProtocolError(
                 f"the agent speaks protocol {hello.protocol} and the operator "
-                f"{messages.PROTOCOL_VERSION}; upgrade the operator first"
+                f"{messages.OLDEST_PROTOCOL} to {messages.PROTOCOL_VERSION}; upgrade {older} first"
             )
         if hello.node != key.name:
             raise ProtocolError(f"the certificate of {key.name} cannot speak for {hello.node}")

@@ -21,6 +21,7 @@ from nodemesh.protocol.messages import (
     Hello,
     Message,
     News,
+    Unreadable,
 )
 from nodemesh.protocol.reach import is_public
 from nodemesh.protocol.report import Report
@@ -44,7 +45,7 @@ class CommandRefusedError(ProtocolError):
     """The agent answered that it did not do as it was asked."""
 
 
-async def receive(socket: web.WebSocketResponse) -> FromAgent:
+async def receive(socket: web.WebSocketResponse) -> FromAgent | Unreadable:
     try:
         frame = await socket.receive()
     except ConnectionError:  # From answering a ping.
@@ -59,7 +60,7 @@ async def receive(socket: web.WebSocketResponse) -> FromAgent:
         raise ProtocolError(f"the agent sent nonsense: {error}") from None
 
 
-def _origin(remote: str | None) -> str | None:
+def _public_address(remote: str | None) -> str | None:
     """A private address would be a load balancer's, or of no use to anyone else."""
     address = remote and remote.partition("%")[0].removeprefix("::ffff:")
     return address if address and is_public(address) else None
@@ -77,21 +78,21 @@ class Session:
     ) -> None:
         self.key = key
         self.identity = identity
-        self._seen_from = None if hello.report.proxied else _origin(remote)
+        self._seen_from = None if hello.report.proxied else _public_address(remote)
         self.hello = hello  # Its report is kept current.
-        self._take(hello.report)
+        self._update_report(hello.report)
         self.closed = False
         self._socket = socket
         self._transport = transport
         self._sending = asyncio.Lock()
         self._ids = itertools.count(1)
-        self._waiting: dict[int, asyncio.Future[Answer]] = {}
+        self._waiting: dict[int, asyncio.Future[Answer | Unreadable]] = {}
 
     @property
     def report(self) -> Report:
         return self.hello.report
 
-    def _take(self, report: Report) -> None:
+    def _update_report(self, report: Report) -> None:
         self.hello = replace(self.hello, report=replace(report, seen_from=self._seen_from))
 
     async def tell(self, message: Message) -> None:
@@ -113,6 +114,11 @@ class Session:
         if self.closed:
             raise DisconnectedError
         command = build(next(self._ids))
+        if self.hello.protocols[-1] == 1 and not isinstance(command, messages.Protocol1Command):
+            raise CommandRefusedError(
+                f"{self.key.name}: the agent ({self.hello.version}) does not know the command "
+                f"{type(command).__name__}; upgrade nodemesh on the host"
+            )
         future = self._waiting[command.id] = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(timeout):
@@ -124,6 +130,11 @@ class Session:
                 future.exception()  # Mark it as seen, in case `tell` failed first.
         if isinstance(answer, messages.Failed):
             raise CommandRefusedError(f"{self.key.name}: {one_line(answer.error)}")
+        if isinstance(answer, Unreadable):
+            raise ProtocolError(
+                f"cannot read the agent's answer {one_line(answer.type)}; if the agent "
+                f"({self.hello.version}) is newer than the operator, upgrade the operator"
+            )
         if not isinstance(answer, expected):
             raise ProtocolError(
                 f"the agent sent nonsense: {type(answer).__name__} "
@@ -140,16 +151,14 @@ class Session:
         try:
             while True:
                 message = await receive(self._socket)
-                future = self._waiting.get(message.id) if isinstance(message, Answer) else None
-                if isinstance(message, Answer) and future and not future.done():
-                    future.set_result(message)
-                elif not unasked.allows():
+                asked = isinstance(message, Answer | Unreadable) and self._deliver(message)
+                if not (asked or unasked.allows()):
                     raise ProtocolError("the agent sent too many messages")
-                elif isinstance(message, Drift):
+                if isinstance(message, Drift):
                     on_drift(message)
                 if isinstance(message, News | Applied):
                     before = self.report
-                    self._take(message.report)
+                    self._update_report(message.report)
                     if self.report != before:
                         on_report(before, self.report)
         except ProtocolError as error:
@@ -160,6 +169,14 @@ class Session:
             for future in self._waiting.values():
                 with contextlib.suppress(asyncio.InvalidStateError):
                     future.set_exception(ending)
+
+    def _deliver(self, answer: Answer | Unreadable) -> bool:
+        """Return whether a command was waiting for it."""
+        future = self._waiting.get(answer.id or 0)
+        if future is None or future.done():
+            return False
+        future.set_result(answer)
+        return True
 
     def abort(self) -> None:
         self.closed = True

@@ -1,6 +1,6 @@
 """The gateway's routes, and the messages on an agent's WebSocket."""
 
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, cast, get_args
 
 from msgspec import Meta
 
@@ -12,7 +12,8 @@ from nodemesh.protocol.quorum import Change, Chunk, RaftView
 from nodemesh.protocol.report import Report
 from nodemesh.protocol.values import Host, InstanceId, LongName, Name, Pem, PublicKey, Text, Word
 
-PROTOCOL_VERSION = 1
+# From version 2 on, an agent refuses a command that it does not know, and stays connected.
+OLDEST_PROTOCOL, PROTOCOL_VERSION = 1, 2
 
 AUTHORITY_PATH = "/v1/authority"
 ENROLL_PATH = "/v1/enroll"
@@ -79,7 +80,7 @@ class Message(Value, tag=True, tag_field="type"):
 class Hello(Message):
     """The agent's first message."""
 
-    protocol: int
+    protocol: int  # The oldest version that it speaks.
     node: Name
     version: Word
     run_id: Word
@@ -91,6 +92,13 @@ class Hello(Message):
     rollback: Rollback | None = None
     drift: Findings = ()
     report: Report = Report()
+    newest_protocol: int = 0
+
+    @property
+    def protocols(self) -> range:
+        """The versions that both it and this release speak."""
+        newest = min(max(self.protocol, self.newest_protocol), PROTOCOL_VERSION)
+        return range(max(self.protocol, OLDEST_PROTOCOL), newest + 1)
 
 
 class Welcome(Message):
@@ -248,11 +256,9 @@ FromAgent = (
     | Failed
     | Pong
 )
-FromGateway = (
-    Welcome
-    | Refusal
-    | Pause
-    | Apply
+# An agent of protocol 1 hangs up at any other command, so never add to this list.
+Protocol1Command = (
+    Apply
     | Inspect
     | Leave
     | ReadLog
@@ -265,11 +271,29 @@ FromGateway = (
     | Examine
     | Ping
 )
+FromGateway = Welcome | Refusal | Pause | Protocol1Command
 
 
-def read_from_agent(data: bytes) -> FromAgent:
-    return codec.decode(data, cast("type[FromAgent]", FromAgent))
+class Unreadable(Value):
+    """What can be read of a later release's message. Commands and answers have an `id`."""
+
+    type: Word
+    id: int | None = None
 
 
-def read_from_gateway(data: bytes) -> FromGateway:
-    return codec.decode(data, cast("type[FromGateway]", FromGateway))
+def _read(data: bytes, kinds: Any) -> Any:
+    try:
+        return codec.decode(data, kinds)
+    except codec.MalformedError:
+        outline = codec.decode(data, Unreadable)
+        if outline.id is None and outline.type in (kind.__name__ for kind in get_args(kinds)):
+            raise  # Ignoring it would leave the other side with stale facts.
+        return outline
+
+
+def read_from_agent(data: bytes) -> FromAgent | Unreadable:
+    return cast("FromAgent | Unreadable", _read(data, FromAgent))
+
+
+def read_from_gateway(data: bytes) -> FromGateway | Unreadable:
+    return cast("FromGateway | Unreadable", _read(data, FromGateway))

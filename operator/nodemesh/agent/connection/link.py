@@ -42,6 +42,7 @@ from nodemesh.protocol.messages import (
     News,
     Pause,
     Refusal,
+    Unreadable,
     Welcome,
 )
 from nodemesh.protocol.report import Report
@@ -53,6 +54,7 @@ Socket = aiohttp.ClientWebSocketResponse
 _WELCOME_TIMEOUT = 15
 _DRIFT_EVERY = 1
 _REPORTS_EVERY = 0.1
+_UNKNOWN = f"the agent ({__version__}) cannot read the command {{}}; upgrade nodemesh on the host"
 
 
 async def _send(socket: Socket, message: Message) -> None:
@@ -60,7 +62,7 @@ async def _send(socket: Socket, message: Message) -> None:
         await socket.send_bytes(codec.encode(message))
 
 
-async def _receive(socket: Socket) -> FromGateway:
+async def _receive(socket: Socket) -> FromGateway | Unreadable:
     joiner, data = parts.Joiner(), None
     while data is None:
         frame = await socket.receive()
@@ -121,7 +123,8 @@ class Link:
             addresses=uplink_addresses(local[0]), proxied=self._gateway.route.proxied
         )
         return Hello(
-            protocol=messages.PROTOCOL_VERSION,
+            protocol=messages.OLDEST_PROTOCOL,
+            newest_protocol=messages.PROTOCOL_VERSION,
             node=identity.node,
             version=__version__,
             run_id=self._run_id,
@@ -151,11 +154,15 @@ class Link:
             await _send(socket, News(self._latest_report()))
             await asyncio.sleep(_REPORTS_EVERY)
 
-    async def _handle(self, identity: Identity, socket: Socket, message: FromGateway) -> None:
+    async def _handle(
+        self, identity: Identity, socket: Socket, message: FromGateway | Unreadable
+    ) -> None:
         match message:
             case Pause() if message.paused != self._repairer.paused:
                 self._repairer.paused = message.paused
                 log.info("local repair %s", "is paused" if message.paused else "goes on")
+            case Unreadable(id=int(number)):
+                await _send(socket, Failed(number, _UNKNOWN.format(message.type)))
             case Command():
                 # A command outlives its connection, which it may itself have cut.
                 self._tasks.create_task(self._answer(identity, socket, message))
