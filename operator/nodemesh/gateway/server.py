@@ -1,10 +1,10 @@
 """The gateway's HTTPS routes."""
 
 import asyncio
-import asyncio.sslproto
 import contextlib
 import logging
 import resource
+from asyncio.sslproto import SSLProtocol
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -40,7 +40,6 @@ from nodemesh.ratelimit import RateLimit
 log = logging.getLogger(__name__)
 
 _MAX_REQUEST = 32 * 1024
-_READ_BUFFER = 8192
 # Short on purpose. When a whole fleet dials at once, the kernel turns the excess away for free.
 # A long queue would spend handshakes on agents that have given up, and starve the Lease.
 _BACKLOG = 64
@@ -53,6 +52,12 @@ _ENROLLMENT_BURST = 1000
 
 class _RivalError(NodemeshError):
     pass
+
+
+class _SmallBufferTls(SSLProtocol):
+    """asyncio's TLS has no setting for the read buffer of 256 KiB that each connection gets."""
+
+    max_size = 8192
 
 
 @web.middleware
@@ -108,8 +113,6 @@ class Gateway:
     async def serve(self, host: str | None, port: int) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # A container may start at 1024.
-        # asyncio gives each connection a read buffer of this size. Its default is 256 KB.
-        asyncio.sslproto.SSLProtocol.max_size = _READ_BUFFER
         app = web.Application(middlewares=[_refusals], client_max_size=_MAX_REQUEST)
         app.router.add_get(messages.AUTHORITY_PATH, self._show_authority)
         app.router.add_get(messages.PROBE_PATH, self._probe)
@@ -125,24 +128,29 @@ class Gateway:
         await runner.setup()
         try:
             renewal = self._certify()
-            try:
-                await web.TCPSite(
-                    runner, host, port, ssl_context=self._tls, backlog=_BACKLOG
-                ).start()
-            except OSError as error:
-                cause = why_not_listening(error, port)
-                raise NodemeshError(
-                    f"the gateway cannot listen: {cause}; choose another --gateway-port"
-                ) from None
-            log.info("the gateway is listening on port %d", port)
-            while True:
-                await asyncio.sleep((renewal - datetime.now(UTC)).total_seconds())
-                renewal = self._certify()
+            with contextlib.closing(await self._listen(runner, host, port)):
+                log.info("the gateway is listening on port %d", port)
+                while True:
+                    await asyncio.sleep((renewal - datetime.now(UTC)).total_seconds())
+                    renewal = self._certify()
         finally:
-            for site in runner.sites:
-                await site.stop()
             self._presence.abort_all()
             await runner.cleanup()
+
+    async def _listen(self, runner: web.AppRunner, host: str | None, port: int) -> asyncio.Server:
+        loop, http = asyncio.get_running_loop(), runner.server
+        assert http is not None
+
+        def accept() -> SSLProtocol:
+            return _SmallBufferTls(loop, http(), self._tls, None, server_side=True)  # type: ignore[arg-type]
+
+        try:
+            return await loop.create_server(accept, host, port, backlog=_BACKLOG)
+        except OSError as error:
+            cause = why_not_listening(error, port)
+            raise NodemeshError(
+                f"the gateway cannot listen: {cause}; choose another --gateway-port"
+            ) from None
 
     def _certify(self) -> datetime:
         key = certificates.new_key()
