@@ -155,8 +155,8 @@ def test_the_operators_records(samples, group):
 
 def test_the_authorities_and_the_gossip_key(samples):
     gateway = asyncio.run(authority.load(samples.api("nodemesh-authority"), None))
-    public = authority.published_certificate(samples.api("nodemesh-gateway"), "nodemesh-system")
-    assert gateway.pem == asyncio.run(public)
+    public = authority.published(samples.api("nodemesh-gateway"), "nodemesh-system")
+    assert gateway.pem == asyncio.run(public)[0]
 
     (secret,) = samples.objects("keyring")
     written, mesh_id = json.loads(decoded(secret, "keyring.json")), secret["metadata"]["name"][8:]

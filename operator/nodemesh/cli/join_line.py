@@ -10,7 +10,6 @@ from nodemesh.protocol import bundles
 from nodemesh.protocol.steps import Permission
 
 if TYPE_CHECKING:
-    from nodemesh.kube.client import Api
     from nodemesh.pki.tokens import Token
 
 _NO_SCRIPT = "nodemesh: no join script came; 404 means that the image was built without bundles"
@@ -27,12 +26,10 @@ def gateway_url(text: str, source: str = "--gateway") -> str:
     return url
 
 
-async def find_gateway(api: "Api", operator_namespace: str, given: str | None) -> str:
-    from nodemesh.kube import authority
-
+def choose_gateway(given: str | None, published: str | None) -> str:
     if given:
         return gateway_url(given)
-    if published := await authority.published_url(api, operator_namespace):
+    if published:
         return gateway_url(published, "the operator's --gateway-url")
     raise NodemeshError(
         "the operator does not know where hosts reach it; pass --gateway https://HOST:PORT, "

@@ -38,6 +38,5 @@ async def upgrade_command(
     from nodemesh.kube import authority, client
 
     async with client.connect(kubeconfig, context) as api:
-        pem = await authority.published_certificate(api, operator_namespace)
-        url = await join_line.find_gateway(api, operator_namespace, gateway)
-    print(join_line.compose(url, pem))
+        pem, published = await authority.published(api, operator_namespace)
+    print(join_line.compose(join_line.choose_gateway(gateway, published), pem))

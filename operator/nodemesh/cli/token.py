@@ -117,9 +117,8 @@ def create(
 
     async def create_online() -> str:
         async with client.connect(kubeconfig, context) as api:
-            pem, url = await authority.published_certificate(api, operator_namespace), None
-            if print_command:
-                url = await join_line.find_gateway(api, operator_namespace, gateway)
+            pem, published = await authority.published(api, operator_namespace)
+            url = join_line.choose_gateway(gateway, published) if print_command else None
             token, secret = tokens.create(pem, namespace or api.namespace, target, ttl)
             if isinstance(target, tokens.ClusterTarget):
                 await _check_rules(api, token.namespace, target)

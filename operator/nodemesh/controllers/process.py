@@ -29,7 +29,7 @@ from nodemesh.gateway.enrollment import Registrar
 from nodemesh.gateway.presence import Presence
 from nodemesh.gateway.server import Gateway
 from nodemesh.kube import authority as authority_store
-from nodemesh.kube import client, leader_label, preflight, readiness
+from nodemesh.kube import client, leader_label, preflight
 from nodemesh.kube.client import Api, ApiError
 from nodemesh.kube.lease import Lease
 from nodemesh.logs import Complaints
@@ -69,7 +69,7 @@ async def _check(api: Api, settings: Settings) -> Authority:
     """Wait out an API outage, but stop at anything that only a person can mend."""
     complaints, doubt_until = Complaints(log), time.monotonic() + _API_START_SECONDS
     while True:
-        credible = await readiness.api_is_ready(api)
+        credible = await api.is_ready()
         try:
             await preflight.check_crds(api)
             await preflight.check_rights(api, settings.scopes, in_pod=bool(settings.pod_name))
@@ -122,7 +122,7 @@ async def _lead(
     api: Api, authority: Authority, settings: Settings, take_signals: Callable[[], None]
 ) -> None:
     store, presence = Store(api), Presence()
-    credible = await readiness.api_is_ready(api)
+    credible = await api.is_ready()
     try:
         await authority_store.publish(api, authority, settings.gateway_url)
         await store.records.load()

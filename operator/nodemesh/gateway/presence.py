@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from nodemesh import metrics
 from nodemesh.api.base import Key
-from nodemesh.errors import NodemeshError
 from nodemesh.gateway.session import Session
 from nodemesh.pki.certificates import PublicKey
 from nodemesh.protocol.messages import Drift, Issued
@@ -18,16 +17,14 @@ RECONNECT_GRACE = 8
 STARTUP_GRACE = 25
 
 
-def _refuse_while_starting(*_: object) -> Issued:
-    raise NodemeshError("the operator is starting")
-
-
 class Presence:
+    # The controllers set these before the gateway listens.
+    on_drift: Callable[[Key, Drift], None]
+    on_certify: Callable[[Key, str, PublicKey], Issued]
+
     def __init__(self) -> None:
         # Called with a node's old and new report, or with neither when it comes or goes.
         self.listeners: list[Callable[[Key, Report | None, Report | None], None]] = []
-        self.on_drift: Callable[[Key, Drift], None] = lambda _key, _drift: None
-        self.on_certify: Callable[[Key, str, PublicKey], Issued] = _refuse_while_starting
         self._sessions: dict[Key, Session] = {}
         self._expected: dict[Key, asyncio.TimerHandle] = {}
 

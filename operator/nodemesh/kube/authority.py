@@ -63,19 +63,13 @@ async def publish(api: Api, authority: Authority, url: str | None) -> None:
         await api.save(CONFIG_MAPS, current | {"data": data})
 
 
-async def published_certificate(api: Api, operator_namespace: str) -> str:
-    return str((await _published(api, operator_namespace)).get(_CERTIFICATE))
-
-
-async def published_url(api: Api, operator_namespace: str) -> str | None:
-    return (await _published(api, operator_namespace)).get(_URL)
-
-
-async def _published(api: Api, operator_namespace: str) -> dict[str, str]:
+async def published(api: Api, operator_namespace: str) -> tuple[str, str | None]:
+    """Return the authority's certificate, and the gateway's URL if the operator knows it."""
     found = await api.get(CONFIG_MAPS, Key(operator_namespace, PUBLIC_CONFIG_MAP))
     if found is None:
         raise NodemeshError(
             f"no operator has run in the namespace {operator_namespace}; "
             "start it, or pass --operator-namespace"
         )
-    return dict(found.get("data", {}))
+    data = found.get("data", {})
+    return str(data.get(_CERTIFICATE)), data.get(_URL)

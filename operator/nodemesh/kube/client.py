@@ -1,5 +1,6 @@
 """A small JSON client for the Kubernetes API, on top of the official one's authentication."""
 
+import asyncio
 import os
 import ssl
 import urllib.request
@@ -95,14 +96,10 @@ class NotFoundError(ApiError):
     pass
 
 
-class _ErrorBody(msgspec.Struct):
-    message: str
-
-
 def _error(status: int, data: bytes) -> ApiError:
     try:
-        message = msgspec.json.decode(data, type=_ErrorBody).message
-    except msgspec.DecodeError:
+        message = str(msgspec.json.decode(data, type=dict)["message"])
+    except (msgspec.DecodeError, KeyError):
         message = f"the Kubernetes API answered {status}: {data[:200].decode(errors='replace')}"
     kinds = {404: NotFoundError, 409: ConflictError}
     return kinds.get(status, ApiError)(status, message)
@@ -225,7 +222,15 @@ class Api:
         reviews = Kind("authorization.k8s.io/v1", "selfsubjectaccessreviews")
         return bool((await self.create(reviews, review))["status"]["allowed"])
 
-    def watch_session(self, watches: int = 0) -> aiohttp.ClientSession:
+    async def is_ready(self) -> bool:
+        """While the API server starts, it denies what RBAC allows and knows none of its CRDs."""
+        try:
+            async with asyncio.timeout(3), self._http.get(f"{self.server}/readyz") as answer:
+                return answer.status == HTTPStatus.OK
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+
+    def watch_session(self, watches: int) -> aiohttp.ClientSession:
         """For kopf, which holds a connection for each watch and writes finalizers."""
         return _session(self._client, watches + CONCURRENT_WRITES)
 

@@ -40,7 +40,7 @@ class Lease:
         seen, since = None, time.monotonic()
         while True:
             try:
-                lease = await self._read()
+                lease = await self._api.get(LEASES, self._key, _REQUEST_TIMEOUT)
                 if (version := lease and lease["metadata"]["resourceVersion"]) != seen:
                     seen, since = version, time.monotonic()
                 # Our own name there means that this Pod restarted, so its last run is over.
@@ -60,7 +60,7 @@ class Lease:
             await asyncio.sleep(_RENEW_EVERY if self._written else _POLL_EVERY)
             known, self._written = self._written, None
             try:
-                lease = known or await self._read()
+                lease = known or await self._api.get(LEASES, self._key, _REQUEST_TIMEOUT)
                 if _holder(lease) != self._identity:
                     self._on_loss()
                     return
@@ -73,14 +73,11 @@ class Lease:
             return
         self._deadline.cancel()
         try:
-            lease = await self._read()
+            lease = await self._api.get(LEASES, self._key, _REQUEST_TIMEOUT)
             if _holder(lease) == self._identity:
                 await self._write(lease, None)
         except ApiError as error:
             log.warning("cannot release the Lease, so it will run out: %s", error)
-
-    async def _read(self) -> Body | None:
-        return await self._api.get(LEASES, self._key, _REQUEST_TIMEOUT)
 
     async def _write(self, lease: Body | None, holder: str | None) -> None:
         loop = asyncio.get_running_loop()

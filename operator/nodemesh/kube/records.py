@@ -143,11 +143,6 @@ class Table(Index[V]):
                 raise result
         return {key: result for key, result in results.items() if isinstance(result, ApiError)}
 
-    async def update_all(self, changes: Mapping[Key, Callable[[V], V]]) -> None:
-        """Like `update_each`, but raise the first refusal."""
-        for error in (await self.update_each(changes)).values():
-            raise error
-
     async def repair(self, *, everything: bool) -> None:
         """Take in what others did to the ConfigMaps, and write the missing ones again.
 

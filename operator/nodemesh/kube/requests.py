@@ -36,6 +36,7 @@ async def connect(kubeconfig: Path | None, context: str | None) -> AsyncIterator
     """A user's connection, on which each refusal comes with its remedy."""
     try:
         async with client.connect(kubeconfig, context) as api:
+            await preflight.check_crds(api)
             yield api
     except ApiError as error:
         if error.status not in _REMEDIES:
@@ -51,7 +52,6 @@ async def choose_cluster(api: Api, namespace: str | None, name: str | None) -> N
     """Return the cluster with this name or, with no name, the namespace's only cluster."""
     if name:
         return await fetch(api, NodeCluster, namespace, name)
-    await preflight.check_crds(api)
     clusters, where = await fetch_all(api, NodeCluster, namespace), namespace or api.namespace
     if not clusters:
         raise NodemeshError(f"there is no NodeCluster in {where}; pass another --namespace")
@@ -62,7 +62,6 @@ async def choose_cluster(api: Api, namespace: str | None, name: str | None) -> N
 
 
 async def fetch(api: Api, model: type[R], namespace: str | None, name: str) -> R:
-    await preflight.check_crds(api)
     key = Key(namespace or api.namespace, quote(name, safe=""))
     body = await api.get(Kind.of(model), key)
     if body is None:
@@ -80,7 +79,6 @@ async def ask(
 ) -> T:
     """Return the operator's answer, or raise its refusal."""
     namespace = namespace or api.namespace
-    await preflight.check_crds(api)
     body = {
         "apiVersion": API_VERSION,
         "kind": NodeRequest.__name__,

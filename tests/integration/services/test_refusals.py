@@ -87,7 +87,7 @@ def test_every_refused_write_of_a_record_is_in_its_services_status(team):
         team.edit_service("web", replicas=2)
         refused("spec is not applied")
         team.kube.call("DELETE", "nodeservices", team.namespace, "web")
-        refused("cannot be deleted")
+        assert "cannot be deleted" in team.wait_service("web", "WriteRefused")["message"]
         team.settle()
     eventually(lambda: team.get("nodeservices", "web") is None)
 

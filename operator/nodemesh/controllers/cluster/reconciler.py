@@ -67,7 +67,9 @@ class ClusterReconciler:
         if members and cluster.spec.deletion_policy is DeletionPolicy.ORPHAN:
             await records.clusters.update(key, lambda record: replace(record, orphaned=True))
         else:
-            await records.nodes.update_all({key.sibling(name): dismiss for name in members})
+            leaves = {key.sibling(name): dismiss for name in members}
+            for refusal in (await records.nodes.update_each(leaves)).values():
+                raise refusal
             await departures.erase_cluster(self._store, key)
 
     def _pause(self, key: Key) -> float:

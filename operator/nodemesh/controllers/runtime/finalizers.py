@@ -11,7 +11,7 @@ from nodemesh.api.base import LEAVE_FINALIZER, TIMER_FINALIZER, Key
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.kube.cache import Cache, R
 from nodemesh.kube.client import ApiError
-from nodemesh.planning.status.conditions import undeletable
+from nodemesh.planning.status.conditions import Problem, undeletable
 
 CLAIM_SECONDS = 10
 RETRY_SECONDS = 5
@@ -71,7 +71,6 @@ async def _release(cache: Cache[R], key: Key, uid: str) -> None:
 async def _report(cache: Cache[R], key: Key, error: ApiError) -> None:
     """Say in the status of a deleted object why it stays. No reconciler writes that any more."""
     if error.lasting and (resource := cache.get(key)):
+        problem = Problem(error.reason, f"it cannot be deleted: {error}")
         with contextlib.suppress(ApiError):  # The caller tries again.
-            await cache.write_status(
-                resource, undeletable(resource, error.problem, datetime.now(UTC))
-            )
+            await cache.write_status(resource, undeletable(resource, problem, datetime.now(UTC)))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import kopf
@@ -9,7 +10,7 @@ import kopf
 from nodemesh.api.base import GROUP, VERSION, Key
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.service import NodeService
-from nodemesh.controllers.runtime import finalizers
+from nodemesh.controllers.runtime import departures, finalizers
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.controllers.runtime.watches import key_of
 from nodemesh.controllers.services.reconciler import ServiceReconciler
@@ -30,7 +31,8 @@ def register(
 
     @kopf.on.delete(GROUP, VERSION, NodeService.plural, registry=registry)
     async def remove(meta: kopf.Meta, **_: Any) -> None:
-        await finalizers.finalize(store.services, services.loop, key_of(meta), services.remove)
+        record = partial(departures.remove_service, store)
+        await finalizers.finalize(store.services, services.loop, key_of(meta), record)
 
     @kopf.timer(GROUP, VERSION, NodeCluster.plural, interval=_SECRETS_EVERY, registry=registry)
     async def poll_secrets(meta: kopf.Meta, **_: Any) -> None:

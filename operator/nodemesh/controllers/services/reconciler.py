@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from nodemesh.api.base import Key
 from nodemesh.api.service import NodeService
-from nodemesh.controllers.runtime import departures, finalizers
+from nodemesh.controllers.runtime import finalizers
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
@@ -26,14 +26,6 @@ class ServiceReconciler:
         store.services.listeners.append(lambda key, _old, _new: self.loop.wake(key))
         store.nodes.listeners.append(lambda key, _old, _new: self._node_changed(key))
         plans.listeners.append(lambda key, _old, _new: self._wake_all(key))
-
-    async def remove(self, service: NodeService) -> float | None:
-        try:
-            return await departures.remove_service(self._store, service)
-        except ApiError as error:
-            plan = self._plans.get(service.key.sibling(service.spec.cluster))
-            await self._publish(service, plan, scheduler.refused("it cannot be deleted", error))
-            raise
 
     def _wake_all(self, cluster: Key) -> None:
         for name in self._store.services.group(cluster):
