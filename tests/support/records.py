@@ -36,7 +36,7 @@ def content(body):
 @contextlib.contextmanager
 def refusing(team, expression):
     """An admission policy refuses the operator's writes for which `expression` holds."""
-    name, resources = team.namespace, ["configmaps", "secrets", "nodes", "nodeclusters"]
+    name, resources = team.namespace, ["configmaps", "nodes", "nodeclusters", "nodeservices"]
     rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"]}
     operator = "request.userInfo.username.endsWith(':nodemesh')"
     specs = {

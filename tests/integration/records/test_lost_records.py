@@ -76,6 +76,7 @@ def test_lost_records_are_rebuilt_and_unreadable_ones_stop_only_their_object(tea
         lost.stranger("spare").enroll(token)
 
     assert "delete it" in ready(damaged, "nodes", "b", "RecordUnreadable")
+    assert "spec.replicas" in ready(damaged, "nodeservices", "web", "RecordUnreadable")
     damaged.agent("c").connect()
     damaged.add_node("c")
     assert damaged.wait_node("c", "Converged")["address"] != damaged.node("b")["address"]
@@ -98,28 +99,34 @@ def test_lost_records_are_rebuilt_and_unreadable_ones_stop_only_their_object(tea
 
 
 def test_a_refused_write_shows_in_the_status_of_its_own_object_and_holds_up_no_other(team):
-    a, _ = team.simulated_mesh("ab")
+    a, *_ = team.simulated_mesh(["a", "b", "undeletable", "held"])
     team.agent("unrecorded").connect()
     refused = (
         f"request.name.startsWith('node.{team.namespace}.un')"
-        " || request.name in ['unfinalized', 'mesh-state', 'other']"
+        " || request.name in ['unfinalized', 'held', 'mesh-state', 'other']"
     )
     with refusing(team, refused):
         for name in ("unrecorded", "unfinalized", "unenrolled", "c"):
             team.add_node(name, cluster=None if name == "unenrolled" else "mesh")
         team.add_cluster("other")
+        team.add_service("other", **web())
+        for name in ("undeletable", "held"):
+            team.kube.call("DELETE", "nodes", team.namespace, name)
         with pytest.raises(NodemeshError):
             team.agent("unenrolled")
         team.agent("c").connect()
         team.wait_node("c", "Converged")
-        eventually(lambda: a.peers == ["b", "c"])
-        for name in ("unrecorded", "unfinalized", "unenrolled"):
+        eventually(lambda: a.peers == ["b", "c", "undeletable"])
+        for name in ("unrecorded", "unfinalized", "unenrolled", "undeletable", "held"):
             assert "the policy says no" in ready(team, "nodes", name, "WriteRefused")
-        assert "the policy says no" in ready(team, "nodeclusters", "other", "WriteRefused")
-        team.wait("nodeclusters", "mesh", StatePublished="False")
+        for plural in ("nodeclusters", "nodeservices"):
+            assert "the policy says no" in ready(team, plural, "other", "WriteRefused")
+        team.wait("nodeclusters", "mesh", StatePublished="False", AccessRevoked="False")
+        still = team.condition("nodeclusters", "mesh", "AccessRevoked")["message"]
+        assert "the node undeletable on a, b, c" in still
 
-    for name in ("unfinalized", "unenrolled"):
+    for name in ("unfinalized", "unenrolled", "undeletable", "held"):
         team.delete("nodes", name)
     team.wait_active(4)
-    team.wait("nodeclusters", "mesh", StatePublished=None)
+    team.wait("nodeclusters", "mesh", StatePublished=None, AccessRevoked=None)
     ready(team, "nodeclusters", "other", "NoNodes")

@@ -41,9 +41,14 @@ class ServiceReconciler:
         service = store.services.get(key)
         if service is None or service.deleting:
             return None
-        if not await finalizers.is_claimed(store.services, service):
-            return finalizers.CLAIM_SECONDS
         cluster_key = key.sibling(service.spec.cluster)
+        try:
+            if not await finalizers.is_claimed(store.services, service):
+                return finalizers.CLAIM_SECONDS
+        except ApiError as error:
+            if error.lasting:
+                await self._publish(service, self._plans.get(cluster_key), error.problem)
+            raise
         cluster, problem = store.clusters.get(cluster_key), None
         if cluster and not cluster.deleting and not service.invalid:
             problem = await self._record(service)
