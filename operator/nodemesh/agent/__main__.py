@@ -18,11 +18,8 @@ def main(gateway: str, token_file: str, log_format: str, *allowed: str) -> None:
     syscalls.supply_missing()
     logs.configure(logs.LogFormat(log_format))
     token = Path(token_file) if token_file else None
-    asyncio.run(
-        process.run(
-            process.Settings(parse_url(gateway), token, frozenset(map(Permission, allowed)))
-        )
-    )
+    allowing = frozenset(map(Permission, allowed))
+    asyncio.run(process.run(process.Settings(parse_url(gateway), token, allowing)))
 
 
 if __name__ == "__main__":

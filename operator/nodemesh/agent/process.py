@@ -1,4 +1,4 @@
-"""The agent's life: boot from disk, then stay enrolled, certified and connected."""
+"""The agent's process: boot from disk, then stay enrolled, certified and connected."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,9 @@ from yarl import URL
 
 from nodemesh import __version__
 from nodemesh.agent.connection.gateway import (
+    DuplicateIdentityError,
     GatewayClient,
     RefusedError,
-    RivalError,
     UnreachableError,
 )
 from nodemesh.agent.connection.identity import Credentials, Identity, read_token
@@ -47,7 +47,7 @@ STATE_FOLDER = Path("/var/lib/nodemesh")
 _LONGEST_RECONNECT = 10
 _FINISH_SECONDS = 30
 # On other hardware and with no gateway to ask, the tunnel waits this long.
-_NEW_HARDWARE = 60
+_NEW_HARDWARE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Settings:
 
 
 def reconnect_delay(offline_for: float) -> float:
-    """Quick while a failover may be under way, slower later, and never in step with others."""
+    """Short while a failover may be under way, longer later, and different on each host."""
     return min(_LONGEST_RECONNECT, 0.5 + offline_for / 6) * random.uniform(0.5, 1)
 
 
@@ -83,7 +83,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 
 async def leave(folder: Path = STATE_FOLDER) -> tuple[str, ...]:
-    """Leave on the host's own word, with no agent running. Return what was verified."""
+    """Leave with no order from the operator and no agent running. Return what was verified."""
 
     async def offline(*_: object, **__: object) -> NoReturn:
         raise UnreachableError("the gateway is not asked")
@@ -112,8 +112,8 @@ class Agent:
         )
         self._welcomed = asyncio.Event()
         self._machine = Machine(settings.folder)
-        self._has_rival = False
-        self.host.dormant = self._machine.changed
+        self._is_duplicate = False
+        self.host.repair_stopped = self._machine.changed
 
     async def run(self) -> None:
         for program in ("ip", "nft", "wg", "serf"):
@@ -146,33 +146,35 @@ class Agent:
             try:
                 await link.serve(await self._identity(), self._connected)
             except (NodemeshError, OSError) as error:
-                # An agent with nothing to look after has no reason to outlive a bad token.
+                # A bad token ends an agent that has no identity and no mesh to keep up.
                 idle = self._credentials.identity is None and not self.host.state.good
                 if idle and not isinstance(error, UnreachableError):
                     raise
                 self._complaints.report(f"{error}; trying again")
                 notify.report(str(error))
-                await self._mind_copies(error)
+                await self._handle_duplicate_identity(error)
             self._offline_since = self._offline_since or time.monotonic()
             await asyncio.sleep(reconnect_delay(time.monotonic() - self._offline_since))
 
-    async def _mind_copies(self, error: Exception) -> None:
+    async def _handle_duplicate_identity(self, error: Exception) -> None:
         identity, since = self._credentials.identity, self._offline_since or time.monotonic()
-        if isinstance(error, RivalError) and identity:
-            self._has_rival = True
-            if self._machine.changed:  # Or it would take over at the original's next restart.
-                self._machine.brand(identity.token_id)
+        if isinstance(error, DuplicateIdentityError) and identity:
+            self._is_duplicate = True
+            if self._machine.changed:  # Otherwise it would take over when the original restarts.
+                self._machine.mark_as_copy(identity.token_id)
             async with self.host.lock:
-                await self.host.stand_down()
-        elif isinstance(error, UnreachableError) and time.monotonic() - since > _NEW_HARDWARE:
-            self.host.dormant = self._has_rival
+                await self.host.remove_tunnel()
+        elif (
+            isinstance(error, UnreachableError) and time.monotonic() - since > _NEW_HARDWARE_SECONDS
+        ):
+            self.host.repair_stopped = self._is_duplicate
 
     def _connected(self) -> None:
         self._welcomed.set()
-        self._machine.admit()
-        self._has_rival = False
-        if self.host.dormant:
-            self.host.dormant = False
+        self._machine.mark_as_original()
+        self._is_duplicate = False
+        if self.host.repair_stopped:
+            self.host.repair_stopped = False
             self._context.repair_requested.set()
         log.info("nodemesh %s is connected to %s", __version__, self._gateway.url)
         notify.report(f"{notify.CONNECTED} to {self._gateway.url}")
@@ -191,15 +193,13 @@ class Agent:
             if known is None or isinstance(error, UnreachableError):
                 raise
             self._token_complaints.report(f"{error}; going on as {known.node}")
-        identity = self._credentials.identity
-        if identity is None:
-            raise NodemeshError("this host has not enrolled; pass a join token with --token-file")
+        identity = self._credentials.required
         if identity.token_id == self._machine.copy_of:
             raise RefusedError(
                 f"this host is a copy of {identity.node}; give the agent a new token"
             )
         if (held := self.host.state.newest) and (held.namespace, held.node) != identity.owner:
-            async with self.host.lock:  # That place in a mesh is another node's.
+            async with self.host.lock:  # The stored mesh belongs to the host's earlier identity.
                 await self.host.leave()
         if identity.expired:
             raise RefusedError("this host's certificate has expired; give the agent a new token")
@@ -220,8 +220,8 @@ class Agent:
                     complaints.clear()
                 except (NodemeshError, OSError) as error:
                     complaints.report(f"cannot renew the certificate: {error}")
-            # Look again soon, since clocks jump and identities are replaced; the longer a
-            # renewal is overdue, the less it is hurried.
+            # Check again soon, since clocks jump and identities are replaced. An overdue renewal
+            # is retried less often as time passes.
             left = abs(identity.seconds_until_renewal) if identity else 0
             await wait_for_event(self._welcomed, min(600, max(1, left / 2)))
 

@@ -40,17 +40,17 @@ from nodemesh.ratelimit import RateLimit
 log = logging.getLogger(__name__)
 
 _MAX_REQUEST = 32 * 1024
-# Short on purpose. When a whole fleet dials at once, the kernel turns the excess away for free.
+# It is short so that the kernel drops the excess when a whole fleet dials at once.
 # A long queue would spend handshakes on agents that have given up, and starve the Lease.
 _BACKLOG = 64
 _HELLO_TIMEOUT = 10
-_RIVAL_TIMEOUT = 3
+_DUPLICATE_TIMEOUT = 3
 # Anyone can ask to enroll, and each request reads a Secret.
 _ENROLLMENTS_PER_SECOND = 50
 _ENROLLMENT_BURST = 1000
 
 
-class _RivalError(NodemeshError):
+class _DuplicateIdentityError(NodemeshError):
     pass
 
 
@@ -188,9 +188,9 @@ class Gateway:
 
     async def _certify_host(self, request: web.Request) -> web.Response:
         node = self._registrar.recognise(_client_certificate(request))
-        wish = codec.decode(await request.read(), CertifyRequest)
-        key = certificates.requested_key(wish.signing_request)
-        return _json(self._presence.on_certify(node, wish.name, key))
+        asked = codec.decode(await request.read(), CertifyRequest)
+        key = certificates.requested_key(asked.signing_request)
+        return _json(self._presence.on_certify(node, asked.name, key))
 
     async def _connect(self, request: web.Request) -> web.WebSocketResponse:
         certificate, transport = _client_certificate(request), request.transport
@@ -207,14 +207,18 @@ class Gateway:
             hello = await self._admit(key, socket)
             if transport is not None:
                 identity = certificates.fingerprint(certificate)
-                await self._attend(Session(key, identity, hello, socket, transport, request.remote))
+                await self._serve_session(
+                    Session(key, identity, hello, socket, transport, request.remote)
+                )
         except NodemeshError as error:
             if self._complaints.allows():
                 log.warning("Node %s: refused: %s", key, error, extra={"object": str(key)})
             metrics.REFUSALS.labels(request.path).inc()
             with contextlib.suppress(ConnectionError):
                 await socket.send_bytes(
-                    codec.encode(messages.Refusal(str(error), isinstance(error, _RivalError)))
+                    codec.encode(
+                        messages.Refusal(str(error), isinstance(error, _DuplicateIdentityError))
+                    )
                 )
         except (DisconnectedError, TimeoutError):
             pass
@@ -233,17 +237,17 @@ class Gateway:
             )
         if hello.node != key.name:
             raise ProtocolError(f"the certificate of {key.name} cannot speak for {hello.node}")
-        rival = self._presence.session(key)
-        if rival and rival.hello.run_id != hello.run_id:
+        existing = self._presence.session(key)
+        if existing and existing.hello.run_id != hello.run_id:
             with contextlib.suppress(DisconnectedError, TimeoutError):
-                await rival.ask(Ping, Pong, _RIVAL_TIMEOUT)
-                raise _RivalError(
+                await existing.ask(Ping, Pong, _DUPLICATE_TIMEOUT)
+                raise _DuplicateIdentityError(
                     f"another host is connected as {key}; if this one is a copy of it, "
                     "give it a token for a name of its own"
                 )
         return hello
 
-    async def _attend(self, session: Session) -> None:
+    async def _serve_session(self, session: Session) -> None:
         await session.tell(messages.Welcome())
         self._presence.add(session)
         try:

@@ -1,7 +1,6 @@
 """One agent's connection: commands out, answers and notices in."""
 
 import asyncio
-import contextlib
 import itertools
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,7 +16,6 @@ from nodemesh.protocol.messages import (
     Applied,
     Command,
     Drift,
-    FromAgent,
     Hello,
     Message,
     News,
@@ -45,7 +43,7 @@ class CommandRefusedError(ProtocolError):
     """The agent answered that it did not do as it was asked."""
 
 
-async def receive(socket: web.WebSocketResponse) -> FromAgent | Unreadable:
+async def receive(socket: web.WebSocketResponse) -> Message | Unreadable:
     try:
         frame = await socket.receive()
     except ConnectionError:  # From answering a ping.
@@ -86,7 +84,7 @@ class Session:
         self._transport = transport
         self._sending = asyncio.Lock()
         self._ids = itertools.count(1)
-        self._waiting: dict[int, asyncio.Future[Answer | Unreadable]] = {}
+        self._waiting: dict[int, asyncio.Queue[Message | Unreadable | Exception]] = {}
 
     @property
     def report(self) -> Report:
@@ -107,7 +105,7 @@ class Session:
             for part in parts.split(message):
                 await self._socket.send_bytes(part)
         except asyncio.CancelledError:
-            self.abort()  # Nothing can follow half a message.
+            self.abort()  # The agent could not read anything after half a message.
             raise
 
     async def ask(self, build: Callable[[int], Command], expected: type[A], timeout: float) -> A:
@@ -119,15 +117,15 @@ class Session:
                 f"{self.key.name}: the agent ({self.hello.version}) does not know the command "
                 f"{type(command).__name__}; upgrade nodemesh on the host"
             )
-        future = self._waiting[command.id] = asyncio.get_running_loop().create_future()
+        inbox = self._waiting[command.id] = asyncio.Queue()
         try:
             async with asyncio.timeout(timeout):
                 await self.tell(command)
-                answer = await future
+                answer = await inbox.get()
         finally:
             del self._waiting[command.id]
-            if not future.cancel() and not future.cancelled():
-                future.exception()  # Mark it as seen, in case `tell` failed first.
+        if isinstance(answer, Exception):
+            raise answer
         if isinstance(answer, messages.Failed):
             raise CommandRefusedError(f"{self.key.name}: {one_line(answer.error)}")
         if isinstance(answer, Unreadable):
@@ -151,8 +149,10 @@ class Session:
         try:
             while True:
                 message = await receive(self._socket)
-                asked = isinstance(message, Answer | Unreadable) and self._deliver(message)
-                if not (asked or unasked.allows()):
+                inbox = self._waiting.get(getattr(message, "id", 0))
+                if inbox and inbox.empty():
+                    inbox.put_nowait(message)
+                elif not unasked.allows():
                     raise ProtocolError("the agent sent too many messages")
                 if isinstance(message, Drift):
                     on_drift(message)
@@ -166,17 +166,8 @@ class Session:
             raise
         finally:
             self.closed = True
-            for future in self._waiting.values():
-                with contextlib.suppress(asyncio.InvalidStateError):
-                    future.set_exception(ending)
-
-    def _deliver(self, answer: Answer | Unreadable) -> bool:
-        """Return whether a command was waiting for it."""
-        future = self._waiting.get(answer.id or 0)
-        if future is None or future.done():
-            return False
-        future.set_result(answer)
-        return True
+            for inbox in self._waiting.values():
+                inbox.put_nowait(ending)
 
     def abort(self) -> None:
         self.closed = True

@@ -1,6 +1,9 @@
 """The gateway's routes, and the messages on an agent's WebSocket."""
 
-from typing import Annotated, Any, cast, get_args
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -66,7 +69,7 @@ class Rollback(Value):
 
 
 class Step(Value):
-    """What a subsystem looked like after an apply."""
+    """A step that ran or was refused. One whose needs failed is not listed."""
 
     name: Word
     error: Text | None = None
@@ -133,11 +136,15 @@ class Command(Message):
     id: int
 
 
+class Protocol1Command(Command):
+    """An agent of protocol 1 hangs up at any other command, so a new one must not be of these."""
+
+
 class Answer(Message):
     id: int
 
 
-class Apply(Command):
+class Apply(Protocol1Command):
     position: Position
     patch: dict[str, Any]
     base: Position | None = None  # Without one, `patch` is the whole document.
@@ -150,7 +157,7 @@ class Applied(Answer):
     report: Report = Report()
 
 
-class Inspect(Command):
+class Inspect(Protocol1Command):
     pass
 
 
@@ -158,7 +165,7 @@ class Inspected(Answer):
     drift: Findings = ()
 
 
-class Leave(Command):
+class Leave(Protocol1Command):
     pass
 
 
@@ -167,7 +174,7 @@ class Left(Answer):
     error: Text | None = None
 
 
-class ReadLog(Command):
+class ReadLog(Protocol1Command):
     instance: InstanceId
     limit: int  # In bytes, from the end.
     after: Word | None = None  # The cursor of an earlier answer.
@@ -178,22 +185,22 @@ class LogText(Answer):
     cursor: Word | None = None
 
 
-class ChangeMembers(Command):
+class ChangeMembers(Protocol1Command):
     change: Change
     expected: RaftView  # The leader refuses if it no longer sees exactly this.
 
 
-class UpgradeEtcd(Command):
+class UpgradeEtcd(Protocol1Command):
     """Restart the member with its host's newer etcd, if it sees that the others are healthy."""
 
     flags_only: bool = False  # Keep its release series. Only for one that reports `flags_changed`.
 
 
-class ReadSnapshot(Command):
+class ReadSnapshot(Protocol1Command):
     chunk: Chunk
 
 
-class WriteSnapshot(Command):
+class WriteSnapshot(Protocol1Command):
     chunk: Chunk
 
 
@@ -201,11 +208,11 @@ class SnapshotChunk(Answer):
     chunk: Chunk
 
 
-class Deploy(Command):
+class Deploy(Protocol1Command):
     order: Order
 
 
-class Survey(Command):
+class Survey(Protocol1Command):
     only: tuple[Name, ...] = ()  # Every peer, if empty.
 
 
@@ -213,7 +220,7 @@ class Surveyed(Answer):
     links: Links
 
 
-class Examine(Command):
+class Examine(Protocol1Command):
     peer: Name | None = None  # Only what bears on the way to this one.
     dial: Dial | None = None  # The end that does not hold the address dials it.
     offline: tuple[Name, ...] = ()
@@ -233,45 +240,12 @@ class Failed(Answer):
     error: Text
 
 
-class Ping(Command):
+class Ping(Protocol1Command):
     pass
 
 
 class Pong(Answer):
     time: Annotated[float, Meta(ge=0, le=2**40)] | None = None  # By the host's clock.
-
-
-FromAgent = (
-    Hello
-    | Drift
-    | News
-    | Applied
-    | Inspected
-    | Left
-    | LogText
-    | SnapshotChunk
-    | Surveyed
-    | Examined
-    | Done
-    | Failed
-    | Pong
-)
-# An agent of protocol 1 hangs up at any other command, so never add to this list.
-Protocol1Command = (
-    Apply
-    | Inspect
-    | Leave
-    | ReadLog
-    | ChangeMembers
-    | UpgradeEtcd
-    | ReadSnapshot
-    | WriteSnapshot
-    | Deploy
-    | Survey
-    | Examine
-    | Ping
-)
-FromGateway = Welcome | Refusal | Pause | Protocol1Command
 
 
 class Unreadable(Value):
@@ -281,19 +255,21 @@ class Unreadable(Value):
     id: int | None = None
 
 
-def _read(data: bytes, kinds: Any) -> Any:
-    try:
-        return codec.decode(data, kinds)
-    except codec.MalformedError:
-        outline = codec.decode(data, Unreadable)
-        if outline.id is None and outline.type in (kind.__name__ for kind in get_args(kinds)):
-            raise  # Ignoring it would leave the other side with stale facts.
-        return outline
+def _reader(kinds: tuple[type[Message], ...]) -> Callable[[bytes], Message | Unreadable]:
+    union, names = reduce(or_, kinds), {kind.__name__ for kind in kinds}
+
+    def read(data: bytes) -> Message | Unreadable:
+        try:
+            return codec.decode(data, union)
+        except codec.MalformedError:
+            outline = codec.decode(data, Unreadable)
+            if outline.id is None and outline.type in names:
+                raise  # Ignoring it would leave the other side with stale facts.
+            return outline
+
+    return read
 
 
-def read_from_agent(data: bytes) -> FromAgent | Unreadable:
-    return cast("FromAgent | Unreadable", _read(data, FromAgent))
-
-
-def read_from_gateway(data: bytes) -> FromGateway | Unreadable:
-    return cast("FromGateway | Unreadable", _read(data, FromGateway))
+read_from_agent = _reader((Hello, Drift, News, *Answer.__subclasses__()))
+_COMMANDS = {*Command.__subclasses__(), *Protocol1Command.__subclasses__()} - {Protocol1Command}
+read_from_gateway = _reader((Welcome, Refusal, Pause, *_COMMANDS))

@@ -23,14 +23,14 @@ _NOT_YET_VALID_OR_EXPIRED = (9, 10)
 
 
 class UnreachableError(NodemeshError):
-    """Worth another try."""
+    """The gateway could not be reached, and a later attempt may succeed."""
 
 
 class RefusedError(NodemeshError):
     """The gateway said no, or is not the one that we trust."""
 
 
-class RivalError(RefusedError):
+class DuplicateIdentityError(RefusedError):
     """Another host is connected with this one's identity."""
 
 
@@ -42,7 +42,7 @@ def parse_url(text: str) -> URL:
     raise NodemeshError(f"--gateway must look like https://HOST:PORT, not {one_line(text, 100)!r}")
 
 
-def _distrust(url: URL, error: aiohttp.ClientConnectorCertificateError) -> RefusedError:
+def _certificate_error(url: URL, error: aiohttp.ClientConnectorCertificateError) -> RefusedError:
     code = getattr(error.certificate_error, "verify_code", None)
     if code in _HOSTNAME_MISMATCH:
         cause = f"is not for {url.host}; add that name to the operator's --gateway-name"
@@ -71,7 +71,7 @@ class GatewayClient:
             ) as http:
                 yield http
         except aiohttp.ClientConnectorCertificateError as error:
-            raise _distrust(self.url, error) from None
+            raise _certificate_error(self.url, error) from None
         except (aiohttp.ClientError, OSError) as error:
             cause = one_line(str(getattr(error, "os_error", error)), 300) or "no answer"
             raise UnreachableError(f"cannot reach the gateway at {self.url}: {cause}") from None

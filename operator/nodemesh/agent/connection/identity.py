@@ -52,7 +52,7 @@ class Identity(Value, dict=True):
 
     @cached_property
     def anonymous_tls(self) -> ssl.SSLContext:
-        """It costs the gateway far less, and proves the way there as well."""
+        """A handshake with no client certificate costs the gateway less, and suffices as proof."""
         return tls.client_context(self.authority)
 
     @property
@@ -84,6 +84,12 @@ class Credentials:
         loss = "the host needs a new token"
         self.identity = versioned_files.salvage(self._path, Identity, FORMAT_VERSION, loss)
 
+    @property
+    def required(self) -> Identity:
+        if self.identity is None:
+            raise NodemeshError("this host has not enrolled; pass a join token with --token-file")
+        return self.identity
+
     async def enroll(self, token: Token) -> None:
         # Nothing secret is sent until the authority matches the token's fingerprint.
         offered = (await self._gateway.call(False, messages.AUTHORITY_PATH)).decode(
@@ -106,9 +112,7 @@ class Credentials:
             token.reveal(), _signing_request(key), socket.gethostname(), _macs()
         )
         trust = tls.client_context(certificates.certificate_pem(authority))
-        issued = codec.decode(
-            await self._gateway.call(trust, messages.ENROLL_PATH, request), Issued
-        )
+        issued = await self._ask(trust, messages.ENROLL_PATH, request)
         identity = Identity(FORMAT_VERSION, token.id, key, issued.certificate, issued.authority)
         self._keep(identity)
         self._draft_key.unlink()
@@ -116,21 +120,18 @@ class Credentials:
 
     async def renew(self, identity: Identity) -> None:
         request = RenewRequest(_signing_request(identity.key))
-        answer = await self._gateway.call(identity.tls, messages.RENEW_PATH, request)
-        issued = codec.decode(answer, Issued)
+        issued = await self._ask(identity.tls, messages.RENEW_PATH, request)
         self._keep(replace(identity, certificate=issued.certificate, authority=issued.authority))
         log.info("renewed the certificate")
 
     async def certify(self, request: CertifyRequest) -> Issued:
-        if self.identity is None:
-            raise NodemeshError("this host has not enrolled")
-        answer = await self._gateway.call(self.identity.tls, messages.CERTIFY_PATH, request)
-        return codec.decode(answer, Issued)
+        return await self._ask(self.required.tls, messages.CERTIFY_PATH, request)
 
     def download(self, file: str) -> AsyncGenerator[bytes, None]:
-        if self.identity is None:
-            raise NodemeshError("this host has not enrolled")
-        return self._gateway.download(self.identity.tls, file)
+        return self._gateway.download(self.required.tls, file)
+
+    async def _ask(self, context: ssl.SSLContext, path: str, request: Value) -> Issued:
+        return codec.decode(await self._gateway.call(context, path, request), Issued)
 
     def _keep(self, identity: Identity) -> None:
         write_atomically(self._path, codec.encode(identity))

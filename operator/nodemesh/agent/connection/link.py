@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from nodemesh import __version__
 from nodemesh.agent.connection.gateway import (
+    DuplicateIdentityError,
     GatewayClient,
     RefusedError,
-    RivalError,
     UnreachableError,
 )
 from nodemesh.agent.connection.identity import Identity
@@ -32,7 +32,6 @@ from nodemesh.protocol.messages import (
     Done,
     Drift,
     Failed,
-    FromGateway,
     Hello,
     Inspect,
     Inspected,
@@ -62,7 +61,7 @@ async def _send(socket: Socket, message: Message) -> None:
         await socket.send_bytes(codec.encode(message))
 
 
-async def _receive(socket: Socket) -> FromGateway | Unreadable:
+async def _receive(socket: Socket) -> Message | Unreadable:
     joiner, data = parts.Joiner(), None
     while data is None:
         frame = await socket.receive()
@@ -71,7 +70,7 @@ async def _receive(socket: Socket) -> FromGateway | Unreadable:
         data = joiner.take(frame.data)
     message = messages.read_from_gateway(data)
     if isinstance(message, Refusal):
-        kind = RivalError if message.rival else RefusedError
+        kind = DuplicateIdentityError if message.rival else RefusedError
         raise kind(f"the gateway refused: {one_line(message.reason)}")
     return message
 
@@ -155,7 +154,7 @@ class Link:
             await asyncio.sleep(_REPORTS_EVERY)
 
     async def _handle(
-        self, identity: Identity, socket: Socket, message: FromGateway | Unreadable
+        self, identity: Identity, socket: Socket, message: Message | Unreadable
     ) -> None:
         match message:
             case Pause() if message.paused != self._repairer.paused:

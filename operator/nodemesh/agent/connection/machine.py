@@ -31,7 +31,7 @@ def macs() -> tuple[list[str], list[str]]:
     return real, virtual
 
 
-def _marks() -> set[str]:
+def _identifying_macs() -> set[str]:
     """Those of real devices if there are any, since a bridge's may be the same on every copy."""
     real, virtual = macs()
     return set(real or virtual)
@@ -45,16 +45,16 @@ class Machine:
 
     @property
     def changed(self) -> bool:
-        return bool(self._known.macs) and _marks().isdisjoint(self._known.macs)
+        return bool(self._known.macs) and _identifying_macs().isdisjoint(self._known.macs)
 
     @property
     def copy_of(self) -> str | None:
         return self._known.copy_of
 
-    def admit(self) -> None:
-        self._keep(_Known(FORMAT_VERSION, tuple(sorted(_marks()))))
+    def mark_as_original(self) -> None:
+        self._keep(_Known(FORMAT_VERSION, tuple(sorted(_identifying_macs()))))
 
-    def brand(self, token_id: str) -> None:
+    def mark_as_copy(self, token_id: str) -> None:
         self._keep(_Known(FORMAT_VERSION, self._known.macs, token_id))
 
     def _keep(self, known: _Known) -> None:

@@ -52,14 +52,14 @@ class Host:
     ) -> None:
         self.lock = asyncio.Lock()
         self.rollback: Rollback | None = None  # Until the gateway has heard of it.
-        # Nothing is repaired: the agent is stopping, or the host may be a copy of another.
-        self.dormant = False
+        # Set while the agent is stopping, or the host may be a copy of another.
+        self.repair_stopped = False
         self.subsystems = subsystems
         self._runner = Runner(subsystems)
         self._workers = self._runner.workers
         self._reaches_gateway = reaches_gateway
         self._store = store
-        self._state_was_lost = False  # What runs here is older than all that the state remembers.
+        self._state_was_lost = False  # A step may then be running although it holds nothing.
         try:
             self.state = store.load()
         except MalformedError as error:
@@ -79,7 +79,7 @@ class Host:
             await self._runner.restore()
             self._commit(replace(self.state, trial=None))
             await self._blame(trial, "the agent was stopped before it had proved the revision")
-        if not self.dormant:
+        if not self.repair_stopped:
             await self._runner.prepare()
         drift = await self.repair(BOOT_SECONDS)
         for worker in self._workers.values():
@@ -107,12 +107,12 @@ class Host:
         return Applied(command.id, command.position, tuple(steps), self._store.flush())
 
     async def inspect(self) -> tuple[str, ...]:
-        if self.dormant:
+        if self.repair_stopped:
             return ()
         return _findings([*await self._runner.inspect(), self._store.flush()])
 
     async def repair(self, seconds: float = REPAIR_SECONDS) -> Drift:
-        if self.dormant:
+        if self.repair_stopped:
             return Drift()
         repaired, remaining = await self._runner.repair(seconds)
         return Drift(_findings(repaired), _findings([*remaining, self._store.flush()]))
@@ -120,7 +120,6 @@ class Host:
     async def leave(self) -> tuple[str, ...]:
         # Forget first, so that neither repair nor a reboot brings back what is being removed.
         self._commit(last_good.EMPTY, revokes=True)
-        self._runner.withdraw()
         verified, failures = await self._runner.remove(self._workers)
         if problems := _findings([*failures, self._store.flush()]):
             raise HostError("; ".join(problems))
@@ -130,16 +129,16 @@ class Host:
 
     async def stop(self) -> None:
         """Let the work that is under way end, so that it is not undone, and start no more."""
-        self.dormant = True
+        self.repair_stopped = True
         await self.lock.acquire()
         await self._runner.finish()
 
     async def drain(self) -> None:
         await asyncio.gather(*(subsystem.drain() for subsystem in self.subsystems))
 
-    async def stand_down(self) -> None:
+    async def remove_tunnel(self) -> None:
         """The host is a copy, whose tunnel would take the original's traffic."""
-        self.dormant = True
+        self.repair_stopped = True
         await self._runner.remove([WIREGUARD])
 
     def _revision(self, namespace: str, node: str, command: Apply) -> Revision:

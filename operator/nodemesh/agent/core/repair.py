@@ -16,7 +16,7 @@ _POLL_SECONDS = 8
 _SETTLE_SECONDS = 0.05
 # An apply's own changes ask for a round. It can wait for them to end, but not for a slow step.
 _APPLY_FIRST_SECONDS = 3
-# Bounds the work on a host whose routes never rest, or where something keeps undoing ours.
+# Bounds the work on a host whose routes keep changing, or where something keeps undoing ours.
 _REST_SECONDS = 0.4
 _REST_AFTER_FAILURE = 3
 

@@ -1,4 +1,4 @@
-"""Where subsystems post what they observe, for the gateway to hear."""
+"""Collects what the subsystems observe, for the report to the gateway."""
 
 import asyncio
 from collections.abc import Callable, Mapping

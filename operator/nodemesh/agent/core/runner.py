@@ -131,20 +131,18 @@ class Runner:
             async with worker.lock:
                 await worker.repair()
 
-        self.withdraw()
         workers = self.workers.values()
+        for worker in workers:
+            worker.queued = worker.trying = None
         await self.remove([w.name for w in workers if not (w.held or w.subsystem.holds_user_data)])
         await self._wait(self._start(restore), APPLY_SECONDS)
-
-    def withdraw(self) -> None:
-        """No step goes on with a revision that it does not hold."""
-        for worker in self.workers.values():
-            worker.queued = worker.trying = None
 
     async def remove(self, names: Collection[str]) -> tuple[list[str], list[str]]:
         """Return what was verified and what failed. A failure keeps only the step's guard."""
         verified: list[str] = []
         failed: dict[str, str] = {}
+        for name in names:
+            self.workers[name].queued = self.workers[name].trying = None
         for task, worker in self._running.items():
             if worker.name in names:
                 task.cancel()

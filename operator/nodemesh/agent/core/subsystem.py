@@ -36,7 +36,7 @@ class ReachablePeers:
 
 @dataclass(frozen=True)
 class AgentContext:
-    """What the agent lends to its subsystems."""
+    """What the agent shares with its subsystems."""
 
     folder: Path
     allowed: frozenset[Permission]
@@ -97,8 +97,7 @@ class Subsystem(ABC):
     @abstractmethod
     async def observe(self, wanted: Assignment) -> Observation: ...
 
-    @abstractmethod
-    async def apply(self, wanted: Assignment) -> None:
+    async def apply(self, wanted: Assignment) -> None:  # noqa: B027
         """Change in place what differs."""
 
     async def attend(self, wanted: Assignment) -> None:  # noqa: B027

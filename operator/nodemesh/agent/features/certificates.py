@@ -31,7 +31,7 @@ def folder_of(state: Path, name: str) -> Path:
     return state / "certificates" / name
 
 
-def _held(folder: Path, subject: Subject) -> x509.Certificate | None:
+def _read_usable(folder: Path, subject: Subject) -> x509.Certificate | None:
     """The certificate, if it is whole, valid and has the right names."""
     try:
         held = certificates.read_certificate((folder / CERTIFICATE).read_text())
@@ -54,35 +54,31 @@ class Certificates(Subsystem):
     def __init__(self, context: AgentContext) -> None:
         self._context = context
         self._root = folder_of(context.folder, "")
-        self._rest_until = 0.0
+        self._retry_at = 0.0
         # The certificates of services that could not be had. Each fails only its service.
         self._errors: dict[str, str] = {}
         self._complaints = Complaints(log)
 
-    def _survey(self, wanted: Assignment) -> tuple[list[str], list[str]]:
-        """Those that are lacking, and those that are due for renewal."""
+    def _lacking_and_due(self, wanted: Assignment) -> tuple[list[str], list[str]]:
+        """The names of those that are missing, and of those that are due for renewal."""
         subjects, now = wanted.mesh.private.certificates, datetime.now(UTC)
-        held = {name: _held(self._root / name, subject) for name, subject in subjects.items()}
-        resting = time.monotonic() < self._rest_until
-        return (
-            [name for name, found in held.items() if found is None],
-            [
-                n
-                for n, c in held.items()
-                if c and certificates.renewal_time(c) <= now and not resting
-            ],
-        )
+        held = {
+            name: _read_usable(self._root / name, subject) for name, subject in subjects.items()
+        }
+        lacking = [name for name, found in held.items() if found is None]
+        due = [name for name, c in held.items() if c and certificates.renewal_time(c) <= now]
+        return lacking, due if time.monotonic() >= self._retry_at else []
 
     async def observe(self, wanted: Assignment) -> Observation:
-        lacking, due = self._survey(wanted)
+        lacking, due = self._lacking_and_due(wanted)
         self._errors = {name: error for name, error in self._errors.items() if name in lacking}
         missing = (name for name in lacking if name not in self._errors)
         differences = [f"the certificate {name} is missing or has expired" for name in missing]
-        retry = self._errors and time.monotonic() >= self._rest_until
+        retry = self._errors and time.monotonic() >= self._retry_at
         return Observation(differences, upkeep=bool(due or retry))
 
     async def apply(self, wanted: Assignment) -> None:
-        lacking, due = self._survey(wanted)
+        lacking, due = self._lacking_and_due(wanted)
         for name in sorted([*lacking, *due], key=lambda name: name in self._errors):
             subject = wanted.mesh.private.certificates[name]
             service = subject.common_name
@@ -96,7 +92,7 @@ class Certificates(Subsystem):
                     self._errors[name] = message
                 else:
                     raise HostError(message) from None
-                self._rest_until = time.monotonic() + _RETRY_SECONDS
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
                 if isinstance(error, UnreachableError):
                     break
 
@@ -106,7 +102,7 @@ class Certificates(Subsystem):
         self._context.reporter.post_service_errors(self.name, errors)
 
     def settle(self, wanted: Assignment) -> None:
-        """Not earlier: the operator issues none that only an older revision names."""
+        """A rollback may need them until now, and the operator would not issue them again."""
         for folder in self._root.glob("*"):
             if folder.name not in wanted.mesh.private.certificates:
                 shutil.rmtree(folder, ignore_errors=True)

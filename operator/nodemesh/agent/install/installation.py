@@ -47,10 +47,10 @@ def remove_unused(folders: Iterable[Path]) -> None:
     """A daemon outlives the agent that started it, and may still load files from its folder."""
     for folder in folders:
         if not _is_in_use(folder):
-            # Under its own name, half a folder would pass for a whole one.
-            doomed = folder.with_name(".removed")
-            shutil.rmtree(doomed, ignore_errors=True)
-            shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+            # Rename it first, so that a half-deleted folder is never taken for a whole one.
+            renamed = folder.with_name(".removed")
+            shutil.rmtree(renamed, ignore_errors=True)
+            shutil.rmtree(folder.rename(renamed), ignore_errors=True)
 
 
 def _is_in_use(folder: Path) -> bool:

@@ -42,9 +42,6 @@ class Deployments(Subsystem):
     async def observe(self, wanted: Assignment) -> Observation:
         return Observation([])
 
-    async def apply(self, wanted: Assignment) -> None:
-        """There is nothing to converge."""
-
     async def attend(self, wanted: Assignment) -> None:
         self.resume()
 

@@ -31,8 +31,5 @@ class Overlap(Subsystem):
             raise HostError(f"{found}; {REMEDY}")
         return Observation([])
 
-    async def apply(self, wanted: Assignment) -> None:
-        """Only the host's owner can mend it."""
-
     async def remove(self) -> str:
         return ""
