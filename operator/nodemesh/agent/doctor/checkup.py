@@ -218,7 +218,7 @@ class Checkup:
         try:
             await names.verify(self._wanted)
         except HostError as error:
-            remedy = "the agent starts it once the earlier steps succeed; see the Node's status"
+            remedy = "the agent starts it once the tunnel is up; see the Node's status"
             return self._fail("dns", str(error), remedy)
         if resolved.running() and not await resolved.differences(self._wanted):
             return self._ok("dns", f"{me} serves {domain}, and systemd-resolved asks it")
