@@ -63,7 +63,8 @@ class Controllers:
         for key, node in store.nodes.items():
             if node.status.holds(REACHABLE):
                 presence.expect(key, STARTUP_GRACE)
-        for cache in (store.deployments, store.requests):  # These have no daemons to start them.
+        # kopf starts no daemon for these, nor for a cluster that is already being deleted.
+        for cache in (store.deployments, store.requests, store.clusters):
             cache.announce_all()
 
     async def run(self, namespaces: Sequence[str | None], repair_interval: float) -> None:

@@ -104,7 +104,11 @@ async def _require_crds(api: Api) -> None:
     while True:
         await asyncio.sleep(_CHECK_CRDS_SECONDS)
         with contextlib.suppress(ApiError):
-            await preflight.check_crds(api)
+            try:
+                await preflight.check_crds(api)
+            except preflight.MissingCrdError:
+                if await preflight.api_is_ready(api):
+                    await preflight.check_crds(api)
 
 
 async def _wait_for_crds(api: Api, monitor: Monitor) -> None:

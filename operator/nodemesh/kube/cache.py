@@ -11,7 +11,7 @@ from nodemesh import mergepatch, metrics
 from nodemesh.api.base import Key, Resource, Status
 from nodemesh.errors import one_line
 from nodemesh.kube import preflight
-from nodemesh.kube.client import CONCURRENT_WRITES, Api, Body, Kind
+from nodemesh.kube.client import CONCURRENT_WRITES, Api, ApiError, Body, Kind
 from nodemesh.kube.index import Index
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,9 @@ class Cache(Index[R]):
 
     async def crd_is_being_deleted(self) -> bool:
         """Discovery shows that with no right to read CRDs: such a kind cannot be created."""
-        verbs = (await preflight.served_verbs(self._api)).get(self.kind.plural, ())
+        verbs = (await preflight.served_verbs(self._api)).get(self.kind.plural)
+        if verbs is None:  # An API server that is starting knows none of its CRDs.
+            raise ApiError(None, f"Kubernetes does not serve {self.kind.plural} at the moment")
         return "create" not in verbs
 
     async def delete(self, resource: R) -> None:

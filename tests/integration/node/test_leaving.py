@@ -172,9 +172,9 @@ def test_the_finalizers_of_the_first_release_come_off(team, control):
     team.add_cluster("deleted")
     team.wait_cluster("Pending", "deleted")
     control.stop_operator()
-    both = {"metadata": {"finalizers": ["nodemesh.io/timer", "nodemesh.io/leave"]}}
-    for name in ("mesh", "deleted"):
-        team.patch("nodeclusters", name, both)
+    for name, others in (("mesh", ["nodemesh.io/leave"]), ("deleted", [])):
+        metadata = {"finalizers": ["nodemesh.io/timer", *others]}
+        team.patch("nodeclusters", name, {"metadata": metadata})
     team.kube.call("DELETE", "nodeclusters", team.namespace, "deleted")
     control.restart_operator()
 

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from types import SimpleNamespace
 
+import kopf
 import pytest
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from nodemesh.controllers.cluster.inputs import Inputs
 from nodemesh.controllers.cluster.planner import Planner
 from nodemesh.controllers.requests.rehearsal import ReadOnlyApi
 from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.finalizers import finalize
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.gateway.presence import Presence
 from nodemesh.kube.client import NotFoundError
@@ -62,7 +64,7 @@ class Cluster:
         self.hear(name, replace(self.hellos[name], report=Report(**parts)))
 
     def needs_a_plan(self):
-        return self.inputs.have_changed(self.store.clusters.get(CLUSTER))
+        return self.inputs.have_changed(CLUSTER)
 
     def planner(self):
         return Planner(self.store, self.agents, self.store.clusters.get(CLUSTER), self.plan)
@@ -91,6 +93,18 @@ def test_a_status_write_and_a_reconnect_need_no_plan_and_a_new_address_does(clus
     for heard, needed in ((None, False), (hello, False), (replace(hello, address="::2"), True)):
         cluster.hear("a", heard)
         assert cluster.needs_a_plan() is needed
+
+
+def test_a_change_that_is_undone_at_once_needs_a_plan_since_one_may_have_seen_it(cluster):
+    hello = cluster.hellos["a"]
+    cluster.hear("a", replace(hello, address="::2"))
+    cluster.hear("a", hello)
+    assert cluster.needs_a_plan()
+
+
+def test_a_deletion_waits_while_the_api_server_knows_no_crd(cluster):
+    with pytest.raises(kopf.TemporaryError, match="does not serve nodes"):
+        asyncio.run(finalize(cluster.store.nodes, None, CLUSTER.sibling("a"), None))
 
 
 def test_a_report_needs_a_plan_only_while_a_feature_reads_it(cluster):

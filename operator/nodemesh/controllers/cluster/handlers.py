@@ -11,7 +11,7 @@ from nodemesh.controllers.cluster.reconciler import ClusterReconciler
 from nodemesh.controllers.node.reconciler import NodeReconciler
 from nodemesh.controllers.runtime import finalizers
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.controllers.runtime.watches import key_of
+from nodemesh.controllers.runtime.watches import is_in, key_of
 
 _CLUSTERS = (GROUP, VERSION, NodeCluster.plural)
 
@@ -22,7 +22,7 @@ def register(
     clusters: ClusterReconciler,
     nodes: NodeReconciler,
 ) -> None:
-    @kopf.daemon(*_CLUSTERS, registry=registry)
+    @kopf.daemon(*_CLUSTERS, when=is_in(store.clusters), registry=registry)
     async def reconcile(meta: kopf.Meta, **_: Any) -> None:
         """Plan the nodes' views, and sum their statuses up in the cluster's conditions."""
         await clusters.loop.run_daemon(key_of(meta), meta["uid"])

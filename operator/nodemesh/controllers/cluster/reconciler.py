@@ -22,6 +22,7 @@ from nodemesh.errors import NodemeshError, one_line
 from nodemesh.kube.client import ApiError
 from nodemesh.kube.records import UnreadableError
 from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.feature import edits_of
 from nodemesh.planning.core.records import NodeRecord
 from nodemesh.planning.status.cluster import describe_cluster, listed, still_applying, unplanned
 from nodemesh.planning.status.conditions import Finding, Problem
@@ -46,6 +47,7 @@ class ClusterReconciler:
         self.loop = ReconcileLoop("NodeCluster", self._reconcile, store.clusters, self._pause)
         self._store, self._agents, self._plans, self._apply_all = store, agents, plans, apply_all
         self._inputs = Inputs(store, agents, self.loop.wake)
+        store.clusters.listeners.append(lambda key, _old, _new: self.loop.wake(key))
         self._memories: dict[Key, _Memory] = {}
         # Whom the hosts were last told to let in.
         self._peers = {key: access.peers_at_start(store, c) for key, c in store.clusters.items()}
@@ -94,7 +96,7 @@ class ClusterReconciler:
                 await self._stall(cluster, error.problem)
             raise
         memory = self._memories.setdefault(key, _Memory(cluster.status.last_handled_reconcile_at))
-        memory.outdated |= self._inputs.have_changed(cluster) or key in self._plans.stalls
+        memory.outdated |= self._inputs.have_changed(key) or key in self._plans.stalls
         memory.outdated |= key in self._store.records.clusters.unreadable
         plan = self._plans.get(key)
         if plan is None or memory.outdated or (plan.recheck and plan.recheck <= datetime.now(UTC)):
@@ -102,7 +104,7 @@ class ClusterReconciler:
         if plan is None:
             return _RETRY_PLANNING
         waits, latest = [], clusters.get(key)
-        if latest and _same_spec(latest, cluster) and not latest.deleting:
+        if latest and edits_of(latest) == edits_of(cluster):
             waits.append(await self._write_status(latest, plan, memory))
         waits.append((plan.recheck - datetime.now(UTC)).total_seconds() if plan.recheck else None)
         return min((wait for wait in waits if wait is not None), default=None)
@@ -171,15 +173,9 @@ class ClusterReconciler:
         reachable = {name for name in nodes if presence.reachable(key.sibling(name))}
         reconnecting = {name for name in reachable if not self._agents.session(key.sibling(name))}
         records, now = store.records.nodes.group(key), datetime.now(UTC)
+        warnings = self._warnings(cluster, plan)
         status = describe_cluster(
-            cluster,
-            plan,
-            nodes,
-            records,
-            reachable,
-            reconnecting,
-            now,
-            self._warnings(cluster, plan),
+            cluster, plan, nodes, records, reachable, reconnecting, now, warnings
         )
         absent = store.records.services.group(key).keys() - store.services.group(key).keys()
         status = status.but(
@@ -192,8 +188,3 @@ class ClusterReconciler:
         await store.clusters.write_status(cluster, status)
         memory.status_written = time.monotonic()
         return None
-
-
-def _same_spec(one: NodeCluster, other: NodeCluster) -> bool:
-    first, second = one.metadata, other.metadata
-    return (first.uid, first.generation) == (second.uid, second.generation)

@@ -10,11 +10,11 @@ from nodemesh.api.node import Node
 from nodemesh.controllers.node.reconciler import NodeReconciler
 from nodemesh.controllers.runtime import departures, finalizers
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.controllers.runtime.watches import key_of
+from nodemesh.controllers.runtime.watches import is_in, key_of
 
 
 def register(registry: kopf.OperatorRegistry, store: Store, nodes: NodeReconciler) -> None:
-    @kopf.daemon(GROUP, VERSION, Node.plural, registry=registry)
+    @kopf.daemon(GROUP, VERSION, Node.plural, when=is_in(store.nodes), registry=registry)
     async def reconcile(meta: kopf.Meta, **_: Any) -> None:
         """Apply the node's view through its agent, retry with backoff, and set its conditions."""
         await nodes.loop.run_daemon(key_of(meta), meta["uid"])

@@ -16,6 +16,7 @@ class MissingPeers:
     ) -> None:
         self._records, self._agents, self._wake = records, agents, wake
         self._unseen: dict[Key, frozenset[str]] = {}
+        records.listeners.append(lambda key, _old, _new: self.changed(key))
 
     def of(self, node: Key) -> list[str]:
         """From now on, the node is woken when one of those that it does not see changes."""

@@ -103,7 +103,7 @@ async def _trace(
     members = desired.members
     if asked.to in members:
         node, address = asked.to, members[asked.to].address
-    elif (service := desired.views.shared(f"services/{asked.to}")) and service.instances:
+    elif (service := desired.views.of(key.name).get(f"services/{asked.to}")) and service.instances:
         # One on another node has more in its way.
         chosen = min(service.instances.values(), key=lambda i: (i.retiring, i.node == key.name))
         node, address = chosen.node, chosen.address

@@ -51,7 +51,7 @@ async def finalize(
     except ApiError as error:
         await _report(cache, key, error)
         raise kopf.TemporaryError(str(error), delay=RETRY_SECONDS) from None
-    if resource := cache.get(key):
+    if (resource := cache.get(key)) and resource.deleting:
         loop.spawn(_release(cache, key, resource.metadata.uid))
 
 

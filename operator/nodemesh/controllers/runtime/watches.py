@@ -20,6 +20,15 @@ def key_of(metadata: Mapping[str, Any]) -> Key:
     return Key(metadata["namespace"], metadata["name"])
 
 
+def is_in(cache: Cache[Any]) -> Callable[..., bool]:
+    """A filter for daemons. One would end at once for an unreadable object, and never return."""
+
+    def is_cached(meta: kopf.Meta, **_: Any) -> bool:
+        return (found := cache.get(key_of(meta))) is not None and found.metadata.uid == meta["uid"]
+
+    return is_cached
+
+
 class _Forever:
     """kopf gives up when its backoffs run out, and iterates them anew for every request."""
 

@@ -12,7 +12,7 @@ from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.service import NodeService
 from nodemesh.controllers.runtime import departures, finalizers
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.controllers.runtime.watches import key_of
+from nodemesh.controllers.runtime.watches import is_in, key_of
 from nodemesh.controllers.services.reconciler import ServiceReconciler
 from nodemesh.kube.client import ApiError
 
@@ -25,7 +25,7 @@ def register(
     services: ServiceReconciler,
     replan: Callable[[Key], None],
 ) -> None:
-    @kopf.daemon(GROUP, VERSION, NodeService.plural, registry=registry)
+    @kopf.daemon(GROUP, VERSION, NodeService.plural, when=is_in(store.services), registry=registry)
     async def reconcile(meta: kopf.Meta, **_: Any) -> None:
         await services.loop.run_daemon(key_of(meta), meta["uid"])
 

@@ -66,7 +66,7 @@ class Desired:
 
     @property
     def members(self) -> dict[str, Member]:
-        members: dict[str, Member] = self.views.shared("members")
+        members: dict[str, Member] = self.views.of("").get("members")  # Every node has them.
         return members
 
 

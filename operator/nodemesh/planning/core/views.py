@@ -8,7 +8,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import msgspec
@@ -27,9 +27,10 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(codec.encode(value)).hexdigest()[:32]
 
 
-def _enclosing(place: Place) -> list[Place]:
+@lru_cache(maxsize=16384)
+def _enclosing(place: Place) -> tuple[Place, ...]:
     """The places that hold this one, from the outermost."""
-    return [place[:index] for index, letter in enumerate(place) if letter == "/"]
+    return tuple(place[:index] for index, letter in enumerate(place) if letter == "/")
 
 
 class Section:
@@ -148,10 +149,6 @@ class Views:
         if node not in self._views:
             self._views[node] = View(node, self._shared, self._own.get(node) or _Parts())
         return self._views[node]
-
-    def shared(self, place: Place) -> Any:
-        """The value that every node has at this place, or None."""
-        return View("", self._shared, _Parts()).get(place)
 
     def _parts(self, nodes: Iterable[str] | None) -> list[_Parts]:
         return [self._shared] if nodes is None else [self._own[node] for node in nodes]
