@@ -107,7 +107,7 @@ async def _require_crds(api: Api) -> None:
             try:
                 await preflight.check_crds(api)
             except preflight.MissingCrdError:
-                if await preflight.api_is_ready(api):
+                if await api.is_ready():
                     await preflight.check_crds(api)
 
 
