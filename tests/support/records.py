@@ -3,6 +3,8 @@
 import contextlib
 import json
 
+from nodemesh.protocol.messages import Leave
+from tests.support.programs import web
 from tests.support.waiting import eventually
 
 SYSTEM = "nodemesh-system"
@@ -60,3 +62,29 @@ def refusing(team, expression):
         yield
     finally:
         team.kube.kubectl("delete", "-f-", stdin=text)
+
+
+def with_service(team):
+    """A mesh with a service, whose agents keep every document that they apply from now on."""
+    agents = team.simulated_mesh("ab")
+    team.add_service("web", **web(replicas=2))
+    team.wait_service("web")
+    team.settle()
+    for agent in agents:
+        agent.documents = [agent.document]
+        agent.tamper = lambda answer, a=agent: a.documents.append(a.document) or answer
+    return agents
+
+
+def nothing_was_taken_from(agents):
+    def held(document):
+        members = {name: member["address"] for name, member in document["members"].items()}
+        return document["gossipKey"], members, document["private"].get("duties")
+
+    for agent in agents:
+        key, members, instances = held(agent.documents[0])
+        for later_key, later_members, later_instances in map(held, agent.documents):
+            assert (later_key, later_instances) == (key, instances)
+            assert later_members.items() >= members.items()
+        assert (agent.commands(Leave), agent.refusal) == ([], None)
+    return True

@@ -3,9 +3,9 @@
 import urllib.error
 import urllib.request
 
-from tests.integration.records.test_lost_records import nothing_was_taken_from, with_service
 from tests.support.programs import web
 from tests.support.project import ROOT
+from tests.support.records import nothing_was_taken_from, with_service
 from tests.support.waiting import eventually
 
 

@@ -5,35 +5,18 @@ import json
 import pytest
 
 from nodemesh.errors import NodemeshError
-from nodemesh.protocol.messages import Leave
 from tests.support.programs import web
-from tests.support.records import SYSTEM, content, lose, overwrite, records, refusing
+from tests.support.records import (
+    SYSTEM,
+    content,
+    lose,
+    nothing_was_taken_from,
+    overwrite,
+    records,
+    refusing,
+    with_service,
+)
 from tests.support.waiting import eventually
-
-
-def with_service(team):
-    agents = team.simulated_mesh("ab")
-    team.add_service("web", **web(replicas=2))
-    team.wait_service("web")
-    team.settle()
-    for agent in agents:
-        agent.documents = [agent.document]
-        agent.tamper = lambda answer, a=agent: a.documents.append(a.document) or answer
-    return agents
-
-
-def nothing_was_taken_from(agents):
-    def held(document):
-        members = {name: member["address"] for name, member in document["members"].items()}
-        return document["gossipKey"], members, document["private"].get("duties")
-
-    for agent in agents:
-        key, members, instances = held(agent.documents[0])
-        for later_key, later_members, later_instances in map(held, agent.documents):
-            assert (later_key, later_instances) == (key, instances)
-            assert later_members.items() >= members.items()
-        assert (agent.commands(Leave), agent.refusal) == ([], None)
-    return True
 
 
 def ready(team, plural, name, reason):
