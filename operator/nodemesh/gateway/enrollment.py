@@ -65,7 +65,7 @@ class Registrar:
             async with self._locks.setdefault(node, asyncio.Lock()):
                 await work
         except ApiError as error:
-            # Only a token that names its Node can fault it. Any other may claim a name falsely.
+            # With a cluster token the host chose the name, which may belong to another Node.
             if error.lasting and isinstance(grant.target, str):
                 self._records.nodes.note_refusal(node, error)
             raise
