@@ -29,7 +29,7 @@ def configure(log_format: LogFormat) -> None:
     logging.getLogger("kubernetes").setLevel(logging.ERROR)  # It logs the errors it also raises.
 
 
-class Complaints:
+class ProblemLog:
     """Logs a problem when it appears or changes, and not on every retry."""
 
     def __init__(self, logger: logging.Logger) -> None:

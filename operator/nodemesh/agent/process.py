@@ -36,7 +36,7 @@ from nodemesh.agent.features import registry
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux import daemons, init, notify, programs
 from nodemesh.errors import NodemeshError
-from nodemesh.logs import Complaints
+from nodemesh.logs import ProblemLog
 from nodemesh.protocol.messages import AUTHORITY_PATH
 from nodemesh.protocol.steps import Permission
 from nodemesh.waiting import wait_for_event
@@ -99,9 +99,9 @@ class Agent:
         self._token_file = settings.token_file
         self._gateway = GatewayClient(settings.gateway)
         self._credentials = Credentials(settings.folder, self._gateway)
-        self._complaints = Complaints(log)
+        self._problems = ProblemLog(log)
         self._offline_since: float | None = None
-        self._token_complaints = Complaints(log)
+        self._token_problems = ProblemLog(log)
         engines = Engines(self._credentials.download)
         self._context = AgentContext(
             settings.folder, settings.allowed, tasks, self._credentials.certify, engines
@@ -150,7 +150,7 @@ class Agent:
                 idle = self._credentials.identity is None and not self.host.state.good
                 if idle and not isinstance(error, UnreachableError):
                     raise
-                self._complaints.report(f"{error}; trying again")
+                self._problems.report(f"{error}; trying again")
                 notify.report(str(error))
                 await self._handle_duplicate_identity(error)
             self._offline_since = self._offline_since or time.monotonic()
@@ -178,7 +178,7 @@ class Agent:
             self._context.repair_requested.set()
         log.info("nodemesh %s is connected to %s", __version__, self._gateway.url)
         notify.report(f"{notify.CONNECTED} to {self._gateway.url}")
-        self._complaints.clear()
+        self._problems.clear()
         self._offline_since = None
 
     async def _identity(self) -> Identity:
@@ -192,7 +192,7 @@ class Agent:
         except NodemeshError as error:
             if known is None or isinstance(error, UnreachableError):
                 raise
-            self._token_complaints.report(f"{error}; going on as {known.node}")
+            self._token_problems.report(f"{error}; going on as {known.node}")
         identity = self._credentials.required
         if identity.token_id == self._machine.copy_of:
             raise RefusedError(
@@ -206,7 +206,7 @@ class Agent:
         return identity
 
     async def _stay_certified(self) -> None:
-        complaints = Complaints(log)
+        problems = ProblemLog(log)
         while True:
             identity = self._credentials.identity
             welcomed = self._welcomed.is_set()
@@ -217,9 +217,9 @@ class Agent:
                         welcomed and await self._authority_changed(identity)
                     ):
                         await self._credentials.renew(identity)
-                    complaints.clear()
+                    problems.clear()
                 except (NodemeshError, OSError) as error:
-                    complaints.report(f"cannot renew the certificate: {error}")
+                    problems.report(f"cannot renew the certificate: {error}")
             # Check again soon, since clocks jump and identities are replaced. An overdue renewal
             # is retried less often as time passes.
             left = abs(identity.seconds_until_renewal) if identity else 0

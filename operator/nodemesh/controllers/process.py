@@ -32,7 +32,7 @@ from nodemesh.kube import authority as authority_store
 from nodemesh.kube import client, leader_label, preflight
 from nodemesh.kube.client import Api, ApiError
 from nodemesh.kube.lease import Lease
-from nodemesh.logs import Complaints
+from nodemesh.logs import ProblemLog
 from nodemesh.pki.authority import Authority
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Settings:
 
 async def _check(api: Api, settings: Settings) -> Authority:
     """Wait out an API outage, but stop at anything that only a person can mend."""
-    complaints, doubt_until = Complaints(log), time.monotonic() + _API_START_SECONDS
+    problems, doubt_until = ProblemLog(log), time.monotonic() + _API_START_SECONDS
     while True:
         credible = await api.is_ready()
         try:
@@ -79,7 +79,7 @@ async def _check(api: Api, settings: Settings) -> Authority:
                 doubt_until = time.monotonic() + _API_START_SECONDS
             elif credible or time.monotonic() > doubt_until:
                 raise
-            complaints.report(f"{error}; waiting")
+            problems.report(f"{error}; waiting")
             await asyncio.sleep(1)
 
 
@@ -112,13 +112,13 @@ async def _require_crds(api: Api) -> None:
 
 
 async def _wait_for_crds(api: Api, monitor: Monitor) -> None:
-    complaints = Complaints(log)
+    problems = ProblemLog(log)
     while True:
         try:
             return await preflight.check_crds(api)
         except NodemeshError as error:
             monitor.unready = f"{error}; hosts keep their mesh meanwhile"
-            complaints.report(monitor.unready)
+            problems.report(monitor.unready)
         await asyncio.sleep(1)
 
 

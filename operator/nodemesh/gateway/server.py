@@ -107,7 +107,7 @@ class Gateway:
         self._names = host_names(names)
         self._lifetime = lifetime
         self._tls = tls.server_context(authority.trusted)
-        self._complaints = RateLimit(per_second=0.1, burst=100)
+        self._log_limit = RateLimit(per_second=0.1, burst=100)
         self._enrollments = RateLimit(_ENROLLMENTS_PER_SECOND, _ENROLLMENT_BURST)
 
     async def serve(self, host: str | None, port: int) -> None:
@@ -211,7 +211,7 @@ class Gateway:
                     Session(key, identity, hello, socket, transport, request.remote)
                 )
         except NodemeshError as error:
-            if self._complaints.allows():
+            if self._log_limit.allows():
                 log.warning("Node %s: refused: %s", key, error, extra={"object": str(key)})
             metrics.REFUSALS.labels(request.path).inc()
             with contextlib.suppress(ConnectionError):

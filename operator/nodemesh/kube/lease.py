@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 from nodemesh.api.base import Key
 from nodemesh.kube.client import LEASES, Api, ApiError, Body, ConflictError
-from nodemesh.logs import Complaints
+from nodemesh.logs import ProblemLog
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Lease:
         self._identity = identity
         self._on_loss = on_loss
         self._key = Key(api.namespace, LEASE_NAME)
-        self._complaints = Complaints(log)
+        self._problems = ProblemLog(log)
         self._written: Body | None = None
         self._deadline: asyncio.TimerHandle | None = None
 
@@ -51,7 +51,7 @@ class Lease:
             except ConflictError:
                 pass
             except ApiError as error:
-                self._complaints.report(f"cannot take the Lease: {error}")
+                self._problems.report(f"cannot take the Lease: {error}")
             await asyncio.sleep(_POLL_EVERY)
 
     async def keep(self) -> None:
@@ -66,7 +66,7 @@ class Lease:
                     return
                 await self._write(lease, self._identity)
             except ApiError as error:
-                self._complaints.report(f"cannot renew the Lease: {error}")
+                self._problems.report(f"cannot renew the Lease: {error}")
 
     async def release(self) -> None:
         if self._deadline is None:
@@ -92,7 +92,7 @@ class Lease:
             self._deadline.cancel()
         if holder:
             self._deadline = loop.call_at(started + _GIVE_UP_AFTER, self._on_loss)
-        self._complaints.clear()
+        self._problems.clear()
 
 
 def _holder(lease: Body | None) -> str | None:

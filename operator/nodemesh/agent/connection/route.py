@@ -18,7 +18,7 @@ from yarl import URL
 
 from nodemesh.agent.connection.proxy import Proxy, ProxySettings, UnusableProxyError
 from nodemesh.errors import one_line
-from nodemesh.logs import Complaints
+from nodemesh.logs import ProblemLog
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Route:
         self.settings = settings
         self.proxied = False  # Whether the newest connection went through the proxy.
         self._gateway = gateway
-        self._complaints = Complaints(log)
+        self._problems = ProblemLog(log)
 
     def connector(self, tls: ssl.SSLContext | bool) -> aiohttp.TCPConnector:
         return _Connector(self, tls)
@@ -56,7 +56,7 @@ class Route:
                 return await self._directly(dial, error)
             return await self._directly(dial, ProxyError(self._explain(proxy, error)))
         self.proxied = proxy is not None
-        self._complaints.clear()
+        self._problems.clear()
         return connection
 
     async def _directly(
@@ -70,7 +70,7 @@ class Route:
         except (aiohttp.ClientError, OSError):
             raise failure from None
         self.proxied = False
-        self._complaints.report(
+        self._problems.report(
             f"reached the gateway without the proxy; add {self._gateway.host} to NO_PROXY, or "
             f"mend this: {one_line(str(failure), 300)}"
         )

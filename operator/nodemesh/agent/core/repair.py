@@ -6,7 +6,7 @@ import logging
 
 from nodemesh.agent.core.host import Host
 from nodemesh.agent.linux import kernel
-from nodemesh.logs import Complaints
+from nodemesh.logs import ProblemLog
 from nodemesh.protocol.messages import MAX_FINDINGS, Drift
 from nodemesh.waiting import wait_for_event
 
@@ -29,7 +29,7 @@ class Repairer:
         self._repaired: tuple[str, ...] = ()
         self._changed = asyncio.Event()
         self._repair_requested = repair_requested
-        self._complaints = Complaints(log)
+        self._problems = ProblemLog(log)
 
     async def run(self) -> None:
         with kernel.watch(kernel.NETWORK, self._repair_requested):
@@ -51,9 +51,9 @@ class Repairer:
         if drift.repaired:
             log.info("repaired: %s", "; ".join(drift.repaired))
         if drift.remaining:
-            self._complaints.report(f"drift remains: {'; '.join(drift.remaining)}")
+            self._problems.report(f"drift remains: {'; '.join(drift.remaining)}")
         else:
-            self._complaints.clear()
+            self._problems.clear()
         if drift.repaired or drift.remaining != self.remaining:
             self._repaired = tuple(dict.fromkeys(self._repaired + drift.repaired))[-MAX_FINDINGS:]
             self.remaining = drift.remaining

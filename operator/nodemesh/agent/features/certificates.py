@@ -14,7 +14,7 @@ from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
-from nodemesh.logs import Complaints
+from nodemesh.logs import ProblemLog
 from nodemesh.pki import certificates
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment, Subject
@@ -57,7 +57,7 @@ class Certificates(Subsystem):
         self._retry_at = 0.0
         # The certificates of services that could not be had. Each fails only its service.
         self._errors: dict[str, str] = {}
-        self._complaints = Complaints(log)
+        self._problems = ProblemLog(log)
 
     def _lacking_and_due(self, wanted: Assignment) -> tuple[list[str], list[str]]:
         """The names of those that are missing, and of those that are due for renewal."""
@@ -87,7 +87,7 @@ class Certificates(Subsystem):
             except (NodemeshError, OSError) as error:
                 message = f"cannot get the certificate {name}: {error}"
                 if name in due:
-                    self._complaints.report(f"cannot renew the certificate {name} yet: {error}")
+                    self._problems.report(f"cannot renew the certificate {name} yet: {error}")
                 elif name in (service_user(service), site_certificate(service)):
                     self._errors[name] = message
                 else:
