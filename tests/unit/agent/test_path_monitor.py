@@ -82,15 +82,29 @@ def test_a_dead_host_costs_ever_less_and_is_noticed_at_once_when_it_returns(monk
     node.direct.remove("b")
     node.run(12)
     assert node.reachable.names == {"r"}
+    node.reachable.gossip_failed = {"b"}
     node.run(HOUR)
     assert node.run(600) <= 36
 
     node.direct.add("b")
     node.handshakes["b"] += 1
-    if relays == "r":  # Its pings go to the relay, which hears the host first and gossips of it.
-        node.reachable.gossip_grew = node.now
     node.run(1)
     assert (node.reachable.names, node.b.relay) == ({"b", "r"}, None)
+
+
+@pytest.mark.parametrize("relays", ["r", "ar"])
+def test_a_silent_peer_is_sought_through_the_relay_while_gossip_sees_it(monkeypatch, relays):
+    node = Node(monkeypatch, relays)
+    node.direct.remove("b")
+    node.run(HOUR)
+    assert node.b.relay == "r"
+    node.reachable.gossip_failed = {"b"}
+    node.run(1)
+    assert node.b.relay is None
+
+    node.reachable.gossip_failed, node.relayed = set(), {"b"}
+    node.run(1)
+    assert (node.reachable.names, node.b.relay) == ({"b", "r"}, "r")
 
 
 def test_a_relayed_path_costs_ever_less_and_follows_a_peer_that_goes_direct(monkeypatch):

@@ -26,6 +26,7 @@ class ReachablePeers:
     def __init__(self) -> None:
         self.names: frozenset[str] = frozenset()
         self.gossip_grew = 0.0  # When gossip last found a peer alive that was not before.
+        self.gossip_failed: Set[str] = frozenset()  # No member of the gossip reaches these.
         self.on_change: Callable[[], None] = lambda: None
 
     def update(self, names: Set[str]) -> None:

@@ -95,7 +95,7 @@ class PathMonitor:
         pauses = {name: pause for name, p in paths.items() if (pause := self._pause(p, now))}
         due = pauses and now - self._last_read >= 0.9 * min(pauses.values())
         heard = await self._heard_directly(wanted, set(pauses), now) if due else set()
-        self.paths.decide(wanted, heard, now)
+        self.paths.decide(wanted, heard, now, self._reachable.gossip_failed)
         self._reachable.update({name for name, path in paths.items() if path.working})
         mtu = int(pathlib.Path("/sys/class/net", wanted.mesh.network.interface, "mtu").read_text())
         for name, path in paths.items():

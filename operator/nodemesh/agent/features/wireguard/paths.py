@@ -4,6 +4,7 @@ These are decisions only. Time and what was heard are passed in.
 """
 
 from collections import deque
+from collections.abc import Set
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
@@ -49,6 +50,7 @@ class Path:
     relay: str | None = None
     mtu: int | None = None  # Set if it is below the interface's.
     working: bool = False
+    was_direct: bool = False  # When it was last heard.
     answers_pings: bool = False
     shook_hands: bool = False
     reset: bool = False  # The endpoint is to be set again, whatever WireGuard has learned.
@@ -65,6 +67,7 @@ class Path:
     def heard(self, size: int = 0) -> None:
         self.working, self.silent_since, self._largest = True, None, max(self._largest, size)
         self.answers_pings |= size > 0
+        self.was_direct = not self.relay
 
     def begin_round(self, now: float, mtu: int, peers: int) -> list[int]:
         """Return the sizes of the pings to send."""
@@ -128,7 +131,13 @@ class Paths:
             path.relay = None
         return path
 
-    def decide(self, wanted: Assignment, heard_directly: set[str], now: float) -> None:
+    def decide(
+        self,
+        wanted: Assignment,
+        heard_directly: set[str],
+        now: float,
+        failed: Set[str] = frozenset(),
+    ) -> None:
         paths = {name: self.of(wanted, name, now) for name in wanted.peers}
         for name in heard_directly:
             if paths[name].relay:
@@ -146,8 +155,9 @@ class Paths:
             if dead or path.relay:
                 path.try_next(now, candidates(wanted.me, wanted.peers[name]), self.backoff(now))
                 relay = next((relay for relay in relays if relay != name), None)
-                # A host that returns must find some node that listens to it directly.
-                if dead and wanted.me.relay and self.backoff(now) > _DEAD_AFTER:
+                # No relay reaches a failed host, so await it on the path by which it will return.
+                awaited = dead and name in failed and (path.was_direct or wanted.me.relay)
+                if awaited and self.backoff(now) > 1:
                     relay = None
                 # After the agent's restart, a relay in use has yet to answer for the first time.
                 untried = path.relay and not (
