@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.linux import daemons, programs, versions
-from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.linux.programs import RefusedError
 
 T = TypeVar("T")
 
@@ -58,7 +58,8 @@ async def find_refused(
 ) -> dict[T, str]:
     """Return the parts without which `check` passes, each with its error, by bisection.
 
-    Of two parts that conflict, the later is refused. It raises if no part is to blame.
+    Of two parts that conflict, the later is refused. It raises if no part is to blame, as when
+    `check` times out.
     """
     await check([])
     accepted: list[T] = []
@@ -69,7 +70,7 @@ async def find_refused(
         try:
             await check(accepted + group)
             accepted += group
-        except HostError as error:
+        except RefusedError as error:
             if half := len(group) // 2:
                 groups += [group[half:], group[:half]]
             else:

@@ -32,6 +32,10 @@ class HostError(NodemeshError):
     """The host could not be read or changed."""
 
 
+class RefusedError(HostError):
+    """A program answered with an error. It was not merely missing, killed or too slow."""
+
+
 def host_path() -> str:
     """Where the host's own programs are. Users' commands see only these."""
     # cloud-init and cron leave the sbin folders out.
@@ -100,7 +104,7 @@ async def run(
         said = (
             one_line(errors.decode(errors="replace")[-500:]) or f"exit status {process.returncode}"
         )
-        raise HostError(f"{program} failed: {said}")
+        raise (RefusedError if process.returncode > 0 else HostError)(f"{program} failed: {said}")
     return output + errors if with_errors else output
 
 

@@ -23,7 +23,7 @@ from nodemesh.agent.features.firewall import step as firewall
 from nodemesh.agent.features.proxy import caddy_config
 from nodemesh.agent.features.proxy.caddy_config import Json, Services
 from nodemesh.agent.linux import daemons, ports
-from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.linux.programs import HostError, RefusedError
 from nodemesh.errors import one_line
 from nodemesh.files import write_atomically
 from nodemesh.listeners import Port
@@ -36,10 +36,6 @@ _COMMAND = ("caddy", "run", "--config", "-")
 _LOAD_SECONDS = 20
 _FIRST_REQUEST = 0.4
 _RETRY_SECONDS = 30
-
-
-class _RefusedError(HostError):
-    """Caddy answered a request with an error."""
 
 
 def _without_keys(config: Json) -> Json:
@@ -104,7 +100,7 @@ class _Caddy(Subsystem):
         live = await self._ensure_running()
         self._prepare(wanted)
         if not self._refused:
-            with contextlib.suppress(_RefusedError):
+            with contextlib.suppress(RefusedError):
                 await self._load(self._accepted_config(wanted), live)
                 return
         self._refused = await find_refused(
@@ -130,7 +126,7 @@ class _Caddy(Subsystem):
         try:
             return {**self._base, "apps": self._apps(wanted, services)}
         except (OSError, UnicodeError) as error:
-            raise _RefusedError(f"a certificate cannot be read: {error}") from None
+            raise RefusedError(f"a certificate cannot be read: {error}") from None
 
     def _accepted_config(self, wanted: Assignment) -> Json:
         return self._config(wanted, self._services(wanted).keys() - self._refused.keys())
@@ -139,9 +135,9 @@ class _Caddy(Subsystem):
         config = msgspec.json.encode(self._config(wanted, set(names)))
         try:
             await self._daemon.check("validate", "--config", "-", config=config)
-        except HostError as error:  # Caddy prints its log first, and the cause last.
+        except RefusedError as error:  # Caddy prints its log first, and the cause last.
             cause = str(error).rpartition("Error: ")[2][-250:]
-            raise HostError(f"Caddy refused: {cause}") from None
+            raise RefusedError(f"Caddy refused: {cause}") from None
 
     async def _load(self, config: Json, live: Json) -> None:
         if config == live:
@@ -189,7 +185,7 @@ class _Caddy(Subsystem):
         except (aiohttp.ClientError, OSError) as error:
             raise HostError(f"Caddy does not answer: {str(error) or 'timed out'}") from None
         if response.status != HTTPStatus.OK:
-            raise _RefusedError(f"Caddy refused: {one_line(answer.decode(errors='replace'), 400)}")
+            raise RefusedError(f"Caddy refused: {one_line(answer.decode(errors='replace'), 400)}")
         return answer
 
 
