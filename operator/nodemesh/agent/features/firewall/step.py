@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 
@@ -53,15 +54,22 @@ class _OwnChanges:
     """Counts our own transactions, so that they are not taken for someone else's changes."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self._count, self._under_way = 0, False
         self.lock = asyncio.Lock()
 
     async def make(self, commands: Iterable[Json]) -> None:
         async with self.lock:
-            await nft.transact(commands)
+            self._under_way = True
+            try:
+                await nft.transact(commands)
+            finally:
+                self._under_way = False
             self._count += 1
 
     def others(self) -> int:
+        """The kernel counts ours before we do, so meanwhile every call returns a new number."""
+        if self._under_way:
+            return -time.monotonic_ns()
         return kernel.nftables_generation() - self._count
 
 
