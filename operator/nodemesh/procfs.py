@@ -1,8 +1,14 @@
-"""Reads /proc, so that a program recognises its child processes after its own restart."""
+"""Reads /proc: to recognise a child process after a restart, and to see whether it runs."""
 
+import contextlib
 import os
+import re
 import time
 from pathlib import Path
+
+
+def pids() -> list[int]:
+    return [int(folder.name) for folder in Path("/proc").glob("[0-9]*")]
 
 
 def identity(pid: int) -> str | None:
@@ -21,3 +27,21 @@ def age(pid: int) -> float:
         return 0
     started = int(found.rpartition("/")[2]) / os.sysconf("SC_CLK_TCK")
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started
+
+
+def activity(group: int | None) -> int | None:
+    """A number that moves whenever a thread of a process group runs. None if one is busy now.
+
+    It takes the whole group, because the program may be a script that waits for the real one.
+    """
+    switches = 0
+    for pid in pids():
+        with contextlib.suppress(OSError):  # It has just ended.
+            if os.getpgid(pid) != group:
+                continue
+            for file in Path(f"/proc/{pid}").glob("task/*/status"):
+                status = file.read_bytes()
+                if re.search(rb"\nState:\s[RD]", status):  # It can run, or waits for the disk.
+                    return None
+                switches += sum(map(int, re.findall(rb"_ctxt_switches:\s(\d+)", status)))
+    return switches

@@ -9,7 +9,6 @@ from nodemesh.agent.linux.programs import RefusedError
 
 T = TypeVar("T")
 
-# One that takes longer to answer is asked once more, and is then replaced as hung.
 ANSWER_SECONDS = 4
 # Release 0.1 recorded "1" in place of these digests, of its ingress, its mTLS proxy and its BIRD.
 _RELEASED_DIGESTS = ("b9ca220ea237449c", "dbb0ed994e0048f9", "c51c391096b3de88")

@@ -141,15 +141,10 @@ class Speaker(Subsystem):
         write_atomically(path, config.encode(), owner=user_id(_USER))
         await self._daemon.check("-p", "-c", str(path))
 
-    async def _answers(self) -> bool:
-        with contextlib.suppress(HostError):
-            return bool(await _protocols())
-        return False
-
     async def _configure(self, wanted: Assignment, bgp: Bgp) -> None:
         config = configuration(wanted, bgp, self._accepted(bgp))
         write_atomically(_CONFIG, config.encode(), owner=user_id(_USER))
-        if self._daemon.problem() or not await self._answers():
+        if self._daemon.problem() or not await self._daemon.answers(_protocols):
             await self._daemon.restart()
         else:
             await _command(f'configure "{_CONFIG}"')

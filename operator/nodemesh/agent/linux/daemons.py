@@ -34,6 +34,8 @@ _DAEMONS = RUN_FOLDER / "daemons"
 _START_SECONDS = 20
 # A logger that was adopted, or whose input a child of the daemon keeps open, is not seen to end.
 _LOGGER_SECONDS = 1
+# A daemon may be stuck while its timers still run, so even a busy one is asked only this often.
+_MOST_QUESTIONS = 10
 
 
 class _Record(Value):
@@ -193,12 +195,26 @@ class Daemon:
         _on_exit(process.pid, lambda: self._exited(process.poll()))
         write_atomically(self._folder / "process.json", codec.encode(self._record))
 
-    async def until(self, answers: Callable[[], Awaitable[T]]) -> T:
-        """Call `answers` until it succeeds. Fail if the process ends or takes too long."""
+    async def answers(self, ask: Callable[[], Awaitable[object]]) -> bool:
+        """False if it hangs. One that was busy while `ask` failed may just be slow, so ask again.
+
+        Questions are counted, not seconds, so a host's suspension costs a daemon only one.
+        """
+        for _ in range(_MOST_QUESTIONS):
+            before = procfs.activity(self.pid)
+            with contextlib.suppress(HostError):
+                await ask()
+                return True
+            if before is not None and before == procfs.activity(self.pid):
+                break
+        return False
+
+    async def until(self, ask: Callable[[], Awaitable[T]]) -> T:
+        """Call `ask` until it succeeds. Fail if the process ends or takes too long."""
         deadline, pause = asyncio.get_running_loop().time() + _START_SECONDS, 0.02
         while True:
             try:
-                return await answers()
+                return await ask()
             except (HostError, OSError) as error:
                 if not self.running:
                     raise HostError(f"{self.name} stopped: {await self.exit_reason()}") from None

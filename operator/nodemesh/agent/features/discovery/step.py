@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
+from functools import partial
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.discovery import serf
@@ -29,9 +30,11 @@ def _connect(wanted: Assignment) -> contextlib.AbstractAsyncContextManager[serf.
     return serf.Client.connect(serf.rpc_key(wanted.mesh.gossip_key))
 
 
-async def _members(wanted: Assignment) -> dict[str, serf.GossipMember]:
+async def _verify(wanted: Assignment) -> None:
     async with _connect(wanted) as client:
-        return await client.members()
+        me = (await client.members()).get(serf.member_name(wanted.node, wanted.me.address))
+    if not (me and me.alive):
+        raise HostError("Serf has left the gossip")
 
 
 class Discovery(Subsystem):
@@ -54,13 +57,15 @@ class Discovery(Subsystem):
         if not self._daemon.runs(daemons.digest_of(_configuration(wanted))):
             return Observation(["Serf is not running with this mesh's settings"])
         try:
-            me = (await _members(wanted)).get(serf.member_name(wanted.node, wanted.me.address))
+            await _verify(wanted)
         except HostError as error:
             return Observation([str(error)])
-        return Observation([] if me and me.alive else ["Serf has left the gossip"])
+        return Observation([])
 
     async def apply(self, wanted: Assignment) -> None:
-        settings = _configuration(wanted)
+        settings, verify = _configuration(wanted), partial(_verify, wanted)
+        if self._daemon.runs(daemons.digest_of(settings)) and await self._daemon.answers(verify):
+            return
         command = [*daemons.unprivileged(_USER), await versions.locate("serf"), *serf.ARGUMENTS]
         await self._daemon.stop()
         await self._context.ports.require_free(
@@ -68,7 +73,7 @@ class Discovery(Subsystem):
             Port("tcp", serf.RPC_PORT, serf.RPC_ADDRESS),
         )
         await self._daemon.start(command, daemons.digest_of(settings), settings)
-        await self._daemon.until(lambda: _members(wanted))
+        await self._daemon.until(verify)
         self._started.set()
         self._wake.set()
 

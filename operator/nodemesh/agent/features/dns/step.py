@@ -80,13 +80,19 @@ class Dns(Subsystem):
             await self._daemon.until(lambda: _listening(wanted, NAME_SERVER_PORT))
 
     async def observe(self, wanted: Assignment) -> Observation:
-        problem = await self._problem(wanted)
-        return Observation([problem] if problem else await resolved.differences(wanted))
+        if not self._daemon.runs(_settings_digest(wanted)):
+            return Observation(["the name server is not running, or is of another release"])
+        try:
+            await verify(wanted)
+        except HostError as error:
+            return Observation([str(error)])
+        return Observation(await resolved.differences(wanted))
 
     async def apply(self, wanted: Assignment) -> None:
         path = daemons.private_folder(_FOLDER, _USER) / "zone.json"
         write_atomically(path, codec.encode(Zone.of(wanted)), owner=user_id(_USER))
-        if await self._problem(wanted):
+        current = self._daemon.runs(_settings_digest(wanted))
+        if not (current and await self._daemon.answers(lambda: verify(wanted))):
             command = [sys.executable, "-m", "nodemesh.agent.nameserver", str(path)]
             await self._daemon.stop()
             await self._ports.require_free(*ports.tcp_and_udp(NAME_SERVER_PORT, wanted.me.address))
@@ -96,15 +102,6 @@ class Dns(Subsystem):
 
     async def attend(self, wanted: Assignment) -> None:
         await self._stop_predecessor()
-
-    async def _problem(self, wanted: Assignment) -> str | None:
-        if not self._daemon.runs(_settings_digest(wanted)):
-            return "the name server is not running, or is of another release"
-        try:
-            await verify(wanted)
-        except HostError as error:
-            return str(error)
-        return None
 
     async def _stop_predecessor(self) -> None:
         if self._predecessor:

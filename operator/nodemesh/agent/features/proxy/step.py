@@ -156,12 +156,10 @@ class _Caddy(Subsystem):
 
     async def _ensure_running(self) -> Json:
         """Return its configuration, after replacing a Caddy that hangs or has other flags."""
-        if not self._daemon.problem():
-            with contextlib.suppress(HostError):
-                return await self._configuration()
-        for folder in (self._home, self._storage):
-            daemons.private_folder(folder, PROXY_USER)
-        await self._daemon.restart(msgspec.json.encode(self._base))
+        if self._daemon.problem() or not await self._daemon.answers(self._configuration):
+            for folder in (self._home, self._storage):
+                daemons.private_folder(folder, PROXY_USER)
+            await self._daemon.restart(msgspec.json.encode(self._base))
         return await self._daemon.until(self._configuration)
 
     async def _stop(self) -> None:

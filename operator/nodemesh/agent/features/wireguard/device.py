@@ -46,6 +46,12 @@ class Devices:
         self._ports = ports
         self._daemon = Daemon("wireguard-go", on_exit)
 
+    async def works(self, link: Interface) -> bool:
+        """The kernel's device cannot hang, so a slow `wg` is no reason to make it anew."""
+        if link.kind == "wireguard":
+            return True
+        return await self._daemon.answers(lambda: wg.Device.read(link.name))
+
     async def create(self, name: str) -> None:
         try:
             await programs.run("ip", "link", "add", "name", name, "type", "wireguard")

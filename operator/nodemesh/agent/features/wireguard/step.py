@@ -1,7 +1,6 @@
 """The tunnel: its interface, peers and routes."""
 
 import asyncio
-import contextlib
 import time
 from dataclasses import dataclass, field
 
@@ -127,16 +126,14 @@ class WireGuard(Subsystem):
         if wanted.me.public_key not in self._key.publics:
             raise HostError("the host has lost its WireGuard key, and awaits a new revision")
         async with self._lock:
-            topology, device = await read_topology(), None
-            await claim(topology.links.get(name), self._key.publics)
-            if name in topology.links:
-                with contextlib.suppress(HostError):
-                    device = await wg.Device.read(name)
-            if device is None:
+            topology = await read_topology()
+            await claim(link := topology.links.get(name), self._key.publics)
+            if not (link and await self._devices.works(link)):
                 # Whatever is ours under another name is left from an earlier mesh.
                 await self._devices.delete(ours(topology))
                 await self._devices.create(name)
-                topology, device = await read_topology(), await wg.Device.read(name)
+                topology = await read_topology()
+            device = await wg.Device.read(name)
             await self._devices.require_port(topology.links[name], device, wanted.port)
             changes = await self._compare(wanted, topology, device)
             private = self._key.use(wanted.me.public_key)
