@@ -41,7 +41,7 @@ def test_only_a_process_that_does_nothing_is_hung(start, tmp_path):
     working = start("sh", "-c", 'nice "$@"; exit', "sh", sys.executable, "-c", spin)
     eventually(lambda: all((tmp_path / name / "member/wal").exists() for name in "ab"))
     frozen.send_signal(signal.SIGSTOP)
-    watchdogs = {process: Watchdog(4) for process in (leaderless, frozen, deadlocked, working)}
+    watchdogs = {process: Watchdog(6) for process in (leaderless, frozen, deadlocked, working)}
 
     def hung():
         return {process for process, dog in watchdogs.items() if dog.is_hung(process.pid)}

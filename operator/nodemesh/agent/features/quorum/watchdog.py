@@ -13,6 +13,10 @@ from pathlib import Path
 HUNG_AFTER = 45  # Seconds.
 
 
+def _fields(task: Path) -> list[str]:
+    return (task / "stat").read_text().rpartition(")")[2].split()
+
+
 def _ticks_if_asleep(group: int) -> int | None:
     """The processor time that a process group has used, or None if one of its threads is busy.
 
@@ -23,11 +27,10 @@ def _ticks_if_asleep(group: int) -> int | None:
         with contextlib.suppress(OSError):  # It has just ended.
             if os.getpgid(int(process.name)) != group:
                 continue
-            for thread in process.glob("task/*/stat"):
-                state, *fields = thread.read_text().rpartition(")")[2].split()
-                if state in "RD":  # It can run, or waits for the disk.
-                    return None
-                ticks += int(fields[10]) + int(fields[11])
+            # R can run, and D waits for the disk.
+            if any(_fields(thread)[0] in "RD" for thread in process.glob("task/*")):
+                return None
+            ticks += sum(map(int, _fields(process)[11:13]))  # In user and in kernel mode.
     return ticks
 
 
