@@ -66,8 +66,8 @@ class FakeCluster:
             for name, member in self.members.items()
         }
         self.revision += 1
-        schedules = schedule_all(self.records, hosts, {}, self.now, self.spec, self.revision)
-        self.records = {name: schedule.record for name, schedule in schedules.items()}
+        self.schedules = schedule_all(self.records, hosts, {}, self.now, self.spec, self.revision)
+        self.records = {name: schedule.record for name, schedule in self.schedules.items()}
 
     def settle(self, name="web"):
         for _ in range(40):

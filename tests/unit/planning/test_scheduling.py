@@ -6,8 +6,11 @@ from hypothesis import strategies as st
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.node import FailedAttempt, NodeStatus
+from nodemesh.api.service import NodeService
+from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.network import discovery
-from nodemesh.protocol.report import Liveness
+from nodemesh.planning.services.status import describe_service
+from nodemesh.protocol.report import Liveness, Report
 from tests.support.fake_cluster import FakeCluster
 
 
@@ -179,3 +182,23 @@ def test_what_a_lagging_router_knows_stays_until_it_catches_up(role, edits):
     attempt = FailedAttempt(revision=fake.revision, step="bgp", verified_steps=verified)
     fake.statuses["r"] = fake.statuses["r"].but(failed_attempt=attempt)
     assert fake.settle() == "b"
+
+
+@pytest.mark.parametrize("data", ["", "/srv/db"])
+def test_a_rollout_names_the_router_that_it_waits_for(data):
+    fake, spec = FakeCluster("ab"), {"replicas": 2, **SITE}
+    fake.data = data
+    fake.add("r", permissions=(), ingress=True)
+    fake.want(**spec)
+    fake.settle()
+    fake.statuses["r"] = NodeStatus(applied_revision=fake.revision)
+    fake.want(command="next", **spec)
+    fake.settle()
+
+    record = fake.records["web"]
+    body = {"metadata": {"name": "web"}, "spec": record.versions[record.version]}
+    plan = Plan(fake.spec, False, None, None, {}, {}, schedules=fake.schedules)
+    reports = {node: Report(instances=fake.states(node)) for node in fake.members}
+    status = describe_service(NodeService.read(body), plan, reports, set(reports), None, fake.now)
+    ready = status.condition("Ready")
+    assert (ready.reason, "applied on r;" in ready.message) == ("ProxyPending", True)

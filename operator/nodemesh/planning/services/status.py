@@ -92,9 +92,9 @@ def _progress(service: NodeService, plan: Plan, instances: list[InstanceStatus])
     needed = max(schedule.wanted, 1) if service.spec.external else schedule.wanted
     if min(len(active), len(schedule.targets)) < needed:
         return _too_few_nodes(service, plan, active)
-    if schedule.lagging and len(active) > schedule.wanted:
+    if schedule.lagging and (outdated or len(active) > schedule.wanted):
         nodes = some(list(schedule.lagging), 5)
-        message = f"the old instance stays until its successor is applied on {nodes}"
+        message = f"an old instance stays until the new one is applied on {nodes}"
         return reconciling("ProxyPending", f"{message}; see each Node's status")
     if outdated or len(instances) > schedule.wanted:
         return reconciling("RollingOut", f"instances are being replaced; {choice.message}")
