@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodemesh.api.firewall import Firewall
-from nodemesh.api.node import NodeStatus
+from nodemesh.api.node import FailedAttempt, NodeStatus
 from nodemesh.planning.core.records import Membership, Traits
 from nodemesh.planning.network import revocations
 from nodemesh.protocol import codec
@@ -59,3 +59,13 @@ def test_the_record_and_the_message_stay_small_at_ten_thousand_nodes():
     (finding,) = revocations.findings(kept, hosts, names[:1], shown=False)
     assert len(codec.encode(kept)) + len(finding.message) < 5000
     assert revocations.findings(kept, hosts, [], shown=False) == []
+
+
+@pytest.mark.parametrize("applied", [None, 1])
+@pytest.mark.parametrize(("verified", "lagging"), [("firewall", ["a"]), ("wireguard", [])])
+def test_a_failing_host_lags_until_the_step_is_verified(applied, verified, lagging):
+    """A host whose BGP has always failed has no applied revision, and yet it has a tunnel."""
+    attempt = FailedAttempt(revision=2, step="bgp", verified_steps=(verified,))
+    status = NodeStatus(applied_revision=applied, failed_attempt=attempt)
+    (gone,) = revocations.of_peers({"b": None}, 2)
+    assert revocations.lagging(gone, {"a": status}) == lagging

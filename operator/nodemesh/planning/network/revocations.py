@@ -72,8 +72,8 @@ def _still_grants(status: NodeStatus | None, revocation: Revocation) -> bool:
     applied, attempt = status.applied_revision, status.failed_attempt
     if attempt and attempt.revision:
         steps = {revocation.step} if revocation.step else {FIREWALL, WIREGUARD}
-        if applied is None or steps <= set(attempt.verified_steps):
-            applied = attempt.revision
+        # Even a host that never converged may have applied these steps of an earlier revision.
+        applied = attempt.revision if steps <= set(attempt.verified_steps) else applied or 0
     return applied is not None and applied < revocation.revision
 
 
