@@ -106,3 +106,8 @@ def test_a_deployment_stays_halted_and_keeps_its_hosts_in_flight():
     deployment = resource(HostDeployment, spec, observedGeneration=1, **status)
     record = recovery.deployment_record(deployment, NOW)
     assert (record.revision, list(record.in_progress), record.failures) == ("1", ["a"], {"b": "no"})
+
+
+def test_a_quorum_that_had_formed_is_remembered_while_the_spec_has_none():
+    cluster = resource(NodeCluster, {}, quorum={"membershipVersion": 7})
+    assert recovery.cluster_record(cluster, MEMBERS, {}).quorum.formed

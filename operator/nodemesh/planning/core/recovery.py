@@ -151,7 +151,9 @@ def _quorum(
 ) -> QuorumRecord | Problem:
     """Only the hosts know which quorum they run: its leader does, or else all of them together."""
     spec, status = cluster.spec.quorum, cluster.status.quorum
-    record = QuorumRecord(version=status.membership_version if status else 0)
+    version = status.membership_version if status else 0
+    # A quorum that had members is never founded again, even if no host has its data now.
+    record = QuorumRecord(formed=version > 0, version=version)
     if spec is None:
         return record
     candidates = {name: host for name, host in hosts.items() if quorum_record.is_candidate(host)}
@@ -166,9 +168,7 @@ def _quorum(
             f"it is rebuilt once the quorum's leader connects, or else {some(silent)}",
             ", start those agents, or delete the Nodes of hosts that are gone",
         )
-    # A quorum that had members is never founded again, even if no host has its data now.
-    record = replace(record, formed=record.version > 0, founders=spec.initial_peers)
-    return quorum_record.advance(record, spec, hosts, mesh_id)
+    return quorum_record.advance(replace(record, founders=spec.initial_peers), spec, hosts, mesh_id)
 
 
 def cluster_record(
