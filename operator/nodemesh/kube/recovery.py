@@ -11,6 +11,7 @@ from nodemesh.api.service import NodeService
 from nodemesh.kube.index import Index
 from nodemesh.kube.records import Records, UnreadableError
 from nodemesh.planning.core import recovery
+from nodemesh.planning.core.records import NodeRecord
 from nodemesh.planning.core.recovery import KnownMesh
 from nodemesh.planning.status.conditions import Problem
 
@@ -39,6 +40,11 @@ def _meshes(
     return meshes
 
 
+def _addresses(record: NodeRecord) -> set[tuple[str, object]]:
+    m = record.membership
+    return {(m.mesh_id, m.address), (m.mesh_id, m.workload_cidr)} if m else set()
+
+
 def rebuild_from_statuses(
     records: Records,
     clusters: Index[NodeCluster],
@@ -48,11 +54,12 @@ def rebuild_from_statuses(
 ) -> None:
     """Call this before any status is written. A cluster's record is rebuilt when it is planned."""
     meshes, now = _meshes(records, clusters, nodes), datetime.now(UTC)
-    taken = {(m.mesh_id, m.address) for _, r in records.nodes.items() if (m := r.membership)}
+    taken = {held for _, record in records.nodes.items() for held in _addresses(record)}
     for key, node in nodes.items():
         if records.nodes.get(key) is None and not _finalized(node):
             record = recovery.node_record(node, meshes[key.namespace])
-            if not ((member := record.membership) and (member.mesh_id, member.address) in taken):
+            if taken.isdisjoint(_addresses(record)):
+                taken |= _addresses(record)
                 records.nodes.assume(key, record)
     for key, service in services.items():
         listed = service.status.instances
