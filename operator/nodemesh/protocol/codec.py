@@ -1,5 +1,6 @@
 """Encodes and decodes frozen values as JSON, for the wire and for the disk."""
 
+import hashlib
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any, TypeVar, dataclass_transform
@@ -39,6 +40,10 @@ def _decode_address(kind: type, value: Any) -> Any:
 
 def encode(value: Any) -> bytes:
     return msgspec.json.encode(value, enc_hook=_encode_address, order="deterministic")
+
+
+def digest(value: Any, length: int = 32) -> str:
+    return hashlib.sha256(encode(value)).hexdigest()[:length]
 
 
 def decode(data: bytes | str, kind: type[T]) -> T:

@@ -1,5 +1,6 @@
 """A change leaves its canary only on evidence."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from ipaddress import IPv4Address, IPv4Network
 
@@ -42,9 +43,9 @@ MISSES_B = HostView(MEMBER, Report(Liveness(1, "joining", 0, ("b",))), None)
     ],
 )
 def test_the_end_of_a_soak(canary, peer, outcome):
-    statuses, trial = dict.fromkeys("ab", NodeStatus(applied_revision=2)), None
+    applied, trial = replace(SEES, status=NodeStatus(applied_revision=2)), None
     for _ in range(2):
-        trial = canaries.stage(NEW, OLD, trial, 1, {"a": SEES, "b": SEES}, statuses, NOW).trial
+        trial = canaries.stage(NEW, OLD, trial, 1, {"a": applied, "b": applied}, NOW).trial
     later = NOW + timedelta(days=1)
-    staging = canaries.stage(NEW, OLD, trial, 2, {"a": canary, "b": peer}, statuses, later)
+    staging = canaries.stage(NEW, OLD, trial, 2, {"a": canary, "b": peer}, later)
     assert outcome == ("failed" if staging.problem else "waiting" if staging.trial else "passed")

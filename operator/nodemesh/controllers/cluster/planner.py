@@ -83,7 +83,7 @@ class Planner:
 
         if retry_canaries and record.trial and record.trial.failure:
             record = replace(record, trial=None)
-        asked, staging = self._spec, self._stage(record, members, nodes)
+        asked, staging = self._spec, self._stage(record, members)
         self._spec, problem = staging.spec, problem or staging.problem
 
         services = store.records.services.group(key)
@@ -162,19 +162,12 @@ class Planner:
         self._frozen = cluster.spec.suspend or (problem is not None and record.spec is None)
         return problem
 
-    def _stage(
-        self, record: ClusterRecord, members: dict[str, Membership], nodes: dict[str, Node]
-    ) -> canaries.Staging:
+    def _stage(self, record: ClusterRecord, members: dict[str, Membership]) -> canaries.Staging:
         if self._frozen or record.spec is None or self._spec.rollout is None:
             return canaries.Staging(self._spec)
-        proved, hosts = (
-            NodeClusterSpec.model_validate(record.spec),
-            self._agents.hosts(self._key, members),
-        )
-        statuses = {name: node.status for name, node in nodes.items()}
-        return canaries.stage(
-            self._spec, proved, record.trial, record.revision, hosts, statuses, datetime.now(UTC)
-        )
+        proved = NodeClusterSpec.model_validate(record.spec)
+        hosts, now = self._agents.hosts(self._key, members), datetime.now(UTC)
+        return canaries.stage(self._spec, proved, record.trial, record.revision, hosts, now)
 
     def _records(self, nodes: dict[str, Node]) -> dict[str, NodeRecord]:
         records, key = self._store.records.nodes, self._key

@@ -22,7 +22,7 @@ from nodemesh.planning.core.records import DeploymentRecord
 from nodemesh.planning.core.refusals import Refusal, must_wait, refused
 from nodemesh.planning.deployments import dispatch
 from nodemesh.planning.deployments.dispatch import Dispatcher, QuorumHealth
-from nodemesh.planning.quorum.record import Hosts
+from nodemesh.planning.services.scheduling import Hosts
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.deployments import Order
 from nodemesh.protocol.messages import Deploy, Done

@@ -14,9 +14,9 @@ from nodemesh.errors import NodemeshError, some
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import ClusterRecord, QuorumRecord, RecordedMember
 from nodemesh.planning.quorum.plan import QuorumPlan
-from nodemesh.planning.quorum.record import Hosts, is_candidate
+from nodemesh.planning.quorum.record import is_candidate
 from nodemesh.planning.quorum.steps import majority
-from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.services.scheduling import Hosts, HostView
 from nodemesh.protocol import codec
 from nodemesh.protocol.messages import Done, ReadSnapshot, SnapshotChunk, WriteSnapshot
 from nodemesh.protocol.quorum import Chunk, release_series

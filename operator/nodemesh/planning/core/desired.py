@@ -8,10 +8,11 @@ from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.records import ClusterRecord
-from nodemesh.planning.core.views import Views, digest_of
+from nodemesh.planning.core.views import Views
 from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem
+from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import Member
 from nodemesh.protocol.messages import Position
 
@@ -22,7 +23,7 @@ MAX_REVISION_GAP = 1_000_000
 def revision_digest(sources: Sources, views: Views) -> str:
     """It changes with any host's view, and with the canaries, whose trial needs a revision."""
     digests = {name: views.of(name).digest for name in sources.hosts}
-    return digest_of(
+    return codec.digest(
         [digests, sources.canaries, sources.trial and sources.trial.firewall.document()]
     )
 

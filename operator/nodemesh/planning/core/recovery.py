@@ -30,7 +30,7 @@ from nodemesh.planning.core.records import (
 )
 from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.services import strategy
-from nodemesh.planning.services.scheduling import HostView, instance_id, version_of
+from nodemesh.planning.services.scheduling import Hosts, instance_id, version_of
 from nodemesh.planning.status.conditions import READY, Problem
 from nodemesh.protocol.steps import Permission
 
@@ -146,9 +146,7 @@ def _lost(cause: str, remedy: str = "") -> Problem:
     return Problem("RecordLost", message)
 
 
-def _quorum(
-    cluster: NodeCluster, mesh_id: str, hosts: Mapping[str, HostView]
-) -> QuorumRecord | Problem:
+def _quorum(cluster: NodeCluster, mesh_id: str, hosts: Hosts) -> QuorumRecord | Problem:
     """Only the hosts know which quorum they run: its leader does, or else all of them together."""
     spec, status = cluster.spec.quorum, cluster.status.quorum
     version = status.membership_version if status else 0
@@ -172,7 +170,7 @@ def _quorum(
 
 
 def cluster_record(
-    cluster: NodeCluster, members: Mapping[str, Membership], hosts: Mapping[str, HostView]
+    cluster: NodeCluster, members: Mapping[str, Membership], hosts: Hosts
 ) -> ClusterRecord | Problem:
     """For a cluster that has recorded members, and no record of its own."""
     status, network = cluster.status, cluster.spec.network

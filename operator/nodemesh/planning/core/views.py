@@ -4,7 +4,6 @@ A section is one value at one place in the document that a host receives (`proto
 Nodes that get the same value share one section, so it is encoded, hashed and compared only once.
 """
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -23,10 +22,6 @@ from nodemesh.protocol.mesh import Assignment, Mesh
 Place = str
 
 
-def digest_of(value: object) -> str:
-    return hashlib.sha256(codec.encode(value)).hexdigest()[:32]
-
-
 @lru_cache(maxsize=16384)
 def _enclosing(place: Place) -> tuple[Place, ...]:
     """The places that hold this one, from the outermost."""
@@ -37,7 +32,7 @@ class Section:
     def __init__(self, place: Place, value: Any) -> None:
         self.value = value
         self.encoded = msgspec.Raw(codec.encode(value))
-        self.digest = digest_of([place, self.encoded])
+        self.digest = codec.digest([place, self.encoded])
         self._changes: dict[str, Any] = {}
 
     def change_from(self, old: "Section | None") -> Any:
@@ -85,7 +80,7 @@ class View:
 
     @cached_property
     def digest(self) -> str:
-        return digest_of(sorted(section.digest for section in self.sections.values()))
+        return codec.digest(sorted(section.digest for section in self.sections.values()))
 
     def get(self, place: Place) -> Any:
         """The value at this place, or None."""

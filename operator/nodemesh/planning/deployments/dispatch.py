@@ -17,9 +17,8 @@ from nodemesh.errors import one_line, some
 from nodemesh.planning.core import references
 from nodemesh.planning.core.records import DeploymentRecord, HostRun
 from nodemesh.planning.core.selectors import matches
-from nodemesh.planning.quorum.record import Hosts
 from nodemesh.planning.quorum.steps import majority
-from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.services.scheduling import Hosts, HostView
 from nodemesh.planning.status.conditions import (
     Finding,
     Problem,

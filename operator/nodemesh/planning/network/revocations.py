@@ -1,6 +1,5 @@
 """Access that was taken away, and the hosts that still grant it."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 
 from nodemesh.api.firewall import Action, Firewall, FirewallRule
@@ -33,7 +32,7 @@ def of_peers(gone: Mapping[str, str | None], revision: int) -> list[Revocation]:
 
 
 def _digest(rule: FirewallRule) -> str:
-    return hashlib.sha256(codec.encode(rule.but(name="").document())).hexdigest()[:16]
+    return codec.digest(rule.but(name="").document(), 16)
 
 
 def _still_allowed(old: FirewallRule, firewall: Firewall) -> bool:

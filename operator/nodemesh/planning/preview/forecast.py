@@ -15,7 +15,7 @@ from nodemesh.planning.quorum import steps as quorum_steps
 from nodemesh.planning.quorum.record import is_candidate
 from nodemesh.planning.services import strategy
 from nodemesh.planning.services.exposed import Secrets
-from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.services.scheduling import Hosts, HostView
 from nodemesh.planning.services.view import schedule_all, specs_of
 from nodemesh.protocol.documents import CONFIG_FILE
 from nodemesh.protocol.forecast import Effect
@@ -43,7 +43,7 @@ def effect(
 
 def rolled_out(
     records: Mapping[str, ServiceRecord],
-    hosts: Mapping[str, HostView],
+    hosts: Hosts,
     secrets: Secrets,
     now: datetime,
     cluster: NodeClusterSpec,
@@ -236,7 +236,7 @@ def of_problems(before: Plan | None, after: Plan) -> Iterator[Effect]:
             yield effect("problem", subject, f"{subject}: {message}", warning=True)
 
 
-def _quorum_steps(before: Plan, hosts: Mapping[str, HostView], limit: int) -> Iterator[Effect]:
+def _quorum_steps(before: Plan, hosts: Hosts, limit: int) -> Iterator[Effect]:
     """Follows the quorum's own planner to its end, as if each step succeeded."""
     verdict = before.quorum
     if verdict is None:
@@ -274,7 +274,7 @@ def _quorum_steps(before: Plan, hosts: Mapping[str, HostView], limit: int) -> It
             healthy.add(step.name)
 
 
-def of_quorum(before: Plan | None, after: Plan, hosts: Mapping[str, HostView]) -> Iterator[Effect]:
+def of_quorum(before: Plan | None, after: Plan, hosts: Hosts) -> Iterator[Effect]:
     old, new = before.spec.quorum if before else None, after.spec.quorum
     voters = before.quorum.status.voters if before and before.quorum else ()
     if new and old is None:

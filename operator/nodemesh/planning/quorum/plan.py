@@ -8,9 +8,10 @@ from nodemesh.api.quorum import Quorum, QuorumStatus
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core.records import QuorumRecord
 from nodemesh.planning.core.refusals import Refusal
-from nodemesh.planning.quorum.record import Hosts, best_view, is_candidate, states_of
+from nodemesh.planning.quorum.record import best_view, is_candidate, states_of
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
 from nodemesh.planning.quorum.upgrade import next_restart, next_upgrade
+from nodemesh.planning.services.scheduling import Hosts
 from nodemesh.planning.status.conditions import Finding
 from nodemesh.protocol.quorum import Change, EtcdStatus, RaftView
 
@@ -116,14 +117,12 @@ def _members(
 
 def _spares(record: QuorumRecord, hosts: Hosts, leader: str, excluded: Set[str]) -> list[str]:
     """The nodes that could join now, the founders first."""
-    report = hosts[leader].report
     # A dead host's connection to the gateway lingers for longer than gossip believes in it.
-    missing = report.liveness.missing if report and report.liveness else ()
+    missing = seen.missing if (seen := hosts[leader].liveness) else ()
     ready = (
         name
         for name, host in hosts.items()
-        if is_candidate(host) and not host.member.traits.maintenance
-        if host.report and host.report.liveness
+        if is_candidate(host) and host.liveness and not host.member.traits.maintenance
         if not (name in record.members or name in excluded or name in missing)
     )
     return sorted(ready, key=lambda name: (name not in record.founders, name))

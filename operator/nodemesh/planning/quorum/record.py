@@ -8,10 +8,8 @@ from nodemesh.api.quorum import Quorum
 from nodemesh.api.selector import Role
 from nodemesh.planning.core.records import QuorumRecord, RecordedMember
 from nodemesh.planning.quorum.steps import majority
-from nodemesh.planning.services.scheduling import HostView
+from nodemesh.planning.services.scheduling import Hosts, HostView
 from nodemesh.protocol.quorum import Data, Lineage, MemberState, RaftView
-
-Hosts = Mapping[str, HostView]
 
 
 def is_candidate(host: HostView) -> bool:

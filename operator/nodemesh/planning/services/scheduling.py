@@ -1,6 +1,5 @@
 """Where a service's instances run, and the next step of its rollout."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from nodemesh.planning.services.strategy import observed, stops_first
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec, steps
 from nodemesh.protocol.codec import Value
-from nodemesh.protocol.report import InstanceState, Report
+from nodemesh.protocol.report import InstanceState, Liveness, Report
 from nodemesh.protocol.services import MAX_INSTANCES_PER_NODE, STOP_SECONDS
 from nodemesh.protocol.steps import Permission
 
@@ -35,6 +34,10 @@ class HostView:
     offline_since: datetime | None = None
     status: NodeStatus | None = None
 
+    @property
+    def liveness(self) -> Liveness | None:
+        return self.report.liveness if self.report else None
+
     def lacks(self, revision: int, step: str) -> bool:
         """Whether it is reachable, and has yet to apply the revision to this step and to DNS."""
         if self.offline_since or self.status is None:
@@ -43,6 +46,9 @@ class HostView:
         if attempt and {step, steps.DNS} <= set(attempt.verified_steps):
             return (attempt.revision or 0) < revision
         return (self.status.applied_revision or 0) < revision
+
+
+Hosts = Mapping[str, HostView]
 
 
 @dataclass
@@ -82,11 +88,11 @@ class Schedule(Value):
 def version_of(spec: NodeServiceSpec, restart: str | None) -> str:
     """Changes when instances must be replaced, and not when a release adds a field."""
     parts = spec.model_dump(mode="json", include=_REPLACING, exclude_defaults=True)
-    return hashlib.sha256(codec.encode([parts, spec.http_port, restart])).hexdigest()[:10]
+    return codec.digest([parts, spec.http_port, restart], 10)
 
 
 def instance_id(service: str, placed: InstanceRecord) -> str:
-    return hashlib.sha256(codec.encode([service, placed])).hexdigest()[:10]
+    return codec.digest([service, placed], 10)
 
 
 def schedule_external(

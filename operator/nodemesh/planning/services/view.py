@@ -21,7 +21,7 @@ from nodemesh.planning.core.views import Views
 from nodemesh.planning.services import exposed, limits, scheduling
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.record import pruned
-from nodemesh.planning.services.scheduling import Capacity, HostView, Schedule
+from nodemesh.planning.services.scheduling import Capacity, Hosts, Schedule
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import services as wire
 from nodemesh.protocol import steps
@@ -51,7 +51,7 @@ def _routers(
 
 def schedule_all(
     records: Mapping[str, ServiceRecord],
-    hosts: Mapping[str, HostView],
+    hosts: Hosts,
     secrets: Secrets,
     now: datetime,
     cluster: NodeClusterSpec,
