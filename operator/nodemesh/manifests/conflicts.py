@@ -1,14 +1,19 @@
-"""Finds routes, keys and host names that two objects of one cluster both claim."""
+"""Finds the errors that show only when a cluster's Nodes or services are seen together."""
 
 from collections.abc import Iterator, Mapping
 
 from nodemesh.api.cluster import Network
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
+from nodemesh.planning.core.addresses import allocate
 from nodemesh.planning.core.references import Broken
 
 
 def of_nodes(nodes: Mapping[str, Node], network: Network) -> Iterator[tuple[str, Broken]]:
+    pins = {name: node.spec.address for name, node in nodes.items()}
+    for name, result in allocate(network, {}, {}, pins, {}).items():
+        if isinstance(result, str):
+            yield name, ("spec.address" if pins[name] else "spec.cluster", result)
     taken = [(block, "the mesh") for block in (network.cidr, network.workload_cidr)]
     keys: dict[str, str] = {}
     for name, node in nodes.items():
@@ -20,6 +25,12 @@ def of_nodes(nodes: Mapping[str, Node], network: Network) -> Iterator[tuple[str,
         external = node.spec.external
         if external and (holder := keys.setdefault(external.public_key, name)) != name:
             yield name, ("spec.external.publicKey", f"is also the key of {holder}; make another")
+
+
+def of_vias(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Broken]]:
+    for name, external in ((name, node.spec.external) for name, node in nodes.items()):
+        if external and (external.via not in nodes or nodes[external.via].spec.external):
+            yield name, ("spec.external.via", f"{external.via} is no member with an agent")
 
 
 def of_services(services: Mapping[str, NodeService]) -> Iterator[tuple[str, Broken]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from nodemesh.api.base import Key, Resource
-from nodemesh.api.cluster import Network, NodeCluster, NodeClusterSpec
+from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
 from nodemesh.api.selector import Role
@@ -15,13 +15,14 @@ from nodemesh.manifests import conflicts
 from nodemesh.manifests.faults import Fault
 from nodemesh.manifests.objects import Manifest
 from nodemesh.manifests.validation import closest
-from nodemesh.planning.core import addresses, documents, references, traits
+from nodemesh.planning.core import documents, references, traits
 from nodemesh.planning.core.documents import Described, Json
 from nodemesh.planning.core.records import Traits
 from nodemesh.planning.core.references import Broken
 from nodemesh.planning.services import limits
 
 R = TypeVar("R", bound=Resource)
+_WITH_SELECTORS = (NodeCluster, NodeService, HostDeployment)
 
 
 @dataclass
@@ -70,35 +71,12 @@ def _as_faults(manifest: Manifest, broken: Iterable[Broken]) -> Iterator[Fault]:
         yield manifest.fault(manifest.validation.original_path(path), message)
 
 
-def _member_references(resource: Resource | None, spec: NodeClusterSpec) -> Iterable[Broken]:
-    match resource:
-        case Node():
-            return references.in_node(resource.spec, spec)
-        case NodeService() | HostDeployment():
-            return references.to_groups(resource.spec, spec)
-    return ()
-
-
 def _member_faults(
     cluster: Cluster, kind: type[Resource], found: Iterable[tuple[str, Broken]]
 ) -> Iterator[Fault]:
     manifests = {m.key.name: m for m in cluster.members if m.kind is kind}
     for name, broken in found:
         yield from _as_faults(manifests[name], [broken])
-
-
-def _invalid_vias(nodes: dict[str, Node]) -> Iterator[tuple[str, Broken]]:
-    for name, external in ((name, node.spec.external) for name, node in nodes.items()):
-        if external and (external.via not in nodes or nodes[external.via].spec.external):
-            yield name, ("spec.external.via", f"{external.via} is no member with an agent")
-
-
-def _address_errors(nodes: dict[str, Node], network: Network) -> Iterator[tuple[str, Broken]]:
-    pins = {name: node.spec.address for name, node in nodes.items()}
-    for name, result in addresses.allocate(network, {}, {}, pins, {}).items():
-        if isinstance(result, str):
-            where = "spec.address" if pins[name] else "spec.cluster"
-            yield name, (where, result.removeprefix("spec.address "))
 
 
 def _founder_errors(cluster: Cluster) -> Iterable[Broken]:
@@ -122,24 +100,26 @@ def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
     manifest, spec, intact = cluster.manifest, cluster.spec, cluster.manifest.validation.intact
     nodes, services = cluster.all(Node), cluster.all(NodeService)
     if intact("spec", "network"):
-        yield from _member_faults(cluster, Node, _address_errors(nodes, spec.network))
         yield from _member_faults(cluster, Node, conflicts.of_nodes(nodes, spec.network))
     yield from _member_faults(cluster, NodeService, conflicts.of_services(services))
     errors = ((n, error) for n, s in services.items() for error in limits.spec_errors(s.spec))
     yield from _member_faults(cluster, NodeService, errors)
     yield from _as_faults(manifest, limits.acme_errors(spec.acme))
     if intact("spec", "pools") and intact("spec", "nodeClasses"):
-        yield from _as_faults(manifest, references.to_groups(spec, spec))
-        for member in cluster.members:
-            yield from _as_faults(member, _member_references(member.resource, spec))
+        for each in (manifest, *cluster.members):
+            if isinstance(each.resource, Node):
+                yield from _as_faults(each, references.in_node(each.resource.spec, spec))
+            elif isinstance(each.resource, _WITH_SELECTORS):
+                yield from _as_faults(each, references.to_groups(each.resource.spec, spec))
         if complete:
             yield from _as_faults(manifest, _founder_errors(cluster))
     if complete:
         yield from _as_faults(manifest, references.to_services(spec, services))
         if not spec.enrollment_rules and intact("spec", "enrollmentRules"):
-            yield from _member_faults(cluster, Node, _invalid_vias(nodes))
-        if not (nodes or spec.enrollment_rules) and intact("spec", "enrollmentRules"):
-            yield manifest.fault((), "no Node names this cluster, and it has no enrollmentRules")
+            yield from _member_faults(cluster, Node, conflicts.of_vias(nodes))
+            if not nodes:
+                message = "no Node names this cluster, and it has no enrollmentRules"
+                yield manifest.fault((), message)
 
 
 def _unknown_nodes(cluster: Cluster) -> Iterator[Fault]:
@@ -148,7 +128,7 @@ def _unknown_nodes(cluster: Cluster) -> Iterator[Fault]:
     rules = cluster.spec.enrollment_rules.values()
     prefixes = tuple(rule.match.hostname_prefix or "" for rule in rules)
     for manifest in (cluster.manifest, *cluster.members):
-        if isinstance(manifest.resource, NodeCluster | NodeService | HostDeployment):
+        if isinstance(manifest.resource, _WITH_SELECTORS):
             spec = manifest.resource.spec
             named = references.nodes_named(spec)
             known = {name for name in named if name in defined or name.startswith(prefixes)}

@@ -52,14 +52,12 @@ def allocate(
 
     def place(name: str, pin: IPv4Address | None) -> Allocation | str:
         if pin is not None and not _is_host(pin, cidr):
-            return f"spec.address {pin} is not a host address in {cidr}; choose one that is"
+            return f"{pin} is not a host address in {cidr}; choose one that is"
         if pin in taken:
-            return f"spec.address {pin} belongs to {taken[pin]}; choose another"
+            return f"{pin} belongs to {taken[pin]}; choose another"
         if pin in owed:
-            return (
-                f"spec.address {pin} is held until {owed[pin]} has left; "
-                f"if that host is gone, run `nodemesh node forget {owed[pin]}`"
-            )
+            remedy = f"if that host is gone, run `nodemesh node forget {owed[pin]}`"
+            return f"{pin} is held until {owed[pin]} has left; {remedy}"
         address = pin or next(addresses, None)
         if address is None:
             return f"no address is left in {cidr}; remove a Node, or use a larger cluster"

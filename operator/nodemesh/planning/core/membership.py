@@ -150,7 +150,8 @@ def plan_roster(
     listed = {name: member.address for name, member in record.quorum.members.items()}
     for name, result in allocate(network, members, leaving, newcomers, listed).items():
         if isinstance(result, str):
-            problems[name] = Problem("AddressUnavailable", result)
+            field = "spec.address: " if newcomers[name] else ""
+            problems[name] = Problem("AddressUnavailable", field + result)
         else:
             members[name] = Membership(
                 cluster=cluster,
