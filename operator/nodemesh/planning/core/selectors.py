@@ -21,7 +21,3 @@ def matches(selector: Selector, name: str, traits: Traits) -> bool:
 def select(selector: Selector, nodes: Mapping[str, Traits]) -> list[str]:
     names = nodes.keys() if selector.nodes is None else nodes.keys() & selector.nodes
     return sorted(name for name in names if matches(selector, name, nodes[name]))
-
-
-def selects_everyone(selector: Selector) -> bool:
-    return selector.document() == {"all": True}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 from nodemesh.api import firewall as api
 from nodemesh.planning.core.feature import Feature, Sources
 from nodemesh.planning.core.records import Traits
-from nodemesh.planning.core.selectors import select, selects_everyone
+from nodemesh.planning.core.selectors import select
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.network import bgp
 from nodemesh.protocol import steps
@@ -17,7 +17,7 @@ def _group(side: api.Side, traits: Mapping[str, Traits]) -> Group:
         return Group(services=tuple(sorted(set(side.services))))
     if side.cidrs:
         return Group(cidrs=tuple(sorted(set(side.cidrs))))
-    if selects_everyone(side):
+    if side.document() == {"all": True}:
         return Group(everyone=True)
     return Group(nodes=dict.fromkeys(select(side, traits), True))
 
@@ -52,8 +52,15 @@ def _add_firewall(spec: api.Firewall, sources: Sources, views: Views, hosts: Set
     traits = {name: member.traits for name, member in sources.peers.items()}
     with_guests = {member.via for member in sources.peers.values() if member.via}
     speakers = bgp.speakers(sources)
+    groups: dict[str, Group] = {}  # Rules often repeat a side, and selecting reads every node.
+
+    def group(side: api.Side) -> Group:
+        if (key := side.model_dump_json()) not in groups:
+            groups[key] = _group(side, traits)
+        return groups[key]
+
     for entry in spec.rules:
-        origins, targets = _group(entry.source, traits), _group(entry.target, traits)
+        origins, targets = group(entry.source), group(entry.target)
         if Group() in (origins, targets) or (allow_all and not origins.cidrs):
             continue  # It can have no effect.
         rule = Rule(origins, targets, _ports(entry.ports or ()))
