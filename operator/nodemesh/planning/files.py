@@ -8,21 +8,16 @@ from nodemesh.protocol import steps
 from nodemesh.protocol.documents import CONFIG_FILE, as_text
 
 
-def _nodes(sources: Sources) -> dict[str, documents.Described]:
-    members = sources.members.items()
-    return {name: documents.Described(m.traits, m.address, m.workload_cidr) for name, m in members}
-
-
 def cluster_state(sources: Sources) -> str:
     services = {name: specs_of(record)[record.version] for name, record in sources.services.items()}
     state = documents.cluster_state(
-        sources.name, sources.spec, _nodes(sources), services, sources.deployments
+        sources.name, sources.spec, sources.members, services, sources.deployments
     )
     return as_text(state)
 
 
 def _build(sources: Sources, views: Views) -> None:
-    spec, nodes = sources.spec, _nodes(sources)
+    spec, nodes = sources.spec, sources.members
     founders = (sources.quorum.founders or spec.quorum.initial_peers) if spec.quorum else ()
     for name in sources.hosts:
         config = documents.node_config(sources.name, spec, founders, nodes, name)

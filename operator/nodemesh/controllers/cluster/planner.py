@@ -283,7 +283,8 @@ class Planner:
         return Desired(position, views)
 
     def _broken_references(self, sources: Sources, nodes: frozenset[str]) -> tuple[str, ...]:
-        broken = list(references.in_cluster(self._spec, sources.services))
+        broken = list(references.to_groups(self._spec, self._spec))
+        broken += references.to_services(self._spec, sources.services)
         broken += references.to_nodes(self._spec, nodes)
         if self._spec.quorum and not sources.quorum.formed:
             traits = {name: member.traits for name, member in sources.members.items()}

@@ -43,10 +43,9 @@ def judge(
     for step in answer.steps:
         if error := _step_error(step, needed[step.name].facts if step.name in needed else {}):
             errors[step.name] = one_line(error)
-    for name, requirement in needed.items():
-        if capabilities.get(name, 0) < requirement.version:
-            lacking = f"{name}/{requirement.version}"
-            errors[name] = f"the agent lacks the capability {lacking}; upgrade nodemesh on the host"
+    for name in needed:
+        if capabilities.get(name, 0) < 1:
+            errors[name] = f"the agent lacks the capability {name}/1; upgrade nodemesh on the host"
     reported = [step.name for step in answer.steps]
     verified = tuple(name for name in reported if name in needed and name not in errors)
     if answer.error is not None:
@@ -67,11 +66,6 @@ def backoff(retry: Retry, attempts: int) -> timedelta:
 def has_failed(status: NodeStatus, revision: int | None) -> bool:
     """Whether the last attempt failed at this revision; None stands for a leave."""
     return status.failed_attempt is not None and status.failed_attempt.revision == revision
-
-
-def must_wait(status: NodeStatus, revision: int | None, now: datetime) -> bool:
-    due = status.next_attempt_time
-    return has_failed(status, revision) and due is not None and now < due
 
 
 def failed(
@@ -99,14 +93,3 @@ def succeeded(status: NodeStatus, revision: int | None) -> NodeStatus:
         next_attempt_time=None,
         failed_attempt=None,
     )
-
-
-def wait_ended(status: NodeStatus, now: datetime) -> NodeStatus:
-    if status.next_attempt_time is None or status.next_attempt_time <= now:
-        return status
-    return status.but(next_attempt_time=now.replace(microsecond=0))
-
-
-def for_mesh(status: NodeStatus, mesh_id: str | None) -> NodeStatus:
-    """Revisions and failures mean nothing outside the mesh that they belong to."""
-    return status if status.mesh_id == mesh_id else succeeded(status, None).but(mesh_id=mesh_id)

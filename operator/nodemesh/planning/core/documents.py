@@ -1,23 +1,28 @@
 """The documents that nodemesh generates for other programs: their formats are public."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 
+from nodemesh.api.base import Model
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.deployment import HostDeploymentSpec
 from nodemesh.api.service import NodeServiceSpec
-from nodemesh.planning.core.records import Traits
+from nodemesh.planning.core.records import Membership, Traits
 
 FORMAT_VERSION = 1
+# The fields that are published. Commands and values are left out, since people put secrets there.
+_OF_CLUSTER = ("nodeClasses", "pools", "enrollmentRules", "mtlsPolicies", "firewall")
+_OF_SERVICE = ("replicas", "placement", "external", "ports", "ingress")
+_OF_DEPLOYMENT = ("selector", "revision", "maxUnavailable", "suspend")
 
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Described:
-    """A node. Offline, its addresses are known only if they are pinned."""
+    """A node as the files alone describe it. It has an address only if that is pinned."""
 
     traits: Traits
     address: IPv4Address | None = None
@@ -42,7 +47,7 @@ def _header(cluster: str, spec: NodeClusterSpec) -> Json:
     )
 
 
-def _node(node: Described) -> Json:
+def _node(node: Described | Membership) -> Json:
     return _given(
         role=node.traits.role,
         address=_text(node.address),
@@ -59,7 +64,7 @@ def node_config(
     cluster: str,
     spec: NodeClusterSpec,
     founders: tuple[str, ...],
-    nodes: Mapping[str, Described],
+    nodes: Mapping[str, Described | Membership],
     name: str,
 ) -> Json:
     """One host's `cluster-config.json`."""
@@ -73,33 +78,21 @@ def node_config(
     }
 
 
-def _service(spec: NodeServiceSpec) -> Json:
-    """Commands and values are left out, since people put secrets there."""
-    public = ("replicas", "placement", "external", "ports", "ingress")
-    return {name: value for name, value in spec.document().items() if name in public}
-
-
-def _deployment(spec: HostDeploymentSpec) -> Json:
-    public = ("selector", "revision", "maxUnavailable", "suspend")
-    return {name: value for name, value in spec.document().items() if name in public}
+def _public(spec: Model, fields: Container[str]) -> Json:
+    return {name: value for name, value in spec.document().items() if name in fields}
 
 
 def cluster_state(
     cluster: str,
     spec: NodeClusterSpec,
-    nodes: Mapping[str, Described],
+    nodes: Mapping[str, Described | Membership],
     services: Mapping[str, NodeServiceSpec],
     deployments: Mapping[str, HostDeploymentSpec],
 ) -> Json:
-    written = spec.document()
     return {
         **_header(cluster, spec),
         "nodes": {name: _node(node) for name, node in nodes.items()},
-        **{
-            part: written[part]
-            for part in ("nodeClasses", "pools", "enrollmentRules", "mtlsPolicies")
-        },
-        "firewall": written["firewall"],
-        "services": {name: _service(service) for name, service in services.items()},
-        "hostDeployments": {name: _deployment(entry) for name, entry in deployments.items()},
+        **_public(spec, _OF_CLUSTER),
+        "services": {name: _public(each, _OF_SERVICE) for name, each in services.items()},
+        "hostDeployments": {name: _public(d, _OF_DEPLOYMENT) for name, d in deployments.items()},
     }

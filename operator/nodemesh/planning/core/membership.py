@@ -38,10 +38,11 @@ def introduced(member: Membership, hello: Hello) -> Membership:
     """The membership with what its host says of itself."""
     report = hello.report
     addresses = tuple(a for a in report.addresses or (hello.address,) if is_address(a))
+    in_use = next(iter(report.keys), hello.public_key)
     return replace(
         member,
         # During a rotation the record is ahead of the host.
-        public_key=member.public_key if member.public_key in report.keys else present_key(hello),
+        public_key=member.public_key if member.public_key in report.keys else in_use,
         addresses=addresses,
         seen_from=None if report.seen_from in addresses else report.seen_from,
         permissions=tuple(p.value for p in Permission if p in hello.capabilities),
@@ -56,10 +57,6 @@ def read_node(cluster: ClusterInputs, inputs: NodeInputs) -> object:
     forgotten = newest if newest and newest.revision > cluster.record.revision else None
     told = introduced(member, hello) if member and hello else member
     return edits_of(inputs.node), record, told, forgotten
-
-
-def present_key(hello: Hello) -> str:
-    return next(iter(hello.report.keys), hello.public_key)
 
 
 def is_address(text: str) -> bool:
@@ -166,9 +163,7 @@ def plan_roster(
     for name in sorted(valid.keys() & members.keys()):
         node, member = valid[name], members[name]
         endpoint = parse_endpoint(node.spec.endpoint) if node.spec.endpoint else None
-        member = replace(
-            member, traits=replace(resolved[name], relay=node.spec.relay), endpoint=endpoint
-        )
+        member = replace(member, traits=resolved[name], endpoint=endpoint)
         if node.spec.address not in (None, member.address):
             problems[name] = Problem(
                 "AddressUnavailable",

@@ -133,7 +133,8 @@ class Progress:
             self._connection.inspection_due = True
 
     def end_wait(self, now: datetime) -> None:
-        self.status = attempts.wait_ended(self.status, now)
+        if self.status.next_attempt_time and now < self.status.next_attempt_time:
+            self.status = self.status.but(next_attempt_time=now.replace(microsecond=0))
 
     def advance(self, target: Target, missing: list[str], now: datetime) -> Command | None:
         """`missing` is what keeps the node's discovery from converging."""
@@ -164,8 +165,11 @@ class Progress:
         if command is None or answer is None:
             return
         target = command.target
-        if command.verb is Verb.LEAVE:
-            self._left(answer, target, now)
+        if command.verb is Verb.LEAVE and isinstance(answer, Failure):
+            self.status = attempts.failed(self.status, None, answer, target.spec.retry, now)
+            self.events.append(Event("LeaveFailed", answer.error))
+        elif command.verb is Verb.LEAVE:
+            self.status = attempts.succeeded(self.status, None)
         elif isinstance(answer, Inspected):
             self.drifted(answer.drift)
         elif isinstance(answer, Applied) and target.view:
@@ -203,7 +207,9 @@ class Progress:
 
     def _follow(self, target: Target) -> None:
         """Carry the outcome so far over to a new mesh or revision."""
-        self.status = attempts.for_mesh(self.status, None if target.leaving else target.mesh_id)
+        mesh_id = None if target.leaving else target.mesh_id
+        if self.status.mesh_id != mesh_id:  # Revisions and failures mean nothing in another mesh.
+            self.status = attempts.succeeded(self.status, None).but(mesh_id=mesh_id)
         failed = self.status.failed_attempt
         if target.mesh_id is None and not target.leaving:
             self.status = attempts.succeeded(self.status, None)
@@ -252,10 +258,11 @@ class Progress:
 
     def _next_verb(self, connection: _Connection, target: Target, now: datetime) -> Verb | None:
         status, holds = self.status, self._holds(target)
+        waiting = status.next_attempt_time is not None and now < status.next_attempt_time
         if target.leaving and target.suspended:
             return None
         if target.leaving and target.view is None:
-            return None if attempts.must_wait(status, None, now) else Verb.LEAVE
+            return None if waiting and attempts.has_failed(status, None) else Verb.LEAVE
         if target.leaving:  # It must know its peers until then, among them its successor.
             return None if holds or connection.last_sent == target.position.digest else Verb.APPLY
         if target.view is None or (holds and connection.unconfirmed_since):
@@ -265,7 +272,7 @@ class Progress:
         if target.suspended or not wanted:
             due, connection.inspection_due = connection.inspection_due, False
             return Verb.INSPECT if due else None
-        return None if attempts.must_wait(status, target.revision, now) else Verb.APPLY
+        return None if waiting and attempts.has_failed(status, target.revision) else Verb.APPLY
 
     def _applied(self, answer: Applied, target: Target, view: View, now: datetime) -> None:
         if failure := attempts.judge(answer, target.position, view, self._capabilities):
@@ -273,13 +280,6 @@ class Progress:
         elif connection := self._connection:
             connection.holds, connection.held_view, connection.drift = target.position, view, ()
             connection.unconfirmed_since = None if target.leaving else now
-
-    def _left(self, answer: object, target: Target, now: datetime) -> None:
-        if isinstance(answer, Failure):
-            self.status = attempts.failed(self.status, None, answer, target.spec.retry, now)
-            self.events.append(Event("LeaveFailed", answer.error))
-        else:
-            self.status = attempts.succeeded(self.status, None)
 
     def _fail(self, failure: Failure, target: Target, now: datetime) -> None:
         if target.leaving or self.status.mesh_id != target.mesh_id:

@@ -12,7 +12,7 @@ from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
 from nodemesh.api.selector import Role
-from nodemesh.api.service import RESTART_ANNOTATION, NodeService, NodeServiceSpec, Strategy
+from nodemesh.api.service import NodeService, NodeServiceSpec, Strategy
 from nodemesh.errors import some
 from nodemesh.planning.core import traits
 from nodemesh.planning.core.membership import is_address, parse_endpoint
@@ -30,7 +30,8 @@ from nodemesh.planning.core.records import (
 )
 from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.services import strategy
-from nodemesh.planning.services.scheduling import Hosts, instance_id, version_of
+from nodemesh.planning.services.record import present_version
+from nodemesh.planning.services.scheduling import Hosts, instance_id
 from nodemesh.planning.status.conditions import READY, Problem
 from nodemesh.protocol.steps import Permission
 
@@ -46,9 +47,8 @@ def _membership(node: Node, mesh: KnownMesh) -> Membership:
     spec, status = node.spec, node.status
     resolved = traits.resolve(node, mesh.spec)
     if isinstance(resolved, Problem):  # No selector gains it, and the quorum does not drop it.
-        resolved = Traits(
-            Role.CONTROL_PLANE if status.condition("QuorumMemberReady") else "unknown"
-        )
+        role = Role.CONTROL_PLANE if status.condition("QuorumMemberReady") else "unknown"
+        resolved = Traits(role, relay=spec.relay)
     # A member with a host needs some uplink address. The host's next Hello brings the real ones.
     seen = parse_endpoint(status.endpoint).host if status.endpoint else ""
     uplink = seen if is_address(seen) else str(status.address)
@@ -60,7 +60,7 @@ def _membership(node: Node, mesh: KnownMesh) -> Membership:
         interface=mesh.spec.network.interface,
         address=IPv4Address(status.address),
         workload_cidr=IPv4Network(status.workload_cidr),
-        traits=replace(resolved, relay=spec.relay),
+        traits=resolved,
         public_key=status.public_key,
         addresses=(uplink,) if status.public_key and not spec.external else (),
         endpoint=parse_endpoint(spec.endpoint) if spec.endpoint else None,
@@ -102,8 +102,7 @@ def service_record(service: NodeService, now: datetime) -> ServiceRecord:
         NodeServiceSpec.model_validate(spec)
     except ValidationError:
         return ServiceRecord()
-    version = version_of(service.spec, service.metadata.annotations.get(RESTART_ANNOTATION))
-    version = UNKNOWN_VERSION if service.invalid else version
+    version = UNKNOWN_VERSION if service.invalid else present_version(service)
     holds_data = status.strategy and status.strategy.reason == strategy.Reason.HOLDS_DATA
     instances = {}
     for listed in status.instances or ():

@@ -74,11 +74,6 @@ def to_services(spec: NodeClusterSpec, services: Collection[str]) -> Iterator[Br
         yield from _unknown(f"{field}.from", "NodeService", policy.callers, services)
 
 
-def in_cluster(spec: NodeClusterSpec, services: Collection[str]) -> Iterator[Broken]:
-    yield from to_groups(spec, spec)
-    yield from to_services(spec, services)
-
-
 def in_node(spec: NodeSpec, cluster: NodeClusterSpec) -> Iterator[Broken]:
     if spec.pool:
         yield from _unknown("spec.pool", "pool", [spec.pool], cluster.pools)

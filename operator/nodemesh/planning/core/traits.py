@@ -26,6 +26,7 @@ def resolve(node: Node, cluster: NodeClusterSpec) -> Traits | Problem:
         node_class=class_name,
         ingress=next(ingress, False),
         maintenance=spec.maintenance,
+        relay=spec.relay,
         services=spec.services,
     )
 

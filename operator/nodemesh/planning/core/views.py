@@ -55,7 +55,6 @@ class Requirement:
     step: str
     condition: str
     facts: dict[str, int]
-    version: int = 1
 
 
 @dataclass

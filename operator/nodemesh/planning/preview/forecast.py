@@ -11,8 +11,8 @@ from nodemesh.api.firewall import Action, Firewall
 from nodemesh.api.service import Strategy
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
-from nodemesh.planning.quorum import steps as quorum_steps
 from nodemesh.planning.quorum.record import is_candidate
+from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
 from nodemesh.planning.services import strategy
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.scheduling import Hosts, HostView
@@ -66,18 +66,14 @@ def rolled_out(
             for key, placed in instances.items():
                 states[placed.node][key] = InstanceState(ready=True)
         healthy = {
-            name: _reporting(host, states[name]) if host.report else host
-            for name, host in hosts.items()
+            name: HostView(h.member, Report(instances=states[name])) if h.report else h
+            for name, h in hosts.items()
         }
         schedules = schedule_all(renewed, healthy, secrets, now, cluster)
         records = {name: schedule.record for name, schedule in schedules.items()}
         if records == renewed:
             break
     return dict(records)
-
-
-def _reporting(host: HostView, states: dict[str, InstanceState]) -> HostView:
-    return HostView(host.member, Report(instances=states), host.offline_since)
 
 
 def _versions(record: ServiceRecord | None) -> dict[str, str]:
@@ -98,25 +94,6 @@ def _choices(
         yield strategy.choose(spec, group), [placed.node for placed in group]
 
 
-def _replacements(
-    name: str, before: ServiceRecord, after: ServiceRecord, nodes: set[str]
-) -> Iterator[Effect]:
-    for choice, hosts in _choices(before, after, nodes):
-        way = "" if specs_of(after)[after.version].external else f": {choice.message}"
-        text = f"the service {name} is replaced, one at a time{way}"
-        yield effect("replace", name, text, hosts, warning=bool(way) and choice.risky)
-
-
-def _moves(
-    name: str, before: ServiceRecord, after: ServiceRecord, nodes: set[str]
-) -> Iterator[Effect]:
-    for choice, hosts in _choices(before, after, nodes):
-        text, first = f"the service {name} stops", choice.strategy is Strategy.RECREATE
-        if first:
-            text += f" and moves WITHOUT the files that it has there: {choice.message}"
-        yield effect("stop", name, text, hosts, warning=first)
-
-
 def of_services(
     before: Mapping[str, ServiceRecord], after: Mapping[str, ServiceRecord]
 ) -> Iterator[Effect]:
@@ -131,9 +108,17 @@ def of_services(
         if starting:
             yield effect("start", name, f"the service {name} starts", starting)
         if replaced := {node for node in kept if old[node] != new[node]}:
-            yield from _replacements(name, before[name], after[name], replaced)
+            external = specs_of(after[name])[after[name].version].external
+            for choice, hosts in _choices(before[name], after[name], replaced):
+                way = "" if external else f": {choice.message}"
+                text = f"the service {name} is replaced, one at a time{way}"
+                yield effect("replace", name, text, hosts, warning=not external and choice.risky)
         if stopping and starting:
-            yield from _moves(name, before[name], after[name], stopping)
+            for choice, hosts in _choices(before[name], after[name], stopping):
+                text, first = f"the service {name} stops", choice.strategy is Strategy.RECREATE
+                if first:
+                    text += f" and moves WITHOUT the files that it has there: {choice.message}"
+                yield effect("stop", name, text, hosts, warning=first)
         elif stopping:
             yield effect("stop", name, f"the service {name} stops", stopping)
 
@@ -238,31 +223,24 @@ def of_problems(before: Plan | None, after: Plan) -> Iterator[Effect]:
 
 def _quorum_steps(before: Plan, hosts: Hosts, limit: int) -> Iterator[Effect]:
     """Follows the quorum's own planner to its end, as if each step succeeded."""
-    verdict = before.quorum
-    if verdict is None:
+    if (verdict := before.quorum) is None:
         return
     wanted = {name for name, host in hosts.items() if is_candidate(host)}
     able = {n for n in wanted if hosts[n].report and not hosts[n].member.traits.maintenance}
     founders = before.spec.quorum.initial_peers if before.spec.quorum else ()
-    is_learner = dict.fromkeys(verdict.status.voters, False) | dict.fromkeys(
-        verdict.status.learners, True
-    )
-    leader, healthy = (
-        verdict.status.leader or "",
-        set(verdict.healthy) | set(verdict.status.learners),
-    )
+    status = verdict.status
+    is_learner = dict.fromkeys(status.voters, False) | dict.fromkeys(status.learners, True)
+    leader, healthy = status.leader or "", {*verdict.healthy, *status.learners}
     for _ in range(_QUORUM_STEPS):
         members = [
-            quorum_steps.RaftMember(
-                n, n, learns, n in healthy, n in wanted, True, founder=n in founders
-            )
+            RaftMember(n, n, learns, n in healthy, n in wanted, True, founder=n in founders)
             for n, learns in is_learner.items()
         ]
         spares = sorted(able - is_learner.keys(), key=lambda name: (name not in founders, name))
-        step = quorum_steps.next_step(members, leader, spares, limit)
-        if isinstance(step, quorum_steps.Wait):
+        step = next_step(members, leader, spares, limit)
+        if isinstance(step, Wait):
             yield effect("quorum", "wait", f"the quorum must wait: {step.message}", warning=True)
-        if not isinstance(step, quorum_steps.Step):
+        if not isinstance(step, Step):
             return
         yield effect("quorum", step.verb, _QUORUM_WORDS[step.verb], [step.name], warning=True)
         if step.verb == "remove":

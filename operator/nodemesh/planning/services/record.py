@@ -16,7 +16,7 @@ _MAX_RECORD_BYTES = 1_040_000
 _INSTANCE_BYTES = 300
 
 
-def _version(service: NodeService) -> str:
+def present_version(service: NodeService) -> str:
     return version_of(service.spec, service.metadata.annotations.get(RESTART_ANNOTATION))
 
 
@@ -28,7 +28,7 @@ def pruned(record: ServiceRecord) -> ServiceRecord:
 
 def with_spec(record: ServiceRecord, service: NodeService, now: datetime) -> ServiceRecord:
     """A spec for which there is no room gives only its `replicas`, so scaling down makes room."""
-    spec, version, base = service.spec, _version(service), record
+    spec, version, base = service.spec, present_version(service), record
     if record.cluster != spec.cluster:
         base = ServiceRecord(spec.cluster, (service.metadata.creation_timestamp or now, now))
     new = pruned(
@@ -45,7 +45,7 @@ def with_spec(record: ServiceRecord, service: NodeService, now: datetime) -> Ser
 
 def holds_spec(record: ServiceRecord, service: NodeService) -> bool:
     spec = service.spec.document()
-    return record.version == _version(service) and record.versions[record.version] == spec
+    return record.version == present_version(service) and record.versions[record.version] == spec
 
 
 def too_large(record: ServiceRecord, service: NodeService) -> Problem:

@@ -49,10 +49,8 @@ class NodeFacts:
 def _standing(facts: NodeFacts) -> tuple[NodePhase | None, list[Finding]]:
     node, plan = facts.node, facts.plan
     if facts.refusal:
-        return (
-            NodePhase.LEAVING if facts.record.leave else NodePhase.ERROR,
-            facts.refusal.findings(),
-        )
+        phase = NodePhase.LEAVING if facts.record.leave else NodePhase.ERROR
+        return phase, facts.refusal.findings()
     if (leave := facts.record.leave) and facts.awaits_quorum:
         message = (
             f"it leaves once it is out of the quorum of {leave.cluster}; to force it, list it "
@@ -146,11 +144,10 @@ def _subsystem(
         verified = attempt.revision == revision and needed.step in attempt.verified_steps
     else:
         verified = facts.has_applied(revision)
-    if verified and (live := _live(facts, needed, previous)):
-        return live
-    if verified:
-        return Finding(kind, True, "Verified", "the host's live state matches")
-    return Finding(kind, None, "NotApplied", f"this step has not run for revision {revision}")
+    if not verified:
+        return Finding(kind, None, "NotApplied", f"this step has not run for revision {revision}")
+    matches = Finding(kind, True, "Verified", "the host's live state matches")
+    return _live(facts, needed, previous) or matches
 
 
 def _endpoint(member: Membership, plan: Plan) -> str | None:
@@ -162,9 +159,7 @@ def _endpoint(member: Membership, plan: Plan) -> str | None:
 
 def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> NodeStatus:
     phase, findings = _standing(facts)
-    error = facts.progress.error
-    if phase is NodePhase.ERROR:
-        error = findings[0].message
+    error = findings[0].message if phase is NodePhase.ERROR else facts.progress.error
     hosted = facts.node.spec.external is None
     findings += [_contact(facts)] if hosted else []
     member, leave = facts.record.membership, facts.record.leave
