@@ -12,8 +12,8 @@ from nodemesh.planning.core.references import Broken
 def of_nodes(nodes: Mapping[str, Node], network: Network) -> Iterator[tuple[str, Broken]]:
     pins = {name: node.spec.address for name, node in nodes.items()}
     for name, result in allocate(network, {}, {}, pins, {}).items():
-        if isinstance(result, str):
-            yield name, ("spec.address" if pins[name] else "spec.cluster", result)
+        if isinstance(result, tuple):
+            yield name, result
     taken = [(block, "the mesh") for block in (network.cidr, network.workload_cidr)]
     keys: dict[str, str] = {}
     for name, node in nodes.items():

@@ -54,9 +54,8 @@ def test_a_pin_is_not_taken_by_a_neighbour_in_the_same_batch():
 
 def test_a_full_workload_range_is_named():
     narrow = Network(cidr="10.0.0.0/24", workload_cidr="10.1.0.0/24")
-    assert (
-        "no /24 is left in 10.1.0.0/24" in allocate(narrow, {}, {}, {"a": None, "b": None}, {})["b"]
-    )
+    field, message = allocate(narrow, {}, {}, {"a": None, "b": None}, {})["b"]
+    assert (field, "no /24 is left in 10.1.0.0/24" in message) == ("spec.cluster", True)
 
 
 @given(steps, st.sets(names))
@@ -82,7 +81,8 @@ def test_the_last_range_stays_with_a_leaving_voter_but_not_with_a_leaving_worker
     narrow = Network(cidr="10.0.0.0/24", workload_cidr="10.1.0.0/24")
     old = member(allocate(narrow, {}, {}, {"a": None}, {})["a"])
     assert (
-        "no /24 is left" in allocate(narrow, {}, {"a": old}, {"b": None}, {"a": old.address})["b"]
+        "no /24 is left"
+        in allocate(narrow, {}, {"a": old}, {"b": None}, {"a": old.address})["b"][1]
     )
     assert allocate(narrow, {}, {"a": old}, {"b": None}, {})["b"].workload_cidr == old.workload_cidr
 

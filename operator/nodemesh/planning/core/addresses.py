@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from nodemesh.api.cluster import Network
 from nodemesh.planning.core.records import Membership
+from nodemesh.planning.core.references import Broken
 
 T = TypeVar("T")
 WORKLOAD_PREFIX = 24
@@ -31,7 +32,7 @@ def allocate(
     leaving: Mapping[str, Membership],
     newcomers: Mapping[str, IPv4Address | None],
     quorum: Mapping[str, IPv4Address],
-) -> dict[str, Allocation | str]:
+) -> dict[str, Allocation | Broken]:
     """Give each newcomer its addresses, or the reason why it gets none.
 
     `newcomers` maps names to pinned addresses. Pins go first, so that no neighbour in the same
@@ -50,20 +51,19 @@ def allocate(
         sorted({m.workload_cidr for m in leaving.values() if m.workload_cidr.subnet_of(workloads)}),
     )
 
-    def place(name: str, pin: IPv4Address | None) -> Allocation | str:
+    def place(name: str, pin: IPv4Address | None) -> Allocation | Broken:
         if pin is not None and not _is_host(pin, cidr):
-            return f"{pin} is not a host address in {cidr}; choose one that is"
+            return "spec.address", f"{pin} is not a host address in {cidr}; choose one that is"
         if pin in taken:
-            return f"{pin} belongs to {taken[pin]}; choose another"
+            return "spec.address", f"{pin} belongs to {taken[pin]}; choose another"
         if pin in owed:
             remedy = f"if that host is gone, run `nodemesh node forget {owed[pin]}`"
-            return f"{pin} is held until {owed[pin]} has left; {remedy}"
-        address = pin or next(addresses, None)
-        if address is None:
-            return f"no address is left in {cidr}; remove a Node, or use a larger cluster"
-        workload_cidr = next(ranges, None)
-        if workload_cidr is None:
-            return f"no /24 is left in {workloads}; remove a Node, or use a larger cluster"
+            return "spec.address", f"{pin} is held until {owed[pin]} has left; {remedy}"
+        remedy = "remove a Node, or use a larger cluster"
+        if (address := pin or next(addresses, None)) is None:
+            return "spec.cluster", f"no address is left in {cidr}; {remedy}"
+        if (workload_cidr := next(ranges, None)) is None:
+            return "spec.cluster", f"no /24 is left in {workloads}; {remedy}"
         taken[address] = name
         return Allocation(address, workload_cidr)
 

@@ -146,9 +146,8 @@ def plan_roster(
     }
     listed = {name: member.address for name, member in record.quorum.members.items()}
     for name, result in allocate(network, members, leaving, newcomers, listed).items():
-        if isinstance(result, str):
-            field = "spec.address: " if newcomers[name] else ""
-            problems[name] = Problem("AddressUnavailable", field + result)
+        if isinstance(result, tuple):
+            problems[name] = Problem("AddressUnavailable", ": ".join(result))
         else:
             members[name] = Membership(
                 cluster=cluster,
