@@ -1,17 +1,20 @@
 """Backoff, phases, selectors, endpoints and revisions, from tables."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from nodemesh.api.cluster import Retry
+from nodemesh.api.cluster import NodeCluster, NodeClusterSpec, NodeClusterStatus, Retry
+from nodemesh.api.quorum import QuorumStatus
 from nodemesh.api.selector import Selector
 from nodemesh.planning.core.attempts import backoff
-from nodemesh.planning.core.desired import MAX_REVISION_GAP, next_position
+from nodemesh.planning.core.desired import MAX_REVISION_GAP, Desired, Plan, next_position
 from nodemesh.planning.core.membership import parse_endpoint
 from nodemesh.planning.core.records import ClusterRecord, Traits
 from nodemesh.planning.core.selectors import select
-from nodemesh.planning.status.cluster import Standing, cluster_phase
+from nodemesh.planning.quorum.plan import QuorumPlan
+from nodemesh.planning.status.cluster import Standing, cluster_phase, describe_cluster
+from nodemesh.planning.status.conditions import Finding, stamp
 from nodemesh.protocol.mesh import Endpoint
 from nodemesh.protocol.messages import Position
 
@@ -87,3 +90,15 @@ def test_endpoints(text, endpoint):
 )
 def test_what_a_host_holds_raises_the_revision_only_past_a_forgotten_one(held, revision):
     assert next_position(ClusterRecord("id", 5, "digest"), "digest", [held]).revision == revision
+
+
+@pytest.mark.parametrize("holds", [True, False, None])
+def test_the_quorums_condition_stays_as_it_was_while_its_leader_reconnects(holds):
+    now, spec = datetime.now(UTC), NodeClusterSpec()
+    last = stamp([Finding("QuorumReady", holds, "R", "m")], NodeClusterStatus(), 0, now)
+    status = NodeClusterStatus(conditions=last, quorum=QuorumStatus(leader="a"))
+    cluster = NodeCluster(metadata={"name": "mesh"}, spec=spec, status=status)
+    desired, unheard = Desired(Position("id", 1, "d"), None), QuorumPlan(QuorumStatus(), [])
+    plan = Plan(spec, False, desired, None, {}, {}, quorum=unheard)
+    described = describe_cluster(cluster, plan, {}, {}, {"a"}, {"a"}, now)
+    assert described.condition("QuorumReady") == last[0]

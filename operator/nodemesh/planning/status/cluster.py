@@ -16,6 +16,7 @@ from nodemesh.planning.services.limits import acme_errors
 from nodemesh.planning.status.conditions import (
     Finding,
     Problem,
+    kept,
     ready,
     reconciling,
     stalled,
@@ -88,10 +89,8 @@ def _quorum(
     if verdict is None:
         return None, []
     if verdict.view is None and reconnecting:
-        last = (c for c in previous.conditions if c.type.startswith("Quorum"))
-        return previous.quorum, [
-            Finding(c.type, previous.holds(c.type), c.reason, c.message) for c in last
-        ]
+        last = [kept(c) for c in previous.conditions if c.type.startswith("Quorum")]
+        return previous.quorum, last
     return verdict.status, verdict.findings
 
 

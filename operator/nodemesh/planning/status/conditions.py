@@ -21,6 +21,12 @@ class Finding(NamedTuple):
     message: str
 
 
+def kept(last: Condition) -> Finding:
+    """Repeat a condition for which there is no new observation."""
+    holds = None if last.status is Truth.UNKNOWN else last.status is Truth.TRUE
+    return Finding(last.type, holds, last.reason, last.message)
+
+
 def ready(reason: str, message: str) -> list[Finding]:
     return [Finding(READY, True, reason, message)]
 
@@ -81,14 +87,8 @@ def stamp(
 def undeletable(resource: Resource, problem: Problem, now: datetime) -> Status:
     """The object's last status, with the problem that holds its deletion up."""
     status, generation = resource.status, resource.metadata.generation
-    kept = [
-        Finding(
-            c.type, None if c.status is Truth.UNKNOWN else status.holds(c.type), c.reason, c.message
-        )
-        for c in status.conditions
-        if c.type not in (READY, RECONCILING, STALLED)
-    ]
-    conditions = stamp([*problem.findings(), *kept], status, generation, now)
+    others = [kept(c) for c in status.conditions if c.type not in (READY, RECONCILING, STALLED)]
+    conditions = stamp([*problem.findings(), *others], status, generation, now)
     if isinstance(status, NodeStatus) and not status.pending_leave:
         status = status.but(phase=NodePhase.ERROR, error=problem.message)
     return status.but(observed_generation=generation, conditions=conditions)

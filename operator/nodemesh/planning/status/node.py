@@ -14,6 +14,7 @@ from nodemesh.planning.status.conditions import (
     Finding,
     Problem,
     behind,
+    kept,
     ready,
     reconciling,
     stalled,
@@ -111,8 +112,7 @@ def _live(facts: NodeFacts, needed: Requirement, previous: NodeStatus) -> Findin
     if needed.step not in (steps.BGP, steps.QUORUM):
         return None
     if report is None:  # The agent is reconnecting, so the last condition is kept.
-        last = previous.condition(kind)
-        return Finding(kind, previous.holds(kind), last.reason, last.message) if last else None
+        return kept(last) if (last := previous.condition(kind)) else None
     if needed.step == steps.QUORUM:
         if report.quorum and report.quorum.view:
             return Finding(kind, True, "SeesLeader", "its etcd runs and sees a leader")
