@@ -1,4 +1,4 @@
-"""Handing out mesh addresses and workload ranges."""
+"""Allocates mesh addresses and workload ranges."""
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Allocation:
 
 
 def _free(candidates: Iterable[T], taken: Container[T], owed: Collection[T]) -> Iterator[T]:
-    """Yield what nobody holds, and last of all what an absent host may still be using."""
+    """Yield the free candidates. Those that a leaving host may still use come last."""
     unused = (candidate for candidate in candidates if candidate not in owed)
     return (candidate for candidate in chain(unused, owed) if candidate not in taken)
 
@@ -35,7 +35,7 @@ def allocate(
 ) -> dict[str, Allocation | Broken]:
     """Give each newcomer its addresses, or the reason why it gets none.
 
-    `newcomers` maps names to pinned addresses. Pins go first, so that no neighbour in the same
+    `newcomers` maps names to pinned addresses. Pins go first, so that no other node in the
     batch takes one by chance. `quorum` has the addresses that etcd lists, by node. A node that is
     leaving stays a peer until it is off that list, and so keeps its address and its range.
     """

@@ -1,4 +1,4 @@
-"""A node's attempts: when one is due, whether its answer is good, and the wait after a bad one."""
+"""Checks an agent's answer to an apply, and records the outcome and backoff in the status."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta

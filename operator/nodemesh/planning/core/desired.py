@@ -43,7 +43,7 @@ def next_position(record: ClusterRecord, digest: str, held: Iterable[Position]) 
 
 
 def refusal(spec: NodeClusterSpec, accepted: NodeClusterSpec) -> Problem | None:
-    """Judge a spec against the running mesh, which may be older than the object."""
+    """Refuse a spec that does not fit the running mesh, which may be older than the object."""
     new, old = spec.network.document(), accepted.network.document()
     for name in ("cidr", "workloadCIDR", "interface"):
         if new[name] != old[name]:
@@ -62,7 +62,7 @@ class Desired:
 
     position: Position
     views: Views
-    # While a cluster is suspended, its records may move on and its revision does not.
+    # True if the views changed during a suspension, which keeps the revision as it was.
     views_moved_on: bool = False
 
     @property
@@ -86,16 +86,16 @@ class Plan:
     schedules: dict[str, Schedule] = field(default_factory=dict)
     service_problems: dict[str, Problem] = field(default_factory=dict)
     broken_references: tuple[str, ...] = ()
-    node_names: frozenset[str] = frozenset()  # Of its members, and the Nodes that are to join.
+    node_names: frozenset[str] = frozenset()  # The members, and the Nodes that are to join.
     trust_bundle: str | None = None
     quorum: QuorumPlan | None = None
     state: str = ""
     canaries: tuple[str, ...] | None = None  # Set while a change is on trial.
     deadlines: tuple[datetime | None, ...] = ()
-    rotations_waiting: dict[str, str] = field(default_factory=dict)  # By node: what for.
+    rotations_waiting: dict[str, str] = field(default_factory=dict)  # The cause, by node.
 
     def nodes_affected(self, previous: "Plan | None") -> set[str] | None:
-        """The nodes that this plan tells something new, or None for all of them."""
+        """The nodes for which this plan differs from the previous one, or None for all."""
 
         def common(plan: Plan) -> object:
             return plan.desired.position, plan.desired.views_moved_on, plan.suspended

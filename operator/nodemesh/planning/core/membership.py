@@ -34,8 +34,8 @@ def parse_endpoint(text: str) -> Endpoint:
     return Endpoint(host=text.strip("[]"))
 
 
-def introduced(member: Membership, hello: Hello) -> Membership:
-    """The membership with what its host says of itself."""
+def with_hello(member: Membership, hello: Hello) -> Membership:
+    """Update the membership with the key, addresses and permissions that its host reports."""
     report = hello.report
     addresses = tuple(a for a in report.addresses or (hello.address,) if is_address(a))
     in_use = next(iter(report.keys), hello.public_key)
@@ -50,12 +50,12 @@ def introduced(member: Membership, hello: Hello) -> Membership:
 
 
 def read_node(cluster: ClusterInputs, inputs: NodeInputs) -> object:
-    """What a node's membership is made from. A reconnect that tells nothing new changes none."""
+    """The inputs of a node's membership. A reconnect with the same facts does not change them."""
     record, hello = inputs.record, inputs.hello
     member = record.membership
     newest = hello.newest if hello else None
     forgotten = newest if newest and newest.revision > cluster.record.revision else None
-    told = introduced(member, hello) if member and hello else member
+    told = with_hello(member, hello) if member and hello else member
     return edits_of(inputs.node), record, told, forgotten
 
 
@@ -105,7 +105,7 @@ def _update(
     if external:
         member = replace(member, public_key=external.public_key, via=external.via)
     elif hello:
-        member = introduced(member, hello)
+        member = with_hello(member, hello)
     if member.public_key and (holder := holders.setdefault(member.public_key, name)) != name:
         remedy = (
             "make another"
@@ -129,10 +129,10 @@ def plan_roster(
     records: Mapping[str, NodeRecord],
     hellos: Mapping[str, Hello],
 ) -> Roster:
-    """Admit newcomers and bring members up to date. Nobody is removed: only a leave does that."""
+    """Admit newcomers and bring members up to date. Only a leave removes a member."""
     members, network = recorded_members(records, record.mesh_id), spec.network
     problems = {name: Problem("InvalidSpec", n.invalid) for name, n in nodes.items() if n.invalid}
-    # A member with a broken reference stays as it was, so that no selector sees it anew.
+    # A member with a broken reference keeps its traits, so that the same selectors match it.
     outcomes = {name: traits.resolve(n, spec) for name, n in nodes.items() if name not in problems}
     problems |= {name: found for name, found in outcomes.items() if isinstance(found, Problem)}
     resolved = {name: found for name, found in outcomes.items() if isinstance(found, Traits)}

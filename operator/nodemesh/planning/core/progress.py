@@ -20,9 +20,9 @@ from nodemesh.protocol.steps import DISCOVERY
 
 # An apply that ends this soon is never shown as Pending, which saves a status write.
 QUIET_APPLY = timedelta(seconds=15)
-# The same, for the time that it waits in the operator's own queue.
+# Nor is an apply shown as Pending while it waits this long in the operator's own queue.
 _QUIET_QUEUE = timedelta(seconds=120)
-# Longer than the heartbeat takes to expose a dead host, so that its peers are not blamed for it.
+# This is longer than the heartbeat takes to find a dead host, so its peers are not blamed for it.
 DISCOVERY_TIMEOUT = timedelta(seconds=20)
 # An apply may have mended a link, so gossip gets at least this long after one.
 _DISCOVERY_AFTER_APPLY = timedelta(seconds=5)
@@ -191,7 +191,7 @@ class Progress:
 
     def next_deadline(self, now: datetime) -> datetime | None:
         """When time alone makes `advance` or `is_quiet` worth calling again."""
-        # The time in the queue ends with no call to the caller, so it looks in between.
+        # Nothing wakes the caller when the apply leaves the queue, so it checks at intervals.
         quiet = self._quiet_until and min(self._quiet_until, now + QUIET_APPLY)
         times = (self._discovery_deadline, self.status.next_attempt_time)
         due = (*times, quiet if self.is_quiet(now) else None)
@@ -263,7 +263,7 @@ class Progress:
             return None
         if target.leaving and target.view is None:
             return None if waiting and attempts.has_failed(status, None) else Verb.LEAVE
-        if target.leaving:  # It must know its peers until then, among them its successor.
+        if target.leaving:  # Until it is out of the quorum, it must know its peers.
             return None if holds or connection.last_sent == target.position.digest else Verb.APPLY
         if target.view is None or (holds and connection.unconfirmed_since):
             return None

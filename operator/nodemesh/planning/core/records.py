@@ -1,4 +1,4 @@
-"""What the operator must never forget. Status only mirrors these records."""
+"""The records that the operator stores in its own namespace. Statuses only mirror them."""
 
 from datetime import datetime
 from ipaddress import IPv4Address, IPv4Network
@@ -20,7 +20,7 @@ UNKNOWN_VERSION = "unknown"
 
 
 class Traits(Value):
-    """What selectors know of a node."""
+    """The properties of a node that selectors and the scheduler look at."""
 
     role: str
     labels: dict[str, str] = {}
@@ -33,7 +33,7 @@ class Traits(Value):
 
 
 class Membership(Value):
-    """A node's place in a mesh: enough to keep it a peer while its Node cannot be seen."""
+    """A node's place in a mesh. It is enough to keep the node a peer while its Node is missing."""
 
     cluster: str
     mesh_id: str
@@ -55,7 +55,7 @@ class Membership(Value):
 
 class NodeRecord(Value):
     identity: str | None = None  # The fingerprint of the key that enrolled.
-    retired: bool = False  # Its Node was deleted: the identity only serves to collect the leave.
+    retired: bool = False  # Its Node was deleted, so the host may connect only to leave.
     membership: Membership | None = None
     leave: Membership | None = None  # The membership that the host must still be told has ended.
     token_id: str | None = None  # Of the token with which the host enrolled.
@@ -92,7 +92,7 @@ class QuorumRecord(Value):
     epoch: int = 0
     founders: tuple[str, ...] = ()
     formed: bool = False
-    snapshot: str | None = None  # What it is being founded from.
+    snapshot: str | None = None  # The snapshot from which it is being founded.
     # As etcd's leader last listed them.
     members: dict[str, RecordedMember] = field(default={}, name="seats")
     dismissed: dict[str, str] = {}  # The IDs of former members whose hosts still have their data.
@@ -107,7 +107,7 @@ class HostRun(Value):
 
 class DeploymentRecord(Value):
     cluster: str | None = None
-    revision: str | None = None  # What `updated` and `failures` speak of.
+    revision: str | None = None  # The revision that `updated` and `failures` refer to.
     updated: tuple[str, ...] = ()
     failures: dict[str, str] = {}
     in_progress: dict[str, HostRun] = field(default={}, name="flights")
@@ -119,8 +119,8 @@ class Trial(Value):
     digest: str
     canaries: tuple[str, ...]
     revision: int
-    excused: tuple[str, ...] = ()  # Peers that they could not see beforehand.
-    since: datetime | None = None  # When all had applied them.
+    excused: tuple[str, ...] = ()  # The peers that the canaries could not see before the trial.
+    since: datetime | None = None  # When every canary had applied the settings.
     failure: str | None = None
 
 
@@ -131,7 +131,7 @@ class Revocation(Value):
     revision: int
     step: str | None = None  # The step that takes it away, if one alone does.
     hosts: tuple[str, ...] = ()  # Those that granted it. Empty stands for all.
-    digest: str | None = None  # Of a rule, by which to notice that it was put back.
+    digest: str | None = None  # The removed rule's digest, which shows if it is put back.
 
 
 class ClusterRecord(Value):
@@ -157,12 +157,12 @@ class InstanceRecord(Value):
     retiring: bool = False
     withdrawn: datetime | None = None  # When its host stopped announcing it.
     data: str = ""  # The first path on its host to which it was seen to write.
-    inherited: bool = False  # That path is its predecessor's, since it has not been healthy yet.
-    unobserved: bool = False  # Its agent is too old to see that.
+    inherited: bool = False  # `data` is its predecessor's, since it has not been healthy yet.
+    unobserved: bool = False  # Its agent is too old to see where it writes.
     # Where two instances must not overlap, the old one's stop comes before the new one's start.
     dismissed: bool = False  # Its host is told to stop it.
     vanished: datetime | None = None  # When its host no longer reported it.
-    waiting: bool = False  # It has its place, of which its host is not told yet.
+    waiting: bool = False  # It has a node and an address, but its host is not told yet.
     # The revision that brought it, until the nodes that send it requests have applied that.
     pending_revision: int = 0
 
@@ -174,7 +174,7 @@ class InstanceRecord(Value):
 
 class ServiceRecord(Value):
     cluster: str | None = None
-    since: tuple[datetime, ...] = ()  # When it was created, and when first seen. Older wins.
+    since: tuple[datetime, ...] = ()  # When it was created and first seen, to rank by age.
     version: str = ""
     versions: dict[str, dict[str, Any]] = {}  # The present spec, and those that still run.
     instances: dict[str, InstanceRecord] = {}

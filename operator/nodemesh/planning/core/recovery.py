@@ -46,7 +46,7 @@ class KnownMesh:
 def _membership(node: Node, mesh: KnownMesh) -> Membership:
     spec, status = node.spec, node.status
     resolved = traits.resolve(node, mesh.spec)
-    if isinstance(resolved, Problem):  # No selector gains it, and the quorum does not drop it.
+    if isinstance(resolved, Problem):  # Match no new selector, but keep a voter in the quorum.
         role = Role.CONTROL_PLANE if status.condition("QuorumMemberReady") else "unknown"
         resolved = Traits(role, relay=spec.relay)
     # A member with a host needs some uplink address. The host's next Hello brings the real ones.

@@ -1,4 +1,4 @@
-"""References between objects. They may arrive in any order, so a broken one is no refusal."""
+"""Finds broken references. Objects may arrive in any order, so these are only reported."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 

@@ -1,4 +1,4 @@
-"""What a Node is, once its pool and class have had their say."""
+"""Works out a Node's role, labels and other traits from its own spec, its pool and its class."""
 
 from nodemesh.api.base import Metadata
 from nodemesh.api.cluster import NodeClusterSpec

@@ -1,4 +1,4 @@
-"""What lies between two plans of a cluster: which hosts are touched, and how."""
+"""Compares two plans of a cluster, and says which hosts would change, and how."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -48,7 +48,7 @@ def rolled_out(
     now: datetime,
     cluster: NodeClusterSpec,
 ) -> dict[str, ServiceRecord]:
-    """Where the scheduler comes to rest, if each instance gets healthy. Time is skipped."""
+    """Run the scheduler until nothing changes, as if each instance were healthy at once."""
     targets = {n: s.targets for n, s in schedule_all(records, hosts, secrets, now, cluster).items()}
     for _ in range(_ROUNDS):
         states: dict[str, dict[str, InstanceState]] = {name: {} for name in hosts}
@@ -84,7 +84,7 @@ def _versions(record: ServiceRecord | None) -> dict[str, str]:
 def _choices(
     before: ServiceRecord, after: ServiceRecord, nodes: set[str]
 ) -> Iterator[tuple[strategy.Choice, list[str]]]:
-    """The ways in which the instances on these nodes give way, each with its nodes."""
+    """Group these nodes by the strategy with which their instances are replaced."""
     spec = specs_of(after)[after.version]
     alike: defaultdict[strategy.Reason, list[InstanceRecord]] = defaultdict(list)
     for placed in before.instances.values():
@@ -223,14 +223,14 @@ def of_problems(before: Plan | None, after: Plan) -> Iterator[Effect]:
 
 def _quorum_steps(before: Plan, hosts: Hosts, limit: int) -> Iterator[Effect]:
     """Follows the quorum's own planner to its end, as if each step succeeded."""
-    if (verdict := before.quorum) is None:
+    if (planned := before.quorum) is None:
         return
     wanted = {name for name, host in hosts.items() if is_candidate(host)}
     able = {n for n in wanted if hosts[n].report and not hosts[n].member.traits.maintenance}
     founders = before.spec.quorum.initial_peers if before.spec.quorum else ()
-    status = verdict.status
+    status = planned.status
     is_learner = dict.fromkeys(status.voters, False) | dict.fromkeys(status.learners, True)
-    leader, healthy = status.leader or "", {*verdict.healthy, *status.learners}
+    leader, healthy = status.leader or "", {*planned.healthy, *status.learners}
     for _ in range(_QUORUM_STEPS):
         members = [
             RaftMember(n, n, learns, n in healthy, n in wanted, True, founder=n in founders)

@@ -1,4 +1,4 @@
-"""What the mesh's own firewall does to one connection, in words."""
+"""Explains whether the mesh's own firewall lets one connection through."""
 
 from ipaddress import IPv4Address, IPv4Network
 

@@ -36,7 +36,7 @@ class Standing(Enum):
 
 def standing(node: Node, plan: Plan, reachable: bool) -> Standing:
     status, position = node.status, plan.desired.position
-    acts = reachable and not plan.suspended
+    can_apply = reachable and not plan.suspended
     if status.observed_generation == node.metadata.generation:
         if status.phase is NodePhase.ERROR and node.metadata.name in plan.node_problems:
             return Standing.FAILED
@@ -46,10 +46,10 @@ def standing(node: Node, plan: Plan, reachable: bool) -> Standing:
         if status.phase is NodePhase.CONVERGED and status.applied_revision == position.revision:
             return Standing.CONVERGED
         if status.phase is NodePhase.ERROR and (
-            attempts.has_failed(status, position.revision) or not acts
+            attempts.has_failed(status, position.revision) or not can_apply
         ):
             return Standing.FAILED
-    return Standing.APPLYING if acts else Standing.WAITING
+    return Standing.APPLYING if can_apply else Standing.WAITING
 
 
 def listed(names: Iterable[str]) -> tuple[str, ...] | None:
@@ -57,18 +57,18 @@ def listed(names: Iterable[str]) -> tuple[str, ...] | None:
     return tuple(sorted(names)[:_LISTED]) or None
 
 
-def _counts(node: Node) -> bool:
+def _is_counted(node: Node) -> bool:
     return not (node.spec.maintenance or node.spec.external)
 
 
 def still_applying(
     cluster: NodeCluster, plan: Plan, nodes: Mapping[str, Node], reachable: Callable[[str], bool]
 ) -> bool:
-    """Whether the status already says that nodes are applying, and one still is. It is quick."""
+    """A quick check that the status says that nodes are applying, and that one still is."""
     status, revision = cluster.status, plan.desired.position.revision
     said = (status.phase, status.observed_generation, status.desired_revision)
     return said == (ClusterPhase.RECONCILING, cluster.metadata.generation, revision) and any(
-        _counts(node) and standing(node, plan, reachable(name)) is Standing.APPLYING
+        _is_counted(node) and standing(node, plan, reachable(name)) is Standing.APPLYING
         for name, node in nodes.items()
     )
 
@@ -85,13 +85,13 @@ def _quorum(
     cluster: NodeCluster, plan: Plan, *, reconnecting: bool
 ) -> tuple[QuorumStatus | None, list[Finding]]:
     """While the leader's agent is only reconnecting, the last conditions are kept."""
-    verdict, previous = plan.quorum, cluster.status
-    if verdict is None:
+    planned, previous = plan.quorum, cluster.status
+    if planned is None:
         return None, []
-    if verdict.view is None and reconnecting:
+    if planned.view is None and reconnecting:
         last = [kept(c) for c in previous.conditions if c.type.startswith("Quorum")]
         return previous.quorum, last
-    return verdict.status, verdict.findings
+    return planned.status, planned.findings
 
 
 def _readiness(
@@ -134,7 +134,7 @@ def describe_cluster(
 ) -> NodeClusterStatus:
     """`nodes` are those that name the cluster, and `records` those that mention it."""
     absent = listed(n for n, record in records.items() if record.membership and n not in nodes)
-    nodes = {name: node for name, node in nodes.items() if _counts(node)}
+    nodes = {name: node for name, node in nodes.items() if _is_counted(node)}
     names: defaultdict[Standing, list[str]] = defaultdict(list)
     for name in sorted(nodes):
         names[standing(nodes[name], plan, name in reachable)].append(name)

@@ -14,7 +14,7 @@ STALLED = "Stalled"
 REACHABLE = "Reachable"
 
 
-class Finding(NamedTuple):
+class Finding(NamedTuple):  # A condition, before `stamp` gives it a time and a generation.
     type: str
     holds: bool | None
     reason: str
@@ -46,7 +46,7 @@ def stalled(reason: str, message: str) -> list[Finding]:
 
 @dataclass(frozen=True)
 class Problem:
-    """Something that no retry will mend. It is `lasting` unless another object's arrival will."""
+    """An error that no retry will mend. It is not `lasting` if creating another object will."""
 
     reason: str
     message: str
@@ -57,14 +57,14 @@ class Problem:
 
 
 def behind(stall: Problem) -> list[Finding]:
-    """For an object whose cluster has no plan for it."""
+    """The conditions of an object whose cluster is stalled, and so has no plan for it."""
     return reconciling("ClusterStalled", stall.message)
 
 
 def stamp(
     findings: Iterable[Finding], previous: Status, generation: int, now: datetime
 ) -> tuple[Condition, ...]:
-    """Turn findings into conditions, whose transition times move only with their truth."""
+    """Turn findings into conditions, whose transition times change only with their status."""
     conditions = []
     for finding in findings:
         truth = {True: Truth.TRUE, False: Truth.FALSE, None: Truth.UNKNOWN}[finding.holds]

@@ -107,7 +107,7 @@ def _contact(facts: NodeFacts) -> Finding:
 
 
 def _live(facts: NodeFacts, needed: Requirement, previous: NodeStatus) -> Finding | None:
-    """For steps whose health depends on others, and so is no part of converging."""
+    """The condition of BGP or etcd. Their health depends on peers, so no apply waits for it."""
     kind, report = needed.condition, facts.report
     if needed.step not in (steps.BGP, steps.QUORUM):
         return None
