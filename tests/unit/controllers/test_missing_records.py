@@ -17,7 +17,8 @@ def started(cluster_status, node_status, cluster="mesh", **metadata):
     store, common = Store(mock.Mock()), {"namespace": "team", "resourceVersion": "1"}
     status = {"desiredRevision": 3, **cluster_status}
     store.clusters.put({"metadata": common | {"name": "mesh"}, "status": status})
-    nodes = {"b": (MEMBER | {"address": "10.240.0.2"}, "mesh", {})}
+    other = MEMBER | {"address": "10.240.0.2", "workloadCIDR": "10.208.2.0/24"}
+    nodes = {"b": (other, "mesh", {})}
     nodes |= {} if node_status is None else {"a": (node_status, cluster, metadata)}
     for name, (status, names, more) in nodes.items():
         meta = common | {"name": name, **more}
