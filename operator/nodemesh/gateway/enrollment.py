@@ -17,8 +17,8 @@ from nodemesh.kube.records import Records
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import CLIENT, Authority
 from nodemesh.pki.tokens import Grant, Token, secret_name
-from nodemesh.planning.core.enrollment import Claim
 from nodemesh.planning.core.records import TokenRecord
+from nodemesh.planning.node.enrollment import Claim
 from nodemesh.protocol.messages import EnrollRequest, Issued
 
 log = logging.getLogger(__name__)

@@ -19,14 +19,14 @@ from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import Api, Body, ConflictError, Kind
 from nodemesh.kube.records import Records
 from nodemesh.pki.tokens import ClusterTarget
-from nodemesh.planning.core import enrollment
-from nodemesh.planning.core.enrollment import (
+from nodemesh.planning.core.records import NodeRecord, TokenRecord
+from nodemesh.planning.node import enrollment
+from nodemesh.planning.node.enrollment import (
     KEY_ANNOTATION,
     RULE_ANNOTATION,
     TOKEN_ANNOTATION,
     Claim,
 )
-from nodemesh.planning.core.records import NodeRecord, TokenRecord
 
 log = logging.getLogger(__name__)
 

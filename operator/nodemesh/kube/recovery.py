@@ -10,9 +10,9 @@ from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.kube.index import Index
 from nodemesh.kube.records import Records, UnreadableError
-from nodemesh.planning.core import recovery
+from nodemesh.planning import recovery
 from nodemesh.planning.core.records import NodeRecord
-from nodemesh.planning.core.recovery import KnownMesh
+from nodemesh.planning.recovery import KnownMesh
 from nodemesh.planning.status.conditions import Problem
 
 

@@ -9,7 +9,7 @@ import yaml
 from nodemesh.agent.connection.gateway import RefusedError
 from nodemesh.pki import certificates, tokens
 from nodemesh.pki.tokens import ClusterTarget, Token
-from nodemesh.planning.core.enrollment import KEY_ANNOTATION
+from nodemesh.planning.node.enrollment import KEY_ANNOTATION
 from nodemesh.protocol import codec, messages
 from tests.support import simulated
 from tests.support.team import one_line_error

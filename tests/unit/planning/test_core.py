@@ -7,11 +7,11 @@ import pytest
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec, NodeClusterStatus, Retry
 from nodemesh.api.quorum import QuorumStatus
 from nodemesh.api.selector import Selector
-from nodemesh.planning.core.attempts import backoff
 from nodemesh.planning.core.desired import MAX_REVISION_GAP, Desired, Plan, next_position
 from nodemesh.planning.core.membership import parse_endpoint
 from nodemesh.planning.core.records import ClusterRecord, Traits
 from nodemesh.planning.core.selectors import select
+from nodemesh.planning.node.attempts import backoff
 from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.status.cluster import Standing, cluster_phase, describe_cluster
 from nodemesh.planning.status.conditions import Finding, stamp

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from nodemesh.api.fleet import EnrollmentRule, HostMatch
 from nodemesh.errors import NodemeshError
-from nodemesh.planning.core.enrollment import Claim, choose, mismatch
+from nodemesh.planning.node.enrollment import Claim, choose, mismatch
 
 MATCH = HostMatch.model_validate(
     {"hostnamePrefix": "app-", "sourceCIDRs": ["192.0.2.0/24"], "macPrefixes": ["0A:00", "0c"]}

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodemesh.api.cluster import NodeClusterSpec
-from nodemesh.planning.core.attempts import Failure
-from nodemesh.planning.core.progress import Progress, Target, Verb
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.node.attempts import Failure
+from nodemesh.planning.node.progress import Progress, Target, Verb
 from nodemesh.protocol.messages import Applied, Hello, Inspected, Left, Rollback, Step
 
 START = datetime(2030, 1, 1, tzinfo=UTC)

@@ -12,7 +12,7 @@ from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
-from nodemesh.planning.core import recovery
+from nodemesh.planning import recovery
 from nodemesh.planning.core.records import UNKNOWN_VERSION, InstanceRecord, Membership, Traits
 from nodemesh.planning.services.scheduling import HostView, instance_id, version_of
 from nodemesh.planning.status.conditions import Problem

@@ -19,8 +19,8 @@ from nodemesh.controllers.runtime.store import Store, wanted_cluster
 from nodemesh.controllers.services import scheduler
 from nodemesh.errors import NodemeshError
 from nodemesh.kube.recovery import unknown_member
-from nodemesh.planning import features, files
-from nodemesh.planning.core import recovery, references
+from nodemesh.planning import features, files, recovery
+from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal, revision_digest
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.membership import Roster, plan_roster

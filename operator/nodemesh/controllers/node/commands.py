@@ -4,8 +4,8 @@ import time
 
 from nodemesh import metrics
 from nodemesh.gateway.session import ProtocolError, Session
-from nodemesh.planning.core.attempts import Failure
-from nodemesh.planning.core.progress import Command, Verb
+from nodemesh.planning.node.attempts import Failure
+from nodemesh.planning.node.progress import Command, Verb
 from nodemesh.protocol.messages import Applied, Apply, Inspect, Inspected, Leave, Left
 
 

@@ -21,10 +21,10 @@ from nodemesh.errors import NodemeshError, one_line
 from nodemesh.gateway.session import DisconnectedError, Session
 from nodemesh.kube.client import ApiError
 from nodemesh.pki.certificates import PublicKey
-from nodemesh.planning.core.attempts import Failure
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.progress import Command, Progress, Target, Verb
 from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.node.attempts import Failure
+from nodemesh.planning.node.progress import Command, Progress, Target, Verb
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.planning.status.node import NodeFacts, describe_node
 from nodemesh.protocol.messages import Applied, Drift, Inspected, Issued, Left, Pause

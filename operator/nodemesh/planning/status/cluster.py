@@ -9,9 +9,9 @@ from nodemesh.api.cluster import ClusterPhase, NodeCluster, NodeClusterStatus, N
 from nodemesh.api.node import Node, NodePhase
 from nodemesh.api.quorum import QuorumStatus
 from nodemesh.errors import some
-from nodemesh.planning.core import attempts
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.node import attempts
 from nodemesh.planning.services.limits import acme_errors
 from nodemesh.planning.status.conditions import (
     Finding,

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.node import AgentInfo, NodeStatus
-from nodemesh.planning.core import attempts
-from nodemesh.planning.core.attempts import Failure
 from nodemesh.planning.core.views import View
 from nodemesh.planning.network import discovery
+from nodemesh.planning.node import attempts
+from nodemesh.planning.node.attempts import Failure
 from nodemesh.protocol.messages import Applied, Hello, Inspected, Left, Position, Rollback
 from nodemesh.protocol.steps import DISCOVERY
 

@@ -1,0 +1,1 @@
+"""One node's enrollment, and its progress in applying its view."""
