@@ -15,7 +15,7 @@ from nodemesh.agent.connection.gateway import GatewayClient, parse_url
 from nodemesh.agent.connection.identity import Credentials
 from nodemesh.errors import NodemeshError
 from nodemesh.protocol import codec, messages, parts
-from nodemesh.protocol.messages import Applied, Apply, Inspect, Leave, Ping, Step
+from nodemesh.protocol.messages import Applied, Apply, Inspect, Leave, Ping, StepResult
 from nodemesh.protocol.report import InstanceState, Liveness, Report
 
 _LOOP = asyncio.new_event_loop()
@@ -211,7 +211,7 @@ class SimulatedAgent:
         facts["instances"] = len(document.get("private", {}).get("duties", {}))
         steps = []
         for name in STEPS:
-            steps.append(Step(name, self.failing.get(name), facts))
+            steps.append(StepResult(name, self.failing.get(name), facts))
             if name in self.failing:
                 self.holds = None
                 break

@@ -10,12 +10,12 @@ import typer
 from nodemesh.cli import options
 from nodemesh.cli.output import paint, print_data
 from nodemesh.errors import NodemeshError, one_line
-from nodemesh.protocol.diagnosis import Connection, DoctorQuery, Finding
+from nodemesh.protocol.diagnosis import Connection, DoctorQuery, Verdict
 
 _COLOURS = {"ok": "green", "note": "yellow", "fail": "red"}
 
 
-def _show(findings: list[Finding]) -> None:
+def _show(findings: list[Verdict]) -> None:
     width = max(len(finding.node) for finding in findings)
     for finding in findings:
         result = paint(f"{finding.result.replace('fail', 'FAIL'):4}", _COLOURS[finding.result])
@@ -24,7 +24,7 @@ def _show(findings: list[Finding]) -> None:
             print(f"{'':{width + 18}}-> {one_line(finding.remedy)}")
 
 
-def _examine_this_host(node: str | None) -> list[Finding]:
+def _examine_this_host(node: str | None) -> list[Verdict]:
     from nodemesh.agent.doctor import checkup
     from nodemesh.agent.process import STATE_FOLDER
 
@@ -49,14 +49,14 @@ async def _ask(
     namespace: str | None,
     kubeconfig: Path | None,
     context: str | None,
-) -> list[Finding]:
+) -> list[Verdict]:
     from nodemesh.api.node import Node
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
     async with requests.connect(kubeconfig, context) as api:
         await requests.fetch(api, Node, namespace, node)
-        return await requests.ask(api, namespace, RequestAction.DOCTOR, node, list[Finding], query)
+        return await requests.ask(api, namespace, RequestAction.DOCTOR, node, list[Verdict], query)
 
 
 def doctor(

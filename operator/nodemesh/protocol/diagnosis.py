@@ -7,7 +7,7 @@ from nodemesh.protocol.codec import Value
 from nodemesh.protocol.values import Count, Name, Port, Text, Word
 
 
-class Finding(Value):
+class Verdict(Value):
     node: str
     check: Word
     result: Literal["ok", "note", "fail"]

@@ -121,7 +121,7 @@ class Subject(Value):
     uris: tuple[str, ...] = ()
 
 
-class Trial(Value):
+class CanarySettings(Value):
     """The settings that a canary has instead of the shared ones."""
 
     firewall: Firewall
@@ -134,7 +134,7 @@ class Private(Value):
     certificates: dict[LongName, Subject] = {}
     workloads: dict[InstanceId, Workload] = field(default={}, name="duties")
     site_keys: dict[Name, KeyPair] = {}
-    trial: Trial | None = None
+    trial: CanarySettings | None = None
     files: dict[Name, str] = {}
     etcd_member: MemberConfig | None = field(default=None, name="seat")
     dismissed: MemberId | None = None  # A former member, whose data is to be set aside.

@@ -10,7 +10,7 @@ from msgspec import Meta
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.deployments import Order
-from nodemesh.protocol.diagnosis import Dial, Finding, Links
+from nodemesh.protocol.diagnosis import Dial, Links, Verdict
 from nodemesh.protocol.quorum import Change, Chunk, RaftView
 from nodemesh.protocol.report import Report
 from nodemesh.protocol.values import Host, InstanceId, LongName, Name, Pem, PublicKey, Text, Word
@@ -68,7 +68,7 @@ class Rollback(Value):
     reason: Text
 
 
-class Step(Value):
+class StepResult(Value):
     """A step that ran or was refused. One whose needs failed is not listed."""
 
     name: Word
@@ -152,7 +152,7 @@ class Apply(Protocol1Command):
 
 class Applied(Answer):
     position: Position
-    steps: Annotated[tuple[Step, ...], Meta(max_length=64)] = ()
+    steps: Annotated[tuple[StepResult, ...], Meta(max_length=64)] = ()
     error: Text | None = None  # A failure that belongs to no step.
     report: Report = Report()
 
@@ -227,7 +227,7 @@ class Examine(Protocol1Command):
 
 
 class Examined(Answer):
-    findings: Annotated[tuple[Finding, ...], Meta(max_length=MAX_FINDINGS)]
+    findings: Annotated[tuple[Verdict, ...], Meta(max_length=MAX_FINDINGS)]
 
 
 class Done(Answer):

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from msgspec.structs import replace
 
-from nodemesh.protocol.messages import Drift, News, Pong, Step
+from nodemesh.protocol.messages import Drift, News, Pong, StepResult
 from tests.support.waiting import eventually, throughout
 
 FULL = "nft failed: No space left on device"
@@ -103,7 +103,10 @@ def with_facts(**facts):
         (with_facts(port=1), "port 1, not 51820"),
         (with_facts(peers=7), "peers 7, not 1"),
         (lambda a: replace(a, steps=()), "reported nothing of firewall"),
-        (lambda a: replace(a, steps=(Step("firewall"), Step("wireguard"))), "port None"),
+        (
+            lambda a: replace(a, steps=(StepResult("firewall"), StepResult("wireguard"))),
+            "port None",
+        ),
         (lambda a: Pong(a.id), "nonsense"),
         (lambda a: b"\xff not json", "nonsense"),
         (lambda a: b'{"type": "Applied", "id": "one"}', "nonsense"),

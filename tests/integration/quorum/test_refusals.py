@@ -21,7 +21,7 @@ class Host:
         self.jobs, self.quorum, self.asked = {}, None, []
         self.refusal, self.silent = None, False
         agent.capabilities |= {"host-deployments": 1, "quorum": 1}
-        agent.tamper = lambda a: replace(a, steps=(*a.steps, messages.Step("quorum")))
+        agent.tamper = lambda a: replace(a, steps=(*a.steps, messages.StepResult("quorum")))
         report, self._obey_others = agent.report, agent._obey
         agent.report = lambda: replace(report(), jobs=dict(self.jobs), quorum=self.quorum)
         agent._obey = self._obey

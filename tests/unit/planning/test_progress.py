@@ -10,7 +10,7 @@ from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.node.attempts import Failure
 from nodemesh.planning.node.progress import Progress, Target, Verb
-from nodemesh.protocol.messages import Applied, Hello, Inspected, Left, Rollback, Step
+from nodemesh.protocol.messages import Applied, Hello, Inspected, Left, Rollback, StepResult
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 STEPS = ("firewall", "discovery", "bgp", "ingress")
@@ -90,7 +90,9 @@ class Simulation:
             return Failure("the device is busy") if self.failing else Left(1)
         assert command.base is None or command.base[0] == self.holds, "a delta has the wrong base"
         self.holds = None if self.failing else command.target.position
-        steps = tuple(Step(name, "broken" if name in self.failing else None) for name in STEPS)
+        steps = tuple(
+            StepResult(name, "broken" if name in self.failing else None) for name in STEPS
+        )
         return Applied(1, command.target.position, steps)
 
     def times(self, verb=Verb.APPLY):

@@ -20,7 +20,15 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.codec import MalformedError
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.messages import MAX_FINDINGS, Applied, Apply, Drift, Position, Rollback, Step
+from nodemesh.protocol.messages import (
+    MAX_FINDINGS,
+    Applied,
+    Apply,
+    Drift,
+    Position,
+    Rollback,
+    StepResult,
+)
 from nodemesh.protocol.steps import WIREGUARD
 
 log = logging.getLogger(__name__)
@@ -164,7 +172,7 @@ class Host:
                 self._commit(less, revokes=True)
                 await self._runner.restore()
 
-    async def _advance(self, revision: Revision, wanted: Assignment) -> list[Step]:
+    async def _advance(self, revision: Revision, wanted: Assignment) -> list[StepResult]:
         before, names = self.state, list(self._workers)
         risky = [n for n in names if self._could_cut_off(n, before.assignment(n), wanted)]
         # A revocation that cannot cut the host off is final before any step runs.
@@ -190,7 +198,7 @@ class Host:
 
     async def _try_again(
         self, revision: Revision, risky: list[str], fallback: State, safe: State
-    ) -> list[Step]:
+    ) -> list[StepResult]:
         """The gateway may have been away for just the time of the proof, so one is not enough."""
         await self._runner.restore()
         going_back_helped = await self._reaches_gateway(OUTAGE_SECONDS, or_refuses=True)

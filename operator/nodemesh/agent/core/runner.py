@@ -14,7 +14,7 @@ from nodemesh.agent.core.failures import explain
 from nodemesh.agent.core.subsystem import Subsystem
 from nodemesh.agent.core.worker import Worker
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.messages import Step
+from nodemesh.protocol.messages import StepResult
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +41,12 @@ class Runner:
 
     async def apply(
         self, wanted: Assignment, risky: Collection[str], *, may_remove: bool
-    ) -> list[Step]:
+    ) -> list[StepResult]:
         """List the steps that ran or were refused. The others are back at what they hold.
 
         A late step may still take the revision up, unless it is one of the `risky`.
         """
-        results: dict[str, Step] = {}
+        results: dict[str, StepResult] = {}
         ticket = object()
 
         def verified(worker: Worker) -> bool:
@@ -79,7 +79,7 @@ class Runner:
             if name in results:
                 steps.append(results[name])
             elif not attempts[name].done() and all(map(verified, worker.needs)):
-                steps.append(Step(name, _LATE))
+                steps.append(StepResult(name, _LATE))
         return steps
 
     async def repair(self, seconds: float) -> tuple[list[str], list[str]]:

@@ -10,7 +10,7 @@ from nodemesh.agent.core.subsystem import Observation, Subsystem
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import some
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.messages import Step
+from nodemesh.protocol.messages import StepResult
 
 log = logging.getLogger(__name__)
 
@@ -45,16 +45,16 @@ class Worker:
     def blocked(self) -> bool:
         return any(n.blocked or (n.subsystem.foundation and n.problem) for n in self.needs)
 
-    async def check(self, wanted: Assignment) -> dict[str, Step]:
+    async def check(self, wanted: Assignment) -> dict[str, StepResult]:
         """Return the step's refusal by its name, if there is one."""
         try:
             if self.held != wanted:
                 await self.subsystem.check(wanted)
         except Exception as error:  # noqa: BLE001
-            return {self.name: Step(self.name, explain(error))}
+            return {self.name: StepResult(self.name, explain(error))}
         return {}
 
-    async def converge(self, wanted: Assignment) -> tuple[Step, list[str]]:
+    async def converge(self, wanted: Assignment) -> tuple[StepResult, list[str]]:
         """Return the outcome, and what had to be changed."""
         try:
             async with asyncio.timeout(CANCEL_SECONDS):
@@ -67,10 +67,10 @@ class Worker:
                 await self.subsystem.attend(wanted)
         except Exception as error:  # noqa: BLE001
             self.problem = explain(error)
-            return Step(self.name, self.problem), []
+            return StepResult(self.name, self.problem), []
         changed = [] if self.booting else before.differences
         self.problem, self._hung, self.booting = None, False, False
-        return Step(self.name, facts=after.facts), changed
+        return StepResult(self.name, facts=after.facts), changed
 
     async def repair(self) -> list[str]:
         """Return what had to be changed."""

@@ -22,7 +22,7 @@ from nodemesh.agent.linux import echo
 from nodemesh.agent.linux.links import read_topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line, some
-from nodemesh.protocol.diagnosis import Dial, Finding, Links
+from nodemesh.protocol.diagnosis import Dial, Links, Verdict
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.waiting import wait_for_event
 
@@ -101,17 +101,17 @@ class Checkup:
         self._peers = {n: p for n, p in wanted.peers.items() if not only or n in only}
         self._offline = offline
         self._blocked = False
-        self.findings: list[Finding] = []
+        self.findings: list[Verdict] = []
 
     def _ok(self, check: str, message: str) -> None:
-        self.findings.append(Finding(self._wanted.node, check, "ok", message))
+        self.findings.append(Verdict(self._wanted.node, check, "ok", message))
 
     def _note(self, check: str, message: str, remedy: str) -> None:
-        self.findings.append(Finding(self._wanted.node, check, "note", message, remedy))
+        self.findings.append(Verdict(self._wanted.node, check, "note", message, remedy))
 
     def _fail(self, check: str, message: str, remedy: str) -> None:
         said = (one_line(message), one_line(remedy))
-        self.findings.append(Finding(self._wanted.node, check, "fail", *said))
+        self.findings.append(Verdict(self._wanted.node, check, "fail", *said))
 
     def agent(self, folder: Path) -> None:
         """A running agent holds a lock on its folder."""
@@ -273,7 +273,7 @@ def _has_carrier(device: str) -> bool:
     return True
 
 
-async def examine_here(folder: Path, node: str | None) -> list[Finding]:
+async def examine_here(folder: Path, node: str | None) -> list[Verdict]:
     """With no operator, and perhaps no agent."""
     wanted = held(folder)
     if node not in (None, wanted.node):

@@ -16,7 +16,7 @@ from nodemesh.planning.core.desired import Desired
 from nodemesh.planning.preview import verdicts
 from nodemesh.planning.status.conditions import READY
 from nodemesh.protocol import codec
-from nodemesh.protocol.diagnosis import Connection, Dial, DoctorQuery, Finding
+from nodemesh.protocol.diagnosis import Connection, Dial, DoctorQuery, Verdict
 from nodemesh.protocol.messages import Examine, Examined, Ping, Pong, Survey, Surveyed
 
 _WITNESSES = 3
@@ -24,19 +24,19 @@ _PING_TIMEOUT, _SURVEY_TIMEOUT, _EXAMINE_TIMEOUT = 4, 6, 18
 _TOLERATED_SKEW = 30
 
 
-def _status(store: Store, key: Key) -> Finding:
+def _status(store: Store, key: Key) -> Verdict:
     node = store.nodes.get(key)
     if node is None:
         raise NodemeshError(f"there is no Node {key}; see `kubectl get meshnodes`")
     ready = node.status.condition(READY)
     message = f"{ready.reason}: {ready.message}" if ready else "it has no status yet"
     if node.status.holds(READY):
-        return Finding(key.name, "status", "ok", message)
+        return Verdict(key.name, "status", "ok", message)
     remedy = f"once the cause is gone, run `nodemesh reconcile --node {key.name}`"
-    return Finding(key.name, "status", "fail", message, remedy if node.status.attempts else None)
+    return Verdict(key.name, "status", "fail", message, remedy if node.status.attempts else None)
 
 
-async def _silent(agents: Agents, key: Key, desired: Desired) -> Finding:
+async def _silent(agents: Agents, key: Key, desired: Desired) -> Verdict:
     connected = (n for n in desired.members if n != key.name and agents.session(key.sibling(n)))
 
     async def hears(witness: str) -> bool | None:
@@ -62,24 +62,24 @@ async def _silent(agents: Agents, key: Key, desired: Desired) -> Finding:
         remedy = f"check its power, cable and uplink; from its console, {remedy}"
     else:
         message = "the agent is not connected, and no peer could be asked about the host"
-    return Finding(key.name, "agent", "fail", message, remedy)
+    return Verdict(key.name, "agent", "fail", message, remedy)
 
 
-def _clock(node: str, theirs: float, before: float, after: float) -> Finding:
+def _clock(node: str, theirs: float, before: float, after: float) -> Verdict:
     """The agent read its clock at some moment between the two of ours."""
     skew = theirs - min(max(theirs, before), after)
     if abs(skew) <= _TOLERATED_SKEW:
-        return Finding(node, "clock", "ok", f"within {_TOLERATED_SKEW} s of the operator's")
+        return Verdict(node, "clock", "ok", f"within {_TOLERATED_SKEW} s of the operator's")
     message = f"{abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} the operator's"
-    return Finding(node, "clock", "fail", message, "run `timedatectl set-ntp true` on the host")
+    return Verdict(node, "clock", "fail", message, "run `timedatectl set-ntp true` on the host")
 
 
 async def _examine(
     agents: Agents, key: Key, desired: Desired, peer: str | None = None, dial: Dial | None = None
-) -> list[Finding]:
+) -> list[Verdict]:
     if via := desired.members[key.name].via:
         message = "it is external, so it has no agent to ask"
-        return [Finding(key.name, "agent", "note", message, f"see `nodemesh doctor {via}`")]
+        return [Verdict(key.name, "agent", "note", message, f"see `nodemesh doctor {via}`")]
     before = time.time()
     try:
         pong = await agents.ask(key, Ping, Pong, _PING_TIMEOUT)
@@ -92,14 +92,14 @@ async def _examine(
         answer = await agents.ask(key, question, Examined, _EXAMINE_TIMEOUT)
     except NodemeshError as error:
         remedy = "see `journalctl -u nodemesh-agent` on the host"
-        return [Finding(key.name, "agent", "fail", str(error), remedy)]
+        return [Verdict(key.name, "agent", "fail", str(error), remedy)]
     found = [replace(finding, node=key.name) for finding in answer.findings]
-    return [Finding(key.name, "agent", "ok", "the agent answers"), *found, *clock]
+    return [Verdict(key.name, "agent", "ok", "the agent answers"), *found, *clock]
 
 
 async def _trace(
     store: Store, agents: Agents, key: Key, desired: Desired, asked: Connection
-) -> list[Finding]:
+) -> list[Verdict]:
     members = desired.members
     if asked.to in members:
         node, address = asked.to, members[asked.to].address
@@ -130,7 +130,7 @@ async def _trace(
 
 async def doctor(
     store: Store, agents: Agents, plans: Plans, key: Key, arguments: str
-) -> list[Finding]:
+) -> list[Verdict]:
     connection = codec.decode(arguments, DoctorQuery).connection
     status, member = _status(store, key), store.records.nodes[key].membership
     plan = plans.get(key.sibling(member.cluster)) if member else None

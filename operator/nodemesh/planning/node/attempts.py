@@ -7,7 +7,7 @@ from nodemesh.api.cluster import Retry
 from nodemesh.api.node import FailedAttempt, NodeStatus
 from nodemesh.errors import one_line
 from nodemesh.planning.core.views import View
-from nodemesh.protocol.messages import Applied, Position, Step
+from nodemesh.protocol.messages import Applied, Position, StepResult
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Failure:
     other_errors: dict[str, str] = field(default_factory=dict)  # By step.
 
 
-def _step_error(step: Step, expected: dict[str, int]) -> str | None:
+def _step_error(step: StepResult, expected: dict[str, int]) -> str | None:
     if step.error is not None:
         return f"{step.name}: {step.error}"
     for fact, value in expected.items():

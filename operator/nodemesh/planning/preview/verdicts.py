@@ -3,7 +3,7 @@
 from ipaddress import IPv4Address, IPv4Network
 
 from nodemesh.protocol import access
-from nodemesh.protocol.diagnosis import Dial, Finding
+from nodemesh.protocol.diagnosis import Dial, Verdict
 from nodemesh.protocol.mesh import Assignment
 
 
@@ -15,7 +15,7 @@ def _admits(opening: access.Opening, source: IPv4Address, dial: Dial) -> bool:
     )
 
 
-def judge(target: Assignment, source: str, to: str, dial: Dial) -> Finding:
+def judge(target: Assignment, source: str, to: str, dial: Dial) -> Verdict:
     """`target` is the node that guards the address, and `to` is a node or a service."""
     protocol = dial.protocol.upper()
     what = f"{protocol} port {dial.port} from {source} to {to}"
@@ -23,16 +23,16 @@ def judge(target: Assignment, source: str, to: str, dial: Dial) -> Finding:
         if (address, port, "tcp") == (dial.address, dial.port, dial.protocol):
             remedy = "call it from a listed service by mutual TLS, or make the policy Permissive"
             message = f"the Strict mTLS policy of {service} closes {what}"
-            return Finding(target.node, "rule", "fail", message, remedy)
+            return Verdict(target.node, "rule", "fail", message, remedy)
     if source == target.node:
-        return Finding(target.node, "rule", "ok", "a host needs no rule to reach what it runs")
+        return Verdict(target.node, "rule", "ok", "a host needs no rule to reach what it runs")
     for opening in access.openings(target):
         if _admits(opening, target.mesh.members[source].address, dial):
-            return Finding(target.node, "rule", "ok", f"{opening.label} allows {what}")
+            return Verdict(target.node, "rule", "ok", f"{opening.label} allows {what}")
     side = "nodes" if to in target.mesh.members else "services"
     rule = (
         f"{{name: allow-{dial.port}, from: {{nodes: [{source}]}}, to: {{{side}: [{to}]}}, "
         f"ports: [{{protocol: {protocol}, port: {dial.port}}}]}}"
     )
     remedy = f"add to spec.firewall.rules: {rule}"
-    return Finding(target.node, "rule", "fail", f"no rule allows {what}", remedy)
+    return Verdict(target.node, "rule", "fail", f"no rule allows {what}", remedy)
