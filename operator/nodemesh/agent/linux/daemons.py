@@ -211,14 +211,14 @@ class Daemon:
 
     async def until(self, ask: Callable[[], Awaitable[T]]) -> T:
         """Call `ask` until it succeeds. Fail if the process ends or takes too long."""
-        deadline, pause = asyncio.get_running_loop().time() + _START_SECONDS, 0.02
+        deadline, pause = time.monotonic() + _START_SECONDS, 0.02
         while True:
             try:
                 return await ask()
             except (HostError, OSError) as error:
                 if not self.running:
                     raise HostError(f"{self.name} stopped: {await self.exit_reason()}") from None
-                if asyncio.get_running_loop().time() > deadline:
+                if time.monotonic() > deadline:
                     raise HostError(f"{self.name} does not answer: {error}") from None
             await asyncio.sleep(pause := min(0.5, pause * 1.3))
 

@@ -10,8 +10,10 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
+from nodemesh import procfs
 from nodemesh.agent.linux import init, programs
 from nodemesh.agent.linux.programs import HostError
 
@@ -55,7 +57,7 @@ _LOGS = Scope("logs")
 def _sessions(pid: int) -> Iterator[int]:
     """The session of a process, and those of its ancestors."""
     while pid > 1:
-        _, parent, _, session, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        _, parent, _, session, *_ = procfs.stat(pid)
         yield int(session)
         pid = int(parent)
 
@@ -66,14 +68,14 @@ def _survey(scopes: Sequence[Scope], logs: Path) -> tuple[set[Scope], dict[Scope
     by_leader = {scope.leader: scope for scope in scopes}
     own = Path("/proc/self/cgroup").read_text()
     existing, waiting = set(), defaultdict(list)
-    for process in Path("/proc").glob("[0-9]*"):
+    for pid in procfs.pids():
         with contextlib.suppress(OSError):  # It has ended.
-            pid, cgroups = int(process.name), (process / "cgroup").read_text()
+            cgroups = Path(f"/proc/{pid}/cgroup").read_text()
             units = set(cgroups.replace("/", " ").split())
             if entered := units & by_unit.keys():
                 existing.add(by_unit[entered.pop()])
             elif cgroups == own or init.AGENT_UNIT in units:
-                if (process / "cwd").readlink().parent == logs:
+                if Path(f"/proc/{pid}/cwd").readlink().parent == logs:
                     waiting[_LOGS].append(pid)
                 elif leader := next(filter(by_leader.get, _sessions(pid)), None):
                     waiting[by_leader[leader]].append(pid)
@@ -103,16 +105,8 @@ async def _create(scope: Scope, pids: list[int], others: Sequence[Scope]) -> Non
         # Only a delegated scope takes more processes later, and outlives one killed for memory.
         ("DelegateControllers", "as", "0"),
     ]
-    words = [word for entry in properties for word in entry]
-    await _call(
-        "StartTransientUnit",
-        "ssa(sv)a(sa(sv))",
-        scope.unit,
-        "fail",
-        str(len(properties)),
-        *words,
-        "0",
-    )
+    listed = [str(len(properties)), *chain.from_iterable(properties)]
+    await _call("StartTransientUnit", "ssa(sv)a(sa(sv))", scope.unit, "fail", *listed, "0")
 
 
 async def move(running: Callable[[], Sequence[Scope]], logs: Path) -> None:

@@ -80,15 +80,6 @@ def named_paths(settings: Iterable[str]) -> list[Path]:
     return [Path(path) for path in sorted(paths) if _on_host(path)][:_MAX_NAMED_PATHS]
 
 
-def _named_data(named: Iterable[Path], user: int, since: float) -> set[str]:
-    """A program may open a file only for the moment of each write, which /proc does not show."""
-    found: set[str] = set()
-    for path in named:
-        with contextlib.suppress(OSError):
-            found.update(_changed(path, user, since))
-    return found
-
-
 def data_paths(leader: int, user: int, named: Iterable[Path]) -> list[str]:
     """The host's files and folders in which the instance that `leader` started keeps data."""
     found: set[str] = set()
@@ -100,16 +91,19 @@ def data_paths(leader: int, user: int, named: Iterable[Path]) -> list[str]:
         for process in [entry for entry in listing.iterdir() if entry.name.isdecimal()]:
             with contextlib.suppress(OSError):
                 found.update(_data_of(process, user))
-    return sorted(found or _named_data(named, user, time.time() - procfs.age(leader)))
+    # A program may open a file only for the moment of each write, which /proc does not show.
+    for path in () if found else named:
+        with contextlib.suppress(OSError):
+            found.update(_changed(path, user, time.time() - procfs.age(leader)))
+    return sorted(found)
 
 
 def confined_process(user: int) -> int | None:
     """A live process of any instance that runs as this user, whether or not the agent knows it."""
     host = Path("/proc/self/ns/pid").readlink()
-    for process in Path("/proc").iterdir():
+    for pid in procfs.pids():
         with contextlib.suppress(OSError):
-            if not process.name.isdecimal() or process.stat().st_uid != user:
-                continue
-            if (process / "ns/pid").readlink() != host and procfs.identity(int(process.name)):
-                return int(process.name)
+            owned = Path(f"/proc/{pid}").stat().st_uid == user
+            if owned and Path(f"/proc/{pid}/ns/pid").readlink() != host and procfs.identity(pid):
+                return pid
     return None
