@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import re
 import shutil
-from collections.abc import Iterable
+from functools import partial
 from ipaddress import IPv4Address
+from pathlib import Path
 
 from nodemesh.agent.core.engine import ANSWER_SECONDS, Engine, find_refused
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
@@ -20,7 +21,7 @@ from nodemesh.protocol.services import user_id
 
 _USER = "bird"
 _HOME = daemons.RUN_FOLDER / "bgp"
-_CONFIG, _SOCKET = _HOME / "bird.conf", _HOME / "bird.ctl"
+_CONFIG, _TRIAL, _SOCKET = _HOME / "bird.conf", _HOME / "check.conf", _HOME / "bird.ctl"
 _ACCOUNT = (_USER, "net_bind_service", "net_admin", "net_raw")
 _COMMAND = ("bird", "-f", "-c", str(_CONFIG), "-s", str(_SOCKET))
 _WATCH_EVERY = 2
@@ -37,7 +38,7 @@ def _marker(wanted: Assignment, bgp: Bgp) -> str:
     return f"config_{daemons.digest_of(bgp.asn, bgp.neighbors, wanted.me.address)}"
 
 
-def configuration(wanted: Assignment, bgp: Bgp, neighbors: Iterable[Neighbor]) -> str:
+def _write_config(path: Path, wanted: Assignment, bgp: Bgp, neighbors: list[Neighbor]) -> None:
     routes = " ".join(f"route {block} unreachable;" for block in wanted.mesh.network.ranges)
     sessions = (
         f"protocol bgp {_protocol(neighbor)} {{\n"
@@ -54,7 +55,7 @@ def configuration(wanted: Assignment, bgp: Bgp, neighbors: Iterable[Neighbor]) -
         f"protocol static {_marker(wanted, bgp)} {{ ipv4; }}",
         *sessions,
     ]
-    return "\n".join([*lines, ""])
+    write_atomically(path, "\n".join([*lines, ""]).encode(), owner=user_id(_USER))
 
 
 async def _command(command: str) -> list[str]:
@@ -128,22 +129,18 @@ class Speaker(Subsystem):
         try:
             await self._configure(wanted, bgp)
         except HostError:
-            self._refused = await find_refused(
-                bgp.neighbors, lambda neighbors: self._parse(configuration(wanted, bgp, neighbors))
-            )
+            self._refused = await find_refused(bgp.neighbors, partial(self._parse, wanted, bgp))
             await self._configure(wanted, bgp)
 
     def _accepted(self, bgp: Bgp) -> list[Neighbor]:
         return [neighbor for neighbor in bgp.neighbors if neighbor not in self._refused]
 
-    async def _parse(self, config: str) -> None:
-        path = _HOME / "check.conf"
-        write_atomically(path, config.encode(), owner=user_id(_USER))
-        await self._daemon.check("-p", "-c", str(path))
+    async def _parse(self, wanted: Assignment, bgp: Bgp, neighbors: list[Neighbor]) -> None:
+        _write_config(_TRIAL, wanted, bgp, neighbors)
+        await self._daemon.check("-p", "-c", str(_TRIAL))
 
     async def _configure(self, wanted: Assignment, bgp: Bgp) -> None:
-        config = configuration(wanted, bgp, self._accepted(bgp))
-        write_atomically(_CONFIG, config.encode(), owner=user_id(_USER))
+        _write_config(_CONFIG, wanted, bgp, self._accepted(bgp))
         if self._daemon.problem() or not await self._daemon.answers(_protocols):
             await self._daemon.restart()
         else:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nodemesh.agent.features import certificates
+from nodemesh.agent.features.certificates import AUTHORITY, CERTIFICATE, KEY, folder_of
 from nodemesh.protocol.mesh import DNS_PORT, HTTP_PORT, HTTPS_PORT, Assignment
 from nodemesh.protocol.services import (
     INGRESS_CERTIFICATE,
@@ -35,18 +35,15 @@ def _route(handler: Json, **match: Any) -> Json:
     return {"handle": [handler], "terminal": True, **({"match": [match]} if match else {})}
 
 
-def _issued_pair(state: Path, name: str) -> Json:
-    folder = certificates.folder_of(state, name)
-    files = (folder / certificates.CERTIFICATE, folder / certificates.KEY)
-    return _pair(name, KeyPair(*(file.read_text() for file in files)))
-
-
-def _pair(tag: str, pair: KeyPair) -> Json:
-    return {"certificate": pair.certificate, "key": pair.key, "tags": [tag]}
+def _pair(state: Path, name: str, own: KeyPair | None = None) -> Json:
+    """The user's own certificate and key, or else those that the cluster issued."""
+    folder = folder_of(state, name)
+    pair = own or KeyPair((folder / CERTIFICATE).read_text(), (folder / KEY).read_text())
+    return {"certificate": pair.certificate, "key": pair.key, "tags": [name]}
 
 
 def _trust_pool(state: Path, name: str) -> Json:
-    pem = (certificates.folder_of(state, name) / certificates.AUTHORITY).read_text()
+    pem = (folder_of(state, name) / AUTHORITY).read_text()
     bodies = re.findall(r"-----BEGIN CERTIFICATE-----([^-]*)", pem)
     return {"provider": "inline", "trusted_ca_certs": ["".join(body.split()) for body in bodies]}
 
@@ -116,7 +113,7 @@ def mtls(wanted: Assignment, services: Services, state: Path) -> Json:
         strict_sni_host=False,
         tls_connection_policies=[{"client_authentication": clients}],
     )
-    pairs = [_issued_pair(state, user) for user in users]
+    pairs = [_pair(state, user) for user in users]
     return {"http": {"servers": {"mtls": server}}, "tls": {"certificates": {"load_pem": pairs}}}
 
 
@@ -158,15 +155,15 @@ def _automation(acme: Acme, hosts: list[str], authority_file: Path) -> Json:
 def _site_handler(wanted: Assignment, state: Path, name: str, service: Service) -> Json:
     handler = _proxy(wanted, name, service, local=False)
     if service.policy and service.http_ports:
-        folder = certificates.folder_of(state, INGRESS_CERTIFICATE)
+        folder = folder_of(state, INGRESS_CERTIFICATE)
         # While the mTLS proxy is reconfigured, a connection takes a second. Caddy would not try
         # it again if its own configuration were replaced meanwhile.
         handler["transport"]["dial_timeout"] = "1.5s"
         handler["transport"]["tls"] = {
             "ca": _trust_pool(state, INGRESS_CERTIFICATE),
             "server_name": wanted.mesh.names.service(name),
-            "client_certificate_file": str(folder / certificates.CERTIFICATE),
-            "client_certificate_key_file": str(folder / certificates.KEY),
+            "client_certificate_file": str(folder / CERTIFICATE),
+            "client_certificate_key_file": str(folder / KEY),
         }
     return handler
 
@@ -175,7 +172,7 @@ def ingress(wanted: Assignment, services: Services, state: Path, authority_file:
     mesh, plain, secure, policies, automated = wanted.mesh, [], [], [], []
     # Listed so that its renewal changes the configuration, and Caddy reads its files again.
     protected = any(service.policy for service in services.values())
-    pairs = [_issued_pair(state, INGRESS_CERTIFICATE)] if protected else []
+    pairs = [_pair(state, INGRESS_CERTIFICATE)] if protected else []
     redirect = _respond(308, headers={"Location": [_SAME_BY_HTTPS]})
     for name, service in sorted(services.items()):
         if not (site := service.site):
@@ -187,8 +184,7 @@ def ingress(wanted: Assignment, services: Services, state: Path, authority_file:
             automated += hosts
             policies.append({"match": {"sni": hosts}})
         elif site.tls != "None":
-            own = mesh.private.site_keys.get(name)
-            pairs.append(_pair(tag, own) if own else _issued_pair(state, tag))
+            pairs.append(_pair(state, tag, mesh.private.site_keys.get(name)))
             policies.append({"match": {"sni": hosts}, "certificate_selection": {"any_tag": [tag]}})
         secure += [served] if site.tls != "None" else []
     unknown = _route(_respond(404, "no service has this host name\n"))

@@ -34,7 +34,7 @@ from nodemesh.protocol.services import PROXY_USER, user_id
 
 _COMMAND = ("caddy", "run", "--config", "-")
 _LOAD_SECONDS = 20
-_FIRST_REQUEST = 0.4
+_FIRST_REQUEST_SECONDS = 0.4
 _RETRY_SECONDS = 30
 
 
@@ -85,7 +85,7 @@ class _Caddy(Subsystem):
         if problem := self._daemon.problem():
             return Observation([f"Caddy {problem}"])
         try:
-            live, config = await self._configuration(), self._accepted_config(wanted)
+            live, config = await self._configuration(), self._config(wanted, self._refused)
         except HostError as error:
             return Observation([str(error)])
         if _without_keys(live) != _without_keys(config):
@@ -101,13 +101,13 @@ class _Caddy(Subsystem):
         self._prepare(wanted)
         if not self._refused:
             with contextlib.suppress(RefusedError):
-                await self._load(self._accepted_config(wanted), live)
+                await self._load(self._config(wanted), live)
                 return
         self._refused = await find_refused(
             sorted(self._services(wanted)), lambda names: self._validate(wanted, names)
         )
         self._refused_in, self._retry_at = wanted, time.monotonic() + _RETRY_SECONDS
-        await self._load(self._accepted_config(wanted), live)
+        await self._load(self._config(wanted, self._refused), live)
 
     async def attend(self, wanted: Assignment) -> None:
         self._context.reporter.post_service_errors(self.name, self._refused)
@@ -121,18 +121,17 @@ class _Caddy(Subsystem):
     def _prepare(self, wanted: Assignment) -> None:
         """Write the files that the configuration names."""
 
-    def _config(self, wanted: Assignment, names: Container[str]) -> Json:
-        services = {name: one for name, one in self._services(wanted).items() if name in names}
+    def _config(self, wanted: Assignment, left_out: Container[str] = ()) -> Json:
+        services = {
+            n: service for n, service in self._services(wanted).items() if n not in left_out
+        }
         try:
             return {**self._base, "apps": self._apps(wanted, services)}
         except (OSError, UnicodeError) as error:
             raise RefusedError(f"a certificate cannot be read: {error}") from None
 
-    def _accepted_config(self, wanted: Assignment) -> Json:
-        return self._config(wanted, self._services(wanted).keys() - self._refused.keys())
-
     async def _validate(self, wanted: Assignment, names: list[str]) -> None:
-        config = msgspec.json.encode(self._config(wanted, set(names)))
+        config = msgspec.json.encode(self._config(wanted, self._services(wanted).keys() - names))
         try:
             await self._daemon.check("validate", "--config", "-", config=config)
         except RefusedError as error:  # Caddy prints its log first, and the cause last.
@@ -151,7 +150,7 @@ class _Caddy(Subsystem):
         await self._context.ports.require_free(*new, remedy=self.remedy)
         # Caddy's old server hangs up on a connection that it took but has no request from.
         async with firewall.pausing(own) if own else contextlib.nullcontext():
-            await asyncio.sleep(_FIRST_REQUEST if own else 0)
+            await asyncio.sleep(_FIRST_REQUEST_SECONDS if own else 0)
             await self._call("POST", "/load", config)
 
     async def _ensure_running(self) -> Json:

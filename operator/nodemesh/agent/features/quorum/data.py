@@ -51,10 +51,6 @@ class DataFolder:
         """The label, if there is a log to go with it."""
         return self.label if any(self.etcd.glob("member/wal/*.wal")) else None
 
-    @property
-    def exists(self) -> bool:
-        return self._folder.exists()
-
     def size(self) -> int:
         total = 0
         for file in self.etcd.glob("member/snap/*"):

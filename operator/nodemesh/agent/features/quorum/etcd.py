@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +17,6 @@ import msgspec
 from yarl import URL
 
 from nodemesh.agent.features.certificates import AUTHORITY, CERTIFICATE, KEY, folder_of
-from nodemesh.agent.features.quorum.etcd_programs import version_in
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import quorum
@@ -73,6 +73,11 @@ class _Listed(msgspec.Struct):
     urls: list[str] = msgspec.field(name="peerURLs")
     name: str = ""
     learner: bool = msgspec.field(name="isLearner", default=False)
+
+
+def _version_in(text: str) -> str | None:
+    found = re.search(r"\b\d{1,4}\.\d{1,4}\.\d{1,4}\b", text)
+    return found[0] if found else None
 
 
 def _address(urls: list[str]) -> IPv4Address | None:
@@ -223,13 +228,13 @@ class StatusClient:
         return [Peer(f"{m.id:x}", _address(m.urls), m.learner, bool(m.name)) for m in listed]
 
     async def server_version(self) -> str | None:
-        return version_in((await self._versions(self.etcd.address)).etcdserver)
+        return _version_in((await self._versions(self.etcd.address)).etcdserver)
 
     async def cluster_version(self, members: Iterable[IPv4Address]) -> str | None:
         """The oldest series that may join, as the first member to know it tells."""
         for address in members:
             with contextlib.suppress(HostError):
-                if found := version_in((await self._versions(address)).etcdcluster):
+                if found := _version_in((await self._versions(address)).etcdcluster):
                     return found
         return None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,11 +29,6 @@ class Program:
         return version_numbers(self.version) > version_numbers(version)
 
 
-def version_in(text: str) -> str | None:
-    found = re.search(r"\b\d{1,4}\.\d{1,4}\.\d{1,4}\b", text)
-    return found[0] if found else None
-
-
 def refusal(program: Program, data: str | None) -> str | None:
     """Why the program must not run on the data of a quorum that has this version of etcd."""
     what, series = f"{program.path} is etcd {program.version}", release_series(program.version)
@@ -42,16 +36,11 @@ def refusal(program: Program, data: str | None) -> str | None:
         too_old = series < _OLDEST_SERIES
         return f"{what}, and 3.4 or newer is needed; {USE_BUNDLE}" if too_old else None
     major, minor = release_series(data)
+    cause = f"{what}, which cannot open the quorum's data of etcd {major}.{minor}"
     if series < (major, minor):
-        return (
-            f"{what}, which cannot open the quorum's data of etcd {major}.{minor}; "
-            f"put etcd {major}.{minor} on this host, or {USE_BUNDLE}"
-        )
+        return f"{cause}; put etcd {major}.{minor} on this host, or {USE_BUNDLE}"
     if series > (major, minor + 1):
-        return (
-            f"{what}, which cannot open the quorum's data of etcd {major}.{minor}; "
-            f"move to etcd {major}.{minor + 1} first"
-        )
+        return f"{cause}; move to etcd {major}.{minor + 1} first"
     return None
 
 
@@ -79,9 +68,9 @@ def client_command(arguments: Sequence[str]) -> list[str]:
 
 async def _program_at(path: str) -> Program:
     numbers = await versions.of(path, ENVIRONMENT)
-    if (version := version_in(".".join(map(str, numbers)))) is None:
+    if len(numbers) < 3:
         raise HostError(f"{path} does not print its version; {USE_BUNDLE}")
-    return Program(path, version)
+    return Program(path, ".".join(map(str, numbers)))
 
 
 async def preferred() -> Program:

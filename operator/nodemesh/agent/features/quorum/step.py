@@ -103,7 +103,7 @@ class Quorum(Subsystem):
 
     async def _upgrade(self, request: messages.UpgradeEtcd) -> None:
         member = self._supervisor()
-        await (member.take_up_flags() if request.flags_only else member.upgrade())
+        await (member.restart_for_flags() if request.flags_only else member.upgrade())
 
     async def _read_snapshot(self, request: messages.ReadSnapshot) -> messages.SnapshotChunk:
         asked = request.chunk

@@ -99,7 +99,7 @@ class EtcdSupervisor:
             await self._backup.save(program)
         await self._restart(program)
 
-    async def take_up_flags(self) -> None:
+    async def restart_for_flags(self) -> None:
         """Restart etcd for its changed flags, but never into another release series."""
         if not (self._running_version and self._flags_changed()):
             return
@@ -202,10 +202,8 @@ class EtcdSupervisor:
         self._disk.note_version(program.version)
         flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
         initial = self.etcd.initial_flags(self.wanted.node, config.joins, settings.lineage)
-        initial.append(
-            f"--initial-cluster-state={'new' if fresh and config.founds else 'existing'}"
-        )
-        command = [*daemons.unprivileged(ETCD_USER), program.path, *flags, *initial]
+        state = f"--initial-cluster-state={'new' if fresh and config.founds else 'existing'}"
+        command = [*daemons.unprivileged(ETCD_USER), program.path, *flags, *initial, state]
         await self._daemon.start(
             command, daemons.digest_of(flags), environment=etcd_programs.ENVIRONMENT
         )
