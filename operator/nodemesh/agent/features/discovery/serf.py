@@ -68,12 +68,8 @@ class GossipMember(msgspec.Struct, frozen=True, rename="pascal"):
         Serf saves a forced leave for five minutes and applies it to a member that returns. Only
         a later join by that member undoes it, and the member sees no reason to join.
         """
-        return self.status in ("alive", "leaving") and self.protocol == GOSSIP_PROTOCOL
-
-    @property
-    def protocol(self) -> int:
-        text = (self.tags or {}).get("protocol", "")
-        return int(text) if text.isdecimal() else 0
+        protocol = (self.tags or {}).get("protocol")
+        return self.status in ("alive", "leaving") and protocol == str(GOSSIP_PROTOCOL)
 
     @property
     def health(self) -> str:

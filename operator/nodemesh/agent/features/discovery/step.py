@@ -5,6 +5,7 @@ import contextlib
 import random
 import time
 from functools import partial
+from typing import Literal
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.discovery import serf
@@ -162,13 +163,8 @@ class Discovery(Subsystem):
         linked = wanted.peers.keys() & self._context.reachable_peers.names
         missing = sorted(wanted.peers.keys() - (alive & linked))
         seen = len(wanted.peers) - len(missing)
-        liveness = Liveness(
-            GOSSIP_PROTOCOL,
-            "joining" if missing else "converged",
-            seen,
-            tuple(missing[:MAX_MISSING]),
-        )
-        reporter.post(liveness=liveness)
+        state: Literal["joining", "converged"] = "joining" if missing else "converged"
+        reporter.post(liveness=Liveness(GOSSIP_PROTOCOL, state, seen, tuple(missing[:MAX_MISSING])))
         # An unknown member that is alive has joined in a revision that this node does not have yet.
         removed = [n for n, m in members.items() if n not in known and m.status == "failed"]
         return sorted(linked - alive), removed

@@ -22,13 +22,9 @@ _BUILT_IN = {"INPUT", "FORWARD", "OUTPUT"}
 _RELOAD_POLLS, _RELOAD_PAUSE = 20, 0.5
 
 
-def _multi(backend: str | None) -> str:
-    return f"xtables-{backend}-multi"
-
-
 async def _saved(family: str, backend: str) -> Table:
     command = f"{Table(family, 'filter').tool}-save"
-    saved = await programs.run(_multi(backend), command, "-t", "filter")
+    saved = await programs.run(f"xtables-{backend}-multi", command, "-t", "filter")
     return read_iptables(saved.decode(errors="replace"), family, backend)
 
 
@@ -45,7 +41,7 @@ async def _reread_with_iptables(table: Table) -> Table:
 def _has_legacy(family: str) -> bool:
     with contextlib.suppress(OSError):
         loaded = Path(f"/proc/net/{family}_tables_names").read_text().split()
-        return "filter" in loaded and programs.installed(_multi("legacy"))
+        return "filter" in loaded and programs.installed("xtables-legacy-multi")
     return False
 
 
@@ -57,18 +53,14 @@ async def _read_nftables() -> list[Table]:
 _nftables = kernel.CachedRead(_read_nftables, firewall.foreign_generation)
 
 
-async def _settled_nftables() -> list[Table]:
-    """In the middle of a reload firewalld blocks everything, so wait for that to end."""
+async def read() -> list[Table]:
+    legacy = [await _saved(family, "legacy") for family in ("ip", "ip6") if _has_legacy(family)]
+    # In the middle of a reload firewalld blocks everything, so wait for that to end.
     for _ in range(_RELOAD_POLLS):
         if not firewalld.is_reloading(await _nftables()):
             break
         await asyncio.sleep(_RELOAD_PAUSE)
-    return await _nftables()
-
-
-async def read() -> list[Table]:
-    legacy = [await _saved(family, "legacy") for family in ("ip", "ip6") if _has_legacy(family)]
-    return [*await _settled_nftables(), *legacy]
+    return [*await _nftables(), *legacy]
 
 
 def _for_iptables(flow: Flow) -> str:
@@ -116,7 +108,7 @@ async def replace_ours(table: Table, chain: str, flows: Sequence[Flow], *, first
         ]
         script = "\n".join(["*filter", *lines, "COMMIT", ""]).encode()
         restore = (f"{table.tool}-restore", "--noflush", "--wait=10")
-        await programs.run(_multi(table.backend), *restore, stdin=script)
+        await programs.run(f"xtables-{table.backend}-multi", *restore, stdin=script)
         return
     place = {"family": table.family, "table": table.name, "chain": chain}
     commands: list[Json] = [{"delete": {"rule": {**place, "handle": handle}}} for handle in old]

@@ -1,6 +1,7 @@
 """nftables' JSON, in exactly the form in which `nft -j list` shows it."""
 
 from collections.abc import Iterable
+from functools import partial
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 
@@ -63,12 +64,8 @@ def put(protocol: str, field: str, value: int) -> Json:
     return {"mangle": {"key": {"payload": {"protocol": protocol, "field": field}}, "value": value}}
 
 
-def source(value: Any) -> Json:
-    return header("ip", "saddr", value)
-
-
-def destination(value: Any) -> Json:
-    return header("ip", "daddr", value)
+source = partial(header, "ip", "saddr")
+destination = partial(header, "ip", "daddr")
 
 
 def meta(key: str, value: Any, operator: str = "==") -> Json:

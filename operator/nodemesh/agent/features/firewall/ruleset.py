@@ -70,15 +70,11 @@ def _onward(chain: str, wanted: Assignment) -> Iterator[Json]:
 def _forwarded(wanted: Assignment) -> Iterator[Json]:
     interface = wanted.mesh.network.interface
     yield nft.chain(chain := "segments", "forward", _BETWEEN_CONNTRACK_AND_DNAT)
-    opening = nft.match({"payload": {"protocol": "tcp", "field": "flags"}}, "syn", "in")
-    clamp = {
-        "mangle": {
-            "key": {"tcp option": {"name": "maxseg", "field": "size"}},
-            "value": {"rt": {"key": "mtu"}},
-        }
-    }
+    syn = nft.header("tcp", "flags", "syn", "in")
+    segment_size = {"tcp option": {"name": "maxseg", "field": "size"}}
+    clamp = {"mangle": {"key": segment_size, "value": {"rt": {"key": "mtu"}}}}
     for key in ("iifname", "oifname"):
-        yield rule(chain, "fit the tunnel", meta(key, interface), opening, clamp)
+        yield rule(chain, "fit the tunnel", meta(key, interface), syn, clamp)
     # A LAN's rules are enforced by the node that offers it, so no other is a short cut.
     out = (meta("iifname", interface), meta("oifname", interface, "!="))
     if wanted.me.relay or wanted.guests:
@@ -129,7 +125,7 @@ def _entering(wanted: Assignment) -> Iterator[Json]:
     for name in wanted.mesh.firewall.container_interfaces:
         yield rule(chain, "containers", meta("iifname", name), ACCEPT)
     inward = (meta("oifname", network.interface), sets.addresses("daddr", network.ranges))
-    outside = [nft.header("ip", "saddr", block, "!=") for block in network.ranges]
+    outside = [source(block, "!=") for block in network.ranges]
     snat = {"snat": {"family": "ip", "addr": str(wanted.me.workload_gateway)}}
     yield rule(chain, "outside clients", *inward, *outside, snat)
 

@@ -44,24 +44,21 @@ def _command(workload: Workload) -> tuple[str, ...] | None:
 
 
 def _named_paths(workload: Workload) -> list[Path]:
-    program = workload.program
-    return open_files.named_paths(
-        [*program.command, *program.environment.values()] if program else []
-    )
+    if program := workload.program:
+        return open_files.named_paths([*program.command, *program.environment.values()])
+    return []
 
 
 def _would_use(mine: Workload, theirs: Workload, paths: list[str]) -> str | None:
     """One of another service's paths that this one is likely to open too, and could write to."""
     user = user_id(service_user(mine.service))
     my_paths, their_paths = _named_paths(mine), _named_paths(theirs)
+    same_command = _command(mine) == _command(theirs)
     for path in map(Path, paths):
         # With the same command, a path that neither spec names comes from the program itself.
-        implied = _command(mine) == _command(theirs) and not any(
-            map(path.is_relative_to, their_paths)
-        )
-        if (implied or any(map(path.is_relative_to, my_paths))) and open_files.may_write(
-            user, path
-        ):
+        implied = same_command and not any(map(path.is_relative_to, their_paths))
+        named = any(map(path.is_relative_to, my_paths))
+        if (implied or named) and open_files.may_write(user, path):
             return str(path)
     return None
 

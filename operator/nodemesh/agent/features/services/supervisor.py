@@ -62,7 +62,7 @@ class InstanceSupervisor:
 
     async def _run(self) -> None:
         if self._external:
-            await self._check_health(_FIRST_CHECK)
+            await self._check_health()
         backoff: float = _FIRST_BACKOFF
         while True:
             if obstacle := await self._obstacle():
@@ -106,7 +106,7 @@ class InstanceSupervisor:
         try:
             if starts:  # With no port to check, it must stay up for one interval.
                 await self._pause(_FIRST_CHECK if workload.check.port else workload.check.interval)
-            await self._check_health(_FIRST_CHECK)
+            await self._check_health()
         finally:
             guarding.cancel()
 
@@ -115,9 +115,9 @@ class InstanceSupervisor:
         await self.guard.until_it_must_stop()
         await self.daemon.stop(0)
 
-    async def _check_health(self, pause: float) -> None:
+    async def _check_health(self) -> None:
         """Check its health for as long as it runs: often at first, then at its interval."""
-        failures, me = 0, self.wanted.me
+        failures, pause, me = 0, _FIRST_CHECK, self.wanted.me
         source = me.address if self._external else me.workload_gateway
         while self._external or self.daemon.running:
             check, address = self.workload.check, self.wanted.instances[self.key].address

@@ -56,14 +56,11 @@ class PathMonitor:
     def adopt(self, wanted: Assignment, device: wg.Device) -> None:
         """Go on from the relays that an earlier run of the agent chose."""
         keys = {peer.public_key: name for name, peer in wanted.peers.items() if peer.relay}
-        carried = {
-            block: keys[key]
-            for key in keys.keys() & device.peers.keys()
-            for block in device.peers[key].allowed
-        }
-        for name, peer in wanted.peers.items():
-            if name not in self.paths.by_peer and carried.get(f"{peer.address}/32", name) != name:
-                self.paths.of(wanted, name, time.monotonic()).relay = carried[f"{peer.address}/32"]
+        relays = {keys[key]: live.allowed for key, live in device.peers.items() if key in keys}
+        for name in wanted.peers.keys() - self.paths.by_peer.keys():
+            for relay, allowed in relays.items():
+                if relay != name and f"{wanted.peers[name].address}/32" in allowed:
+                    self.paths.of(wanted, name, time.monotonic()).relay = relay
 
     async def run(self) -> None:
         with echo.pinging(self._on_reply) as send:
@@ -89,7 +86,7 @@ class PathMonitor:
 
     async def _round(self, wanted: Assignment, send: echo.Send) -> None:
         now = time.monotonic()
-        paths = {name: self.paths.of(wanted, name, now) for name in wanted.peers}
+        paths = self.paths.of_all(wanted, now)
         before = {name: path.decision for name, path in paths.items()}
         self.paths.changed = max(self.paths.changed, self._reachable.gossip_grew)
         pauses = {name: pause for name, p in paths.items() if (pause := self._pause(p, now))}

@@ -4,7 +4,7 @@ These are decisions only. Time and what was heard are passed in.
 """
 
 from collections import deque
-from collections.abc import Set
+from collections.abc import Container
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
@@ -131,14 +131,13 @@ class Paths:
             path.relay = None
         return path
 
+    def of_all(self, wanted: Assignment, now: float) -> dict[str, Path]:
+        return {name: self.of(wanted, name, now) for name in wanted.peers}
+
     def decide(
-        self,
-        wanted: Assignment,
-        heard_directly: set[str],
-        now: float,
-        failed: Set[str] = frozenset(),
+        self, wanted: Assignment, heard_directly: set[str], now: float, failed: Container[str] = ()
     ) -> None:
-        paths = {name: self.of(wanted, name, now) for name in wanted.peers}
+        paths = self.of_all(wanted, now)
         for name in heard_directly:
             if paths[name].relay:
                 paths[name].relay = None

@@ -5,13 +5,13 @@ import time
 from dataclasses import dataclass, field
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
-from nodemesh.agent.features.wireguard import overlap, paths, peers, wg
+from nodemesh.agent.features.wireguard import overlap, peers, wg
 from nodemesh.agent.features.wireguard.device import Devices, claim, ours
 from nodemesh.agent.features.wireguard.endpoints import Endpoints
 from nodemesh.agent.features.wireguard.keys import DeviceKey
 from nodemesh.agent.features.wireguard.monitor import PathMonitor
 from nodemesh.agent.linux import links, programs
-from nodemesh.agent.linux.links import ALIAS, Interface, Route, Topology, read_topology
+from nodemesh.agent.linux.links import ALIAS, Route, Topology, read_topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment, Endpoint
@@ -32,10 +32,9 @@ class _Changes:
     ip: list[str] = field(default_factory=list)
 
 
-def _compare_link(
-    wanted: Assignment, link: Interface, topology: Topology, changes: _Changes
-) -> None:
-    network, address, name = wanted.mesh.network, str(wanted.me.address), link.name
+def _compare_link(wanted: Assignment, topology: Topology, changes: _Changes) -> None:
+    network, address = wanted.mesh.network, str(wanted.me.address)
+    link = topology.links[name := network.interface]
 
     def differs(difference: str, command: str) -> None:
         changes.differences.append(difference)
@@ -177,9 +176,7 @@ class WireGuard(Subsystem):
             return
         name = wanted.mesh.network.interface
         device, topology, changes = await wg.Device.read(name), await read_topology(), _Changes()
-        chosen = self._paths(wanted)
-        await self._compare_peers(wanted, chosen, device, changes)
-        _compare_routes(wanted, peers.wanted_routes(wanted, chosen, topology), topology, changes)
+        await self._compare_paths(wanted, topology, device, changes)
         keys = {p.public_key for n, p in wanted.peers.items() if n in names or p.relay}
         changes.peers = {key: change for key, change in changes.peers.items() if key in keys}
         changes.endpoints = {k: endpoint for k, endpoint in changes.endpoints.items() if k in keys}
@@ -193,10 +190,6 @@ class WireGuard(Subsystem):
             path.reset = False
         await links.change(changes.ip)
 
-    def _paths(self, wanted: Assignment) -> dict[str, paths.Path]:
-        now = time.monotonic()
-        return {name: self._monitor.paths.of(wanted, name, now) for name in wanted.peers}
-
     async def _compare(self, wanted: Assignment, topology: Topology, device: wg.Device) -> _Changes:
         changes = _Changes()
         if device.public_key != wanted.me.public_key:
@@ -209,19 +202,15 @@ class WireGuard(Subsystem):
             changes.differences.append("a firewall mark was set")
             changes.device += ["fwmark", "off"]
         self._monitor.adopt(wanted, device)
-        chosen = self._paths(wanted)
-        await self._compare_peers(wanted, chosen, device, changes)
-        _compare_link(wanted, topology.links[wanted.mesh.network.interface], topology, changes)
-        _compare_routes(wanted, peers.wanted_routes(wanted, chosen, topology), topology, changes)
+        _compare_link(wanted, topology, changes)
+        await self._compare_paths(wanted, topology, device, changes)
         return changes
 
-    async def _compare_peers(
-        self,
-        wanted: Assignment,
-        chosen: dict[str, paths.Path],
-        device: wg.Device,
-        changes: _Changes,
+    async def _compare_paths(
+        self, wanted: Assignment, topology: Topology, device: wg.Device, changes: _Changes
     ) -> None:
+        """Compare the peers and routes with those that the monitor's decisions call for."""
+        chosen = self._monitor.paths.of_all(wanted, time.monotonic())
         needed, port = peers.wanted_peers(wanted, chosen), wanted.mesh.network.port
         endpoints = await self._endpoints.resolve(
             {
@@ -259,3 +248,4 @@ class WireGuard(Subsystem):
                 changes.endpoints[key] = (endpoint, place)
             if settings:
                 changes.peers[key] = settings
+        _compare_routes(wanted, peers.wanted_routes(wanted, chosen, topology), topology, changes)
