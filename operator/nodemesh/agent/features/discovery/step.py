@@ -93,6 +93,7 @@ class Discovery(Subsystem):
         return "Serf has stopped"
 
     async def _run(self) -> None:
+        self._in_flight.clear()  # The calls of an earlier run were cancelled with it.
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_gossip())
             tasks.create_task(self._follow_health())
