@@ -87,16 +87,19 @@ async def test_repair_goes_on_while_an_apply_waits_and_does_not_undo_it(tmp_path
     assert await applying == {"slow": None, "firewall": None}
 
 
+@pytest.mark.parametrize("held", [None, 1])
 @in_a_loop
-async def test_a_late_step_that_could_cut_the_host_off_goes_back(tmp_path, quick):
+async def test_a_late_step_that_could_cut_the_host_off_goes_back(tmp_path, quick, held):
     tunnel = MemoryStep("tunnel", risky=True)
-    machine = await converged(tmp_path, tunnel)
+    machine = MemoryHost(tmp_path, tunnel, MemoryStep("instances", "tunnel"))
+    await machine.start()
+    if held:
+        await machine.apply(held)
     tunnel.answers.clear()
     assert "has not finished" in (await machine.errors(2))["tunnel"]
     tunnel.answers.set()
-    await until(lambda: tunnel.port == 2)
-    await machine.host.repair()
-    assert tunnel.port == 1
+    await machine.host.stop()
+    assert machine.ports == [held, held]
 
 
 @in_a_loop

@@ -64,7 +64,9 @@ class Runner:
                     return
                 worker.queued, worker.trying = None, wanted if allowed else None
                 if allowed:
-                    results[worker.name], _ = await worker.converge(wanted)
+                    step, _ = await worker.converge(wanted)
+                    if worker.trying:  # Otherwise it was given up meanwhile, and must go back.
+                        results[worker.name] = step
                 if not verified(worker):
                     await worker.fall_back(wanted, tried=allowed, may_remove=may_remove)
 
