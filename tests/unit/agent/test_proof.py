@@ -3,12 +3,14 @@
 import asyncio
 import socket
 import ssl
+from unittest import mock
 
 import pytest
 from yarl import URL
 
 from nodemesh.agent.connection.gateway import GatewayClient
-from nodemesh.agent.core.last_good import Revision
+from nodemesh.agent.core.host import Host
+from nodemesh.agent.core.last_good import Revision, Store
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.features import registry
 from nodemesh.protocol.messages import Position
@@ -84,6 +86,19 @@ async def test_a_refusal_proves_the_way_only_from_the_address_that_worked(listen
         assert not await client.answers_within(tls, 0.1, or_refuses=True)
         if server:
             server.close()
+
+
+@in_a_loop
+async def test_a_disk_that_was_copied_during_a_proof_brings_up_no_tunnel(tmp_path):
+    machine = await converged(tmp_path)
+    machine.gateway = lambda: 1 / 0  # The agent gets no further than the proof.
+    with pytest.raises(ZeroDivisionError):
+        await machine.apply(2)
+    tunnel = MemoryStep("tunnel")
+    copy = Host(Store(machine.disk, machine.run), [tunnel], mock.AsyncMock(return_value=False))
+    copy.repair_stopped = True
+    await copy.boot(rebooted=True)
+    assert (tunnel.live, copy.state.trial) == (None, None)
 
 
 ROUTER = {"members": {"me": MEMBERS["me"], "a": MEMBERS["a"] | {"routes": ["192.0.2.0/24"]}}}

@@ -84,7 +84,8 @@ class Host:
         for worker in self._workers.values():
             worker.booting = rebooted
         if trial := self.state.trial:
-            await self._runner.restore()
+            if not (rebooted and self.repair_stopped):  # A copy must bring up no tunnel.
+                await self._runner.restore()
             self._commit(replace(self.state, trial=None))
             await self._blame(trial, "the agent was stopped before it had proved the revision")
         if not self.repair_stopped:
