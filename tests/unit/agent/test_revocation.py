@@ -146,3 +146,12 @@ def test_old_keys_callers_sites_and_clients_are_revoked_too():
 
     old, key = mesh(new_public_key(), "ab"), new_public_key()
     assert without_revoked(Assignment("me", old), mesh(key, "ac")) == mesh(key, "a")
+
+
+def test_a_caller_is_revoked_when_its_whole_policy_is_removed():
+    old, new = (
+        codec.from_document(view(services={"web": service}), Mesh)
+        for service in ({"policy": {"callers": ["a"], "strict": True}}, {})
+    )
+    left = without_revoked(Assignment("me", old), new).services["web"].policy
+    assert (left.callers, left.strict) == ((), True)

@@ -82,9 +82,9 @@ def _service(old: Service, new: Service, node: str) -> Service:
     site, policy = None, old.policy
     if old.site and new.site and (hosts := _common(old.site.hosts, new.site.hosts)):
         site = replace(old.site, hosts=hosts)
-    if policy and new.policy:
-        callers = _common(policy.callers, new.policy.callers)
-        policy = Policy(callers, policy.strict or new.policy.strict)
+    if policy:
+        newer = new.policy or Policy((), strict=False)
+        policy = Policy(_common(policy.callers, newer.callers), policy.strict or newer.strict)
     return replace(old, instances=instances, site=site, policy=policy)
 
 
