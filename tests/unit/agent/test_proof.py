@@ -13,6 +13,8 @@ from nodemesh.agent.core.host import Host
 from nodemesh.agent.core.last_good import Revision, Store
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.features import registry
+from nodemesh.agent.features.dns import resolved
+from nodemesh.agent.features.wireguard import peers
 from nodemesh.protocol.messages import Position
 from tests.support.steps import MEMBERS, MemoryHost, MemoryStep, in_a_loop, view
 
@@ -123,3 +125,22 @@ async def test_the_steps_that_ask_for_a_proof(tmp_path, before, after, uplink, p
         Revision("t", "me", Position("m", 1, "d"), d).assignment for d in (before, after)
     )
     assert {s.name for s in registry.subsystems(context) if s.could_cut_off(held, wanted)} == proved
+
+
+@pytest.mark.parametrize(
+    ("resolver", "proved"),
+    [
+        ("10.0.0.2", True),  # A peer.
+        ("10.1.2.7", True),  # A workload on it.
+        ("10.0.0.3", True),  # A member with no agent.
+        ("10.0.0.1", False),  # The host itself.
+        ("192.0.2.1", False),
+        ("fe80::1%eth0", False),
+    ],
+)
+def test_a_change_of_peers_is_proved_if_a_resolver_is_behind_one(monkeypatch, resolver, proved):
+    monkeypatch.setattr(resolved, "upstreams", lambda: [resolver])
+    document = view(1, "a")
+    document["members"]["b"] = MEMBERS["b"] | {"via": "a"}
+    held = Revision("t", "me", Position("m", 1, "d"), document).assignment
+    assert peers.depends_on_tunnel(held, ["192.0.2.9"]) == proved

@@ -83,7 +83,9 @@ def adds_routes(held: Assignment, wanted: Assignment) -> bool:
 
 def depends_on_tunnel(held: Assignment, uplinks: Collection[str]) -> bool:
     """Whether the host reaches the gateway, or a resolver, through a peer."""
-    resolvers = set(resolved.upstreams())
-    return str(held.me.address) in uplinks or any(
-        str(peer.address) in resolvers for peer in held.peers.values()
-    )
+    beyond = [b for name, m in held.mesh.members.items() if name != held.node for b in _own(m)]
+    for resolver in resolved.upstreams():
+        with contextlib.suppress(ValueError):
+            if any(map(IPv4Network(resolver).overlaps, beyond)):
+                return True
+    return str(held.me.address) in uplinks
