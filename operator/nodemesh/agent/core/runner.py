@@ -37,6 +37,7 @@ class Runner:
             self.workers[subsystem.name] = Worker(subsystem, needs)
         self._running: dict[Task, Worker] = {}
         self._repairs: dict[str, Task] = {}
+        self._repaired: list[str] = []
         self._inspections: dict[str, Task] = {}
 
     async def apply(
@@ -47,37 +48,35 @@ class Runner:
         A late step may still take the revision up, unless it is one of the `risky`.
         """
         results: dict[str, StepResult] = {}
+        checks: dict[str, Task] = {}
         ticket = object()
 
         def verified(worker: Worker) -> bool:
             return worker.name in results and results[worker.name].error is None
 
-        async def check(worker: Worker) -> None:
-            results.update(await worker.check(wanted))
-
         async def attempt(worker: Worker) -> None:
             gates = [name for name in (worker.name, worker.subsystem.guards) if name]
             await asyncio.wait([checks[name] for name in gates])
+            if worker.queued is not ticket:
+                return
             allowed = all(map(verified, worker.needs)) and results.keys().isdisjoint(gates)
-            async with worker.lock:
-                if worker.queued is not ticket:
-                    return
-                worker.queued, worker.trying = None, wanted if allowed else None
-                if allowed:
-                    step, _ = await worker.converge(wanted)
-                    if worker.trying:  # Otherwise it was given up meanwhile, and must go back.
-                        results[worker.name] = step
-                if not verified(worker):
-                    await worker.fall_back(wanted, tried=allowed, may_remove=may_remove)
+            worker.queued, worker.trying = None, wanted if allowed else None
+            if allowed:
+                step, _ = await worker.converge(wanted)
+                if worker.trying:  # Otherwise it was abandoned meanwhile, and must go back.
+                    results[worker.name] = step
+            if not verified(worker):
+                await worker.fall_back(wanted, tried=allowed, may_remove=may_remove)
 
-        for worker in self.workers.values():
+        for name, worker in self.workers.items():
             worker.queued = ticket
-        checks, attempts = self._start(check, ordered=False), self._start(attempt)
+            checks[name] = self._spawn(worker, worker.check(wanted, results))
+        attempts = self._start(attempt)
         await self._wait(attempts, APPLY_SECONDS)
         steps = []
         for name, worker in self.workers.items():
             if name in risky and not verified(worker):
-                worker.queued = worker.trying = None
+                worker.abandon()
             if name in results:
                 steps.append(results[name])
             elif not attempts[name].done() and all(map(verified, worker.needs)):
@@ -88,28 +87,19 @@ class Runner:
         """Return what was repaired since the last call, and what is still wrong."""
 
         async def repair(worker: Worker) -> None:
-            async with worker.lock:
-                if worker.queued is None:
-                    changed = await worker.repair()
-                    worker.repaired += changed
+            if worker.queued is None:
+                changed = await worker.repair()
+                self._repaired += [f"{worker.name}: {line}" for line in changed]
 
         earlier = self._repairs
         self._repairs = self._start(repair, unless_among=earlier)
         await self._wait({n: t for n, t in self._repairs.items() if t != earlier.get(n)}, seconds)
-        repaired, remaining = [], []
-        for name, worker in self.workers.items():
-            repaired += [f"{name}: {line}" for line in worker.repaired]
-            worker.repaired = []
-            if worker.wanted and worker.problem:
-                remaining.append(f"{name}: {worker.problem}")
-        return repaired, remaining
+        repaired, self._repaired = self._repaired, []
+        broken = (worker for worker in self.workers.values() if worker.wanted and worker.problem)
+        return repaired, [f"{worker.name}: {worker.problem}" for worker in broken]
 
     async def inspect(self) -> list[str]:
-        async def inspect(worker: Worker) -> list[str]:
-            async with worker.lock:
-                return [] if worker.queued else await worker.inspect()
-
-        tasks = self._inspections = self._start(inspect, self._inspections, ordered=False)
+        tasks = self._inspections = self._start(Worker.inspect, self._inspections, ordered=False)
         await self._wait(tasks, INSPECT_SECONDS)
         return [
             f"{name}: {line}"
@@ -119,32 +109,22 @@ class Runner:
         ]
 
     async def prepare(self) -> None:
-        async def prepare(worker: Worker) -> None:
-            async with worker.lock, worker.logging_errors("prepare"):
-                if worker.held:
-                    await worker.subsystem.prepare(worker.held)
-
-        await self._wait(self._start(prepare, ordered=False), APPLY_SECONDS)
+        await self._wait(self._start(Worker.prepare, ordered=False), APPLY_SECONDS)
 
     async def restore(self) -> None:
         """Put every step back at what it holds, and remove those that hold nothing."""
-
-        async def restore(worker: Worker) -> None:
-            async with worker.lock:
-                await worker.repair()
-
         workers = self.workers.values()
         for worker in workers:
-            worker.queued = worker.trying = None
+            worker.abandon()
         await self.remove([w.name for w in workers if not (w.held or w.subsystem.holds_user_data)])
-        await self._wait(self._start(restore), APPLY_SECONDS)
+        await self._wait(self._start(Worker.repair), APPLY_SECONDS)
 
     async def remove(self, names: Collection[str]) -> tuple[list[str], list[str]]:
         """Return what was verified and what failed. A failure keeps only the step's guard."""
         verified: list[str] = []
         failed: dict[str, str] = {}
         for name in names:
-            self.workers[name].queued = self.workers[name].trying = None
+            self.workers[name].abandon()
         for task, worker in self._running.items():
             if worker.name in names:
                 task.cancel()
@@ -166,20 +146,25 @@ class Runner:
     def _start(
         self, job: Job, unless_among: dict[str, Task] | None = None, *, ordered: bool = True
     ) -> dict[str, Task]:
-        """Start the job for each step, or reuse the step's task if that is still running."""
+        """Start the job under each step's lock, or reuse the step's task if that still runs."""
 
         async def run(worker: Worker) -> Any:
             if ordered and worker.needs:
                 await asyncio.wait([tasks[need.name] for need in worker.needs])
-            return await job(worker)
+            async with worker.lock:
+                return await job(worker)
 
         tasks = {name: task for name, task in (unless_among or {}).items() if not task.done()}
         for name, worker in self.workers.items():
             if name not in tasks:
-                tasks[name] = asyncio.create_task(run(worker))
-                tasks[name].add_done_callback(self._running.pop)
-                self._running[tasks[name]] = worker
+                tasks[name] = self._spawn(worker, run(worker))
         return {name: tasks[name] for name in self.workers}
+
+    def _spawn(self, worker: Worker, work: Coroutine[Any, Any, Any]) -> Task:
+        task = asyncio.create_task(work)
+        task.add_done_callback(self._running.pop)
+        self._running[task] = worker
+        return task
 
     async def _wait(self, tasks: dict[str, Task], seconds: float) -> None:
         deadline, pending = time.monotonic() + seconds, set(tasks.values())

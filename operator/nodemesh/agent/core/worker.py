@@ -20,7 +20,7 @@ CANCEL_SECONDS = 180.0
 
 
 class Worker:
-    """Callers hold `lock`, so a step does one thing at a time, and waits for no other's lock."""
+    """The runner holds `lock` for all but `check`, so a step does one thing at a time."""
 
     def __init__(self, subsystem: Subsystem, needs: Sequence["Worker"]) -> None:
         self.subsystem, self.name, self.needs = subsystem, subsystem.name, needs
@@ -29,7 +29,6 @@ class Worker:
         self.queued: object = None  # Identifies the apply that it has yet to start on.
         self.trying: Assignment | None = None  # A new revision that it has not failed at.
         self.booting = False  # It has yet to be set up after a boot, so what it lacks is no drift.
-        self.repaired: list[str] = []
         self.problem: str | None = None
         self._hung = False
 
@@ -45,14 +44,22 @@ class Worker:
     def blocked(self) -> bool:
         return any(n.blocked or (n.subsystem.foundation and n.problem) for n in self.needs)
 
-    async def check(self, wanted: Assignment) -> dict[str, StepResult]:
-        """Return the step's refusal by its name, if there is one."""
+    def abandon(self) -> None:
+        """Give up the revision that it is trying, or has yet to start on."""
+        self.queued = self.trying = None
+
+    async def prepare(self) -> None:
+        if self.held:
+            async with self.logging_errors("prepare"):
+                await self.subsystem.prepare(self.held)
+
+    async def check(self, wanted: Assignment, results: dict[str, StepResult]) -> None:
+        """Add the step's refusal to `results`, if there is one."""
         try:
             if self.held != wanted:
                 await self.subsystem.check(wanted)
         except Exception as error:  # noqa: BLE001
-            return {self.name: StepResult(self.name, explain(error))}
-        return {}
+            results[self.name] = StepResult(self.name, explain(error))
 
     async def converge(self, wanted: Assignment) -> tuple[StepResult, list[str]]:
         """Return the outcome, and what had to be changed."""
@@ -102,7 +109,7 @@ class Worker:
 
     async def inspect(self) -> list[str]:
         """Say what differs, and change nothing but what is merely due, such as a certificate."""
-        if (wanted := self.wanted) is None:
+        if self.queued or (wanted := self.wanted) is None:
             return []
         try:
             async with asyncio.timeout(CANCEL_SECONDS):
