@@ -63,20 +63,24 @@ def reconnect_delay(offline_for: float) -> float:
     return min(_LONGEST_RECONNECT, 0.5 + offline_for / 6) * random.uniform(0.5, 1)
 
 
-@contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def require_root() -> None:
     if os.geteuid() != 0:
         raise NodemeshError("the agent changes the host's network, so run it as root")
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    require_root()
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):  # The disk may be read-only.
         folder.chmod(0o711)  # Unprivileged daemons have folders of their own inside.
     os.umask(0o022)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise NodemeshError(f"another agent is using {folder}; stop it first") from None
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise NodemeshError(f"another agent is using {folder}; stop it first") from None
+    else:
         yield
     finally:
         os.close(descriptor)
@@ -107,9 +111,8 @@ class Agent:
             settings.folder, settings.allowed, tasks, self._credentials.certify, engines
         )
         engines.on_arrival = self._context.repair_requested.set
-        self.host = Host(
-            Store(settings.folder), registry.subsystems(self._context), self._reaches_gateway
-        )
+        subsystems = registry.subsystems(self._context)
+        self.host = Host(Store(settings.folder), subsystems, self._reaches_gateway)
         self._welcomed = asyncio.Event()
         self._machine = Machine(settings.folder)
         self._is_duplicate = False
@@ -213,9 +216,8 @@ class Agent:
             self._welcomed.clear()
             if identity and not identity.expired:
                 try:
-                    if identity.seconds_until_renewal <= 0 or (
-                        welcomed and await self._authority_changed(identity)
-                    ):
+                    due = identity.seconds_until_renewal <= 0
+                    if due or (welcomed and await self._authority_changed(identity)):
                         await self._credentials.renew(identity)
                     problems.clear()
                 except (NodemeshError, OSError) as error:
@@ -227,10 +229,6 @@ class Agent:
 
     async def _authority_changed(self, identity: Identity) -> bool:
         return await self._gateway.call(identity.tls, AUTHORITY_PATH) != identity.authority.encode()
-
-
-class _StoppedError(Exception):
-    """Ends every task of the agent, and none of its daemons."""
 
 
 async def run(settings: Settings) -> None:
@@ -245,15 +243,12 @@ async def run(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     with exclusive(settings.folder):
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                agent = Agent(settings, tasks)
-                tasks.create_task(agent.run())
-                await stop.wait()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(agent.host.stop(), _FINISH_SECONDS)
-                if await init.is_shutting_down():
-                    await agent.host.drain()
-                raise _StoppedError
-        except* _StoppedError:
-            pass
+        async with asyncio.TaskGroup() as tasks:
+            agent = Agent(settings, tasks)
+            tasks.create_task(agent.run())
+            await stop.wait()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(agent.host.stop(), _FINISH_SECONDS)
+            if await init.is_shutting_down():
+                await agent.host.drain()
+            sys.exit()  # The group cancels every task of the agent, and ends none of its daemons.

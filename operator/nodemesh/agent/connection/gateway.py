@@ -10,7 +10,7 @@ import aiohttp
 from yarl import URL
 
 from nodemesh.agent.connection import proxy
-from nodemesh.agent.connection.route import Route
+from nodemesh.agent.connection.route import Connector, Route
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol import bundles, codec, messages, parts
 from nodemesh.protocol.codec import Value
@@ -64,10 +64,9 @@ class GatewayClient:
     async def _session(self, tls: ssl.SSLContext | bool) -> AsyncIterator[aiohttp.ClientSession]:
         """Always a new connection: an old one proves nothing about the host's present state."""
         timeout = aiohttp.ClientTimeout(total=_TIMEOUT, sock_connect=_CONNECT_TIMEOUT)
-        connector = self.route.connector(tls)
         try:
             async with aiohttp.ClientSession(
-                self.url, connector=connector, timeout=timeout
+                self.url, connector=Connector(self.route, tls), timeout=timeout
             ) as http:
                 yield http
         except aiohttp.ClientConnectorCertificateError as error:

@@ -92,11 +92,9 @@ class Credentials:
 
     async def enroll(self, token: Token) -> None:
         # Nothing secret is sent until the authority matches the token's fingerprint.
-        offered = (await self._gateway.call(False, messages.AUTHORITY_PATH)).decode(
-            errors="replace"
-        )
+        offered = await self._gateway.call(False, messages.AUTHORITY_PATH)
         try:
-            authority = certificates.read_certificate(offered)
+            authority = certificates.read_certificate(offered.decode(errors="replace"))
         except NodemeshError:
             authority = None
         if authority is None or certificates.fingerprint(authority) != token.authority:
@@ -113,10 +111,9 @@ class Credentials:
         )
         trust = tls.client_context(certificates.certificate_pem(authority))
         issued = await self._ask(trust, messages.ENROLL_PATH, request)
-        identity = Identity(FORMAT_VERSION, token.id, key, issued.certificate, issued.authority)
-        self._keep(identity)
+        self._keep(Identity(FORMAT_VERSION, token.id, key, issued.certificate, issued.authority))
         self._draft_key.unlink()
-        log.info("enrolled as %s/%s", token.namespace, identity.node)
+        log.info("enrolled as %s/%s", token.namespace, self.required.node)
 
     async def renew(self, identity: Identity) -> None:
         request = RenewRequest(_signing_request(identity.key))

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import aiohttp
 from msgspec.structs import replace
@@ -25,25 +26,7 @@ from nodemesh.agent.core.subsystem import AgentContext, Handlers
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.protocol import codec, messages, parts
-from nodemesh.protocol.messages import (
-    Answer,
-    Apply,
-    Command,
-    Done,
-    Drift,
-    Failed,
-    Hello,
-    Inspect,
-    Inspected,
-    Leave,
-    Left,
-    Message,
-    News,
-    Pause,
-    Refusal,
-    Unreadable,
-    Welcome,
-)
+from nodemesh.protocol.messages import Answer, Command, Drift, Message, Unreadable
 from nodemesh.protocol.report import Report
 
 log = logging.getLogger(__name__)
@@ -69,43 +52,35 @@ async def _receive(socket: Socket) -> Message | Unreadable:
             raise UnreachableError("the connection to the gateway ended")
         data = joiner.take(frame.data)
     message = messages.read_from_gateway(data)
-    if isinstance(message, Refusal):
+    if isinstance(message, messages.Refusal):
         kind = DuplicateIdentityError if message.rival else RefusedError
         raise kind(f"the gateway refused: {one_line(message.reason)}")
     return message
 
 
+@dataclass
 class Link:
-    def __init__(
-        self,
-        gateway: GatewayClient,
-        host: Host,
-        repairer: Repairer,
-        context: AgentContext,
-        handlers: Handlers,
-    ) -> None:
-        self._gateway = gateway
-        self._host = host
-        self._repairer = repairer
-        self._context = context
-        self._tasks = context.tasks
-        self._handlers = handlers
-        self._sent_report = Report()
-        self._run_id = secrets.token_hex(8)
+    gateway: GatewayClient
+    host: Host
+    repairer: Repairer
+    context: AgentContext
+    handlers: Handlers
+    _sent_report: Report = field(default_factory=Report)
+    _run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
     async def serve(self, identity: Identity, on_welcome: Callable[[], None]) -> None:
         """Always ends by raising why the connection did."""
-        async with self._host.lock:
+        async with self.host.lock:
             pass  # An apply that is under way must end first: Hello tells its outcome.
-        async with self._gateway.connect(identity.tls) as socket:
+        async with self.gateway.connect(identity.tls) as socket:
             async with asyncio.timeout(_WELCOME_TIMEOUT):
                 await _send(socket, self._hello(identity, socket))
-                if not isinstance(await _receive(socket), Welcome):
+                if not isinstance(await _receive(socket), messages.Welcome):
                     raise UnreachableError("the gateway sent no welcome")
-            self._host.rollback = None
+            self.host.rollback = None
             on_welcome()
-            drift = self._tasks.create_task(self._send_drift(socket))
-            reports = self._tasks.create_task(self._send_reports(socket))
+            drift = self.context.tasks.create_task(self._send_drift(socket))
+            reports = self.context.tasks.create_task(self._send_reports(socket))
             try:
                 while True:
                     await self._handle(identity, socket, await _receive(socket))
@@ -113,89 +88,89 @@ class Link:
                 drift.cancel()
                 reports.cancel()
 
-    def _hello(self, identity: Identity, socket: Socket) -> Hello:
-        host, state = self._host, self._host.state
+    def _hello(self, identity: Identity, socket: Socket) -> messages.Hello:
+        host, state = self.host, self.host.state
         local = socket.get_extra_info("sockname")
         if local is None:
             raise UnreachableError("the connection to the gateway ended")
-        self._context.reporter.post(
-            addresses=uplink_addresses(local[0]), proxied=self._gateway.route.proxied
+        self.context.reporter.post(
+            addresses=uplink_addresses(local[0]), proxied=self.gateway.route.proxied
         )
-        return Hello(
+        return messages.Hello(
             protocol=messages.OLDEST_PROTOCOL,
             newest_protocol=messages.PROTOCOL_VERSION,
             node=identity.node,
             version=__version__,
             run_id=self._run_id,
             capabilities={subsystem.name: subsystem.version for subsystem in host.subsystems}
-            | {permission.value: 1 for permission in self._context.allowed},
-            public_key=self._context.reporter.report.keys[0],
+            | {permission.value: 1 for permission in self.context.allowed},
+            public_key=self.context.reporter.report.keys[0],
             address=local[0].partition("%")[0],
             holds=state.holds.position if state.holds else None,
             newest=state.newest.position if state.newest else None,
             rollback=host.rollback,
-            drift=self._repairer.remaining,
+            drift=self.repairer.remaining,
             report=self._latest_report(),
         )
 
     def _latest_report(self) -> Report:
-        self._sent_report = self._context.reporter.report
+        self._sent_report = self.context.reporter.report
         return self._sent_report
 
     async def _send_drift(self, socket: Socket) -> None:
         while True:
-            await _send(socket, await self._repairer.next_drift())
+            await _send(socket, await self.repairer.next_drift())
             await asyncio.sleep(_DRIFT_EVERY)
 
     async def _send_reports(self, socket: Socket) -> None:
         while True:
-            await self._context.reporter.until(lambda report: report != self._sent_report)
-            await _send(socket, News(self._latest_report()))
+            await self.context.reporter.until(lambda report: report != self._sent_report)
+            await _send(socket, messages.News(self._latest_report()))
             await asyncio.sleep(_REPORTS_EVERY)
 
     async def _handle(
         self, identity: Identity, socket: Socket, message: Message | Unreadable
     ) -> None:
         match message:
-            case Pause() if message.paused != self._repairer.paused:
-                self._repairer.paused = message.paused
+            case messages.Pause() if message.paused != self.repairer.paused:
+                self.repairer.paused = message.paused
                 log.info("local repair %s", "is paused" if message.paused else "goes on")
             case Unreadable(id=int(number)):
-                await _send(socket, Failed(number, _UNKNOWN.format(message.type)))
+                await _send(socket, messages.Failed(number, _UNKNOWN.format(message.type)))
             case Command():
                 # A command outlives its connection, which it may itself have cut.
-                self._tasks.create_task(self._answer(identity, socket, message))
+                self.context.tasks.create_task(self._answer(identity, socket, message))
 
     async def _answer(self, identity: Identity, socket: Socket, command: Command) -> None:
         try:
-            answer = await self._run(identity, command) or Done(command.id)
+            answer = await self._run(identity, command) or messages.Done(command.id)
         except RolledBackError:
             await socket.close()  # The next Hello says why.
             return
         except Exception as error:  # noqa: BLE001
-            answer = Failed(command.id, explain(error))
+            answer = messages.Failed(command.id, explain(error))
         await _send(socket, answer)
 
     async def _run(self, identity: Identity, command: Command) -> Answer | None:
         match command:
-            case Apply():
-                async with self._host.lock:
-                    applied = await self._host.apply(*identity.owner, command)
+            case messages.Apply():
+                async with self.host.lock:
+                    applied = await self.host.apply(*identity.owner, command)
                 if applied.error is None and all(step.error is None for step in applied.steps):
-                    self._repairer.note(Drift())
+                    self.repairer.note(Drift())
                 return replace(applied, report=self._latest_report())
-            case Inspect():
-                return Inspected(command.id, await self._host.inspect())
-            case Leave():
+            case messages.Inspect():
+                return messages.Inspected(command.id, await self.host.inspect())
+            case messages.Leave():
                 return await self._leave(command)
-        return await self._handlers[type(command)](command)
+        return await self.handlers[type(command)](command)
 
-    async def _leave(self, command: Leave) -> Left:
+    async def _leave(self, command: messages.Leave) -> messages.Left:
         try:
-            async with self._host.lock:
-                verified = await self._host.leave()
+            async with self.host.lock:
+                verified = await self.host.leave()
         except (HostError, OSError) as error:
-            return Left(command.id, error=explain(error))
-        self._repairer.note(Drift())
+            return messages.Left(command.id, error=explain(error))
+        self.repairer.note(Drift())
         log.info("left the mesh: %s", "; ".join(verified))
-        return Left(command.id, verified)
+        return messages.Left(command.id, verified)

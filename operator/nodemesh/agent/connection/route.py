@@ -37,9 +37,6 @@ class Route:
         self._gateway = gateway
         self._problems = ProblemLog(log)
 
-    def connector(self, tls: ssl.SSLContext | bool) -> aiohttp.TCPConnector:
-        return _Connector(self, tls)
-
     async def connect(self, dial: Callable[[Proxy | None], Awaitable[Connection]]) -> Connection:
         proxy = None
         try:
@@ -100,7 +97,7 @@ class Route:
         return f"{proxy} {cause}"
 
 
-class _Connector(aiohttp.TCPConnector):
+class Connector(aiohttp.TCPConnector):
     """Chooses the way before any of a request is sent, so that none is ever sent twice."""
 
     def __init__(self, route: Route, tls: ssl.SSLContext | bool) -> None:

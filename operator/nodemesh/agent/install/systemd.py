@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import re
 import shutil
 from collections.abc import Callable
@@ -78,11 +77,6 @@ def allowed() -> frozenset[Permission]:
     return frozenset(permission for permission in Permission if permission in words)
 
 
-def _require_root() -> None:
-    if os.geteuid() != 0:
-        raise NodemeshError("this changes the host's services and network, so run it as root")
-
-
 async def _systemctl(*arguments: str) -> None:
     await programs.run("systemctl", *arguments, timeout=2 * _STOP_SECONDS)
 
@@ -94,17 +88,15 @@ async def _admit(settings: Settings, token: Token | None, *, check: bool) -> Non
     if token and (known is None or known.token_id != token.id):
         if check:
             await credentials.enroll(token)
-    elif known is None:
-        raise NodemeshError("this host has not enrolled; pass a join token with --token-file")
-    elif check:
-        await gateway.call(known.tls, messages.PROBE_PATH)
+    elif check or known is None:  # With no identity, `required` raises.
+        await gateway.call(credentials.required.tls, messages.PROBE_PATH)
 
 
 async def install(
     settings: Settings, *, check: bool, once_admitted: Callable[[], None] = lambda: None
 ) -> None:
     """If the gateway turns the host away, a service that is already there goes on as it was."""
-    _require_root()
+    process.require_root()
     if not init.is_systemd():
         raise NodemeshError(
             "systemd is not running here; have your own supervisor keep `nodemesh agent run` going"
@@ -164,7 +156,7 @@ async def _remove_unit() -> None:
 
 async def uninstall() -> tuple[str, ...]:
     """Return what was verified. Whatever fails, running it again finishes the job."""
-    _require_root()
+    process.require_root()
     await _remove_unit()
     verified = await process.leave()
     own = (identity.FILE, identity.DRAFT_KEY_FILE, machine.FILE)
