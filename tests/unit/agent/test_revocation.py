@@ -16,8 +16,8 @@ from tests.support.steps import MEMBERS, MemoryHost, MemoryStep, in_a_loop, view
 
 
 async def converged(folder):
-    firewall = MemoryStep("firewall", risky=True, foundation=True, guards="tunnel")
-    machine = MemoryHost(folder, firewall, MemoryStep("tunnel", "firewall", risky=True))
+    firewall = MemoryStep("firewall", risky=True, foundation=True, guards="wireguard")
+    machine = MemoryHost(folder, firewall, MemoryStep("wireguard", "firewall", risky=True))
     await machine.start()
     await machine.apply(1, view(1, "ab", [22, 80]))
     return machine
@@ -65,8 +65,11 @@ async def test_a_removal_that_itself_cuts_the_host_off_is_undone_alone(tmp_path)
     assert ("b" in tunnel.access, firewall.access) == (True, {"a", 80})
 
 
+@pytest.mark.parametrize("outgrows_its_file", [False, True])
 @in_a_loop
-async def test_a_full_disk_brings_no_access_back_and_is_reported(tmp_path, monkeypatch):
+async def test_a_full_disk_brings_no_access_back_and_is_reported(
+    tmp_path, monkeypatch, outgrows_its_file
+):
     machine, write = await converged(tmp_path), last_good.write_atomically
 
     def unless_on_disk(path, content):
@@ -76,6 +79,8 @@ async def test_a_full_disk_brings_no_access_back_and_is_reported(tmp_path, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(last_good, "write_atomically", unless_on_disk)
+        if outgrows_its_file:
+            await machine.apply(2, view(1, "ab", [22, 80, *range(1000, 1100)]))
         grown = view(1, "a", [80, *range(1000, 1100)])
         assert "No space left on device" in (await machine.apply(2, grown)).error
         assert "No space left on device" in (await machine.start()).remaining[0]

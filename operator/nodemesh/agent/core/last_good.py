@@ -17,6 +17,7 @@ from nodemesh.protocol.codec import Value
 from nodemesh.protocol.mesh import Assignment, Mesh
 from nodemesh.protocol.messages import Position
 from nodemesh.protocol.services import Service
+from nodemesh.protocol.steps import WIREGUARD
 
 FORMAT_VERSION = 1
 FILE = "state.json"
@@ -76,10 +77,12 @@ class State(Value):
     def holds(self) -> Revision | None:
         return self.newest if self.complete else None
 
-    def assignment(self, step: str) -> Assignment | None:
+    def revision(self, step: str) -> Revision | None:
         """A complete revision also holds for the steps that a later release adds."""
-        found = (held for held in self.good if self.complete or step in held.steps)
-        return next((held.assignment for held in found), None)
+        return next((held for held in self.good if self.complete or step in held.steps), None)
+
+    def assignment(self, step: str) -> Assignment | None:
+        return held.assignment if (held := self.revision(step)) else None
 
     def advanced(self, revision: Revision, *, complete: bool) -> "State":
         """Move the steps that `revision` lists to it."""
@@ -116,11 +119,20 @@ def load(path: Path) -> State:
     return state
 
 
-def _overwrite(path: Path, content: bytes) -> None:
-    """Reuse the file's own blocks, as even a full disk allows. It is not atomic."""
-    with path.open("r+b") as file:
-        size, block = path.stat().st_size, os.statvfs(path).f_frsize
-        if len(content) <= size + -size % block:
+def _overwrite(path: Path, state: State) -> None:
+    """Reuse the file's own blocks, as even a full disk allows. It is not atomic.
+
+    If the state has outgrown them, the stored one loses what has been revoked since.
+    """
+    size, content = path.stat().st_size, codec.encode(state)
+    room = size + -size % os.statvfs(path).f_frsize
+    # The tunnel's revision still has any peer without which the host would be cut off.
+    if len(content) > room and (tunnel := state.revision(WIREGUARD)):
+        stored = load(path)
+        good = tuple(held.narrowed(tunnel) for held in stored.good)
+        content = codec.encode(replace(stored, good=good, complete=False))
+    if len(content) <= room:
+        with path.open("r+b") as file:
             file.write(content.ljust(size))
             file.flush()
             os.fsync(file.fileno())
@@ -144,13 +156,13 @@ class Store:
         if self._unsaved is None:
             with contextlib.suppress(OSError):
                 return self._write(state)
-        self._unsaved, content = state, codec.encode(state)
+        self._unsaved = state
         with contextlib.suppress(OSError):
             self._spare.parent.mkdir(mode=0o711, exist_ok=True)
-            write_atomically(self._spare, content)
+            write_atomically(self._spare, codec.encode(state))
         if self.flush() and revokes:  # A torn file is better than revoked access after a reboot.
-            with contextlib.suppress(OSError):
-                _overwrite(self.path, content)
+            with contextlib.suppress(OSError, codec.MalformedError):
+                _overwrite(self.path, state)
         return None
 
     def flush(self) -> str | None:
