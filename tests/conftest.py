@@ -53,7 +53,7 @@ def gateway_url(request):
 
 @pytest.fixture
 def operator_log(request):
-    """Shows what the lab's operator logged during the test, and fails it on a traceback."""
+    """Shows what the lab's operator logged during the test, and fails it on signs of a bug."""
     if KUBECONFIG:
         yield
         return
@@ -63,6 +63,7 @@ def operator_log(request):
     log = path.read_bytes()[logged:].decode()
     print(f"--- operator\n{log[-20000:]}")
     assert "Traceback" not in log
+    assert "Merge-patching finished with inconsistencies" not in log
 
 
 @pytest.fixture(scope="session")

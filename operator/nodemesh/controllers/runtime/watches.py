@@ -49,6 +49,17 @@ class _NoDiffs(kopf.DiffBaseStorage):
         return None
 
 
+class _NoProgress(kopf.AnnotationsProgressStorage):
+    """A delete handler can be repeated, so its progress is not worth a write to store or clear."""
+
+    def store(self, **_: Any) -> None:
+        return None
+
+    def touch(self, **arguments: Any) -> None:
+        if arguments["value"]:  # kopf retries by changing an annotation, which brings an event.
+            super().touch(**arguments)
+
+
 def _is_not_found(error: BaseException | None) -> bool:
     """A watch fails so once its CRD is deleted. kopf does not export the error's class."""
     return getattr(error, "status", None) == HTTPStatus.NOT_FOUND
@@ -58,6 +69,7 @@ def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.persistence.finalizer = LEAVE_FINALIZER
     settings.persistence.diffbase_storage = _NoDiffs()
+    settings.persistence.progress_storage = _NoProgress()
     settings.posting.enabled = False
     settings.scanning.disabled = True
     settings.networking.request_timeout = 20
