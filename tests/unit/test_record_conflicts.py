@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from nodemesh.api.base import Key
-from nodemesh.kube.client import ApiError, ConflictError, NotFoundError
+from nodemesh.kube.client import ApiError, ConflictError, NotFoundError, RefusedError
 from nodemesh.kube.records import Records
 from nodemesh.planning.core.records import NodeRecord
 
@@ -22,8 +22,7 @@ def counted():
 def test_it_ends_as_a_refusal_that_is_logged_and_counted(error, caplog):
     api = mock.Mock(get=mock.AsyncMock(return_value=None), save=mock.AsyncMock(side_effect=error))
     table, key, before = Records(api).nodes, Key("team", "a"), counted()
-    with pytest.raises(ApiError) as refusal:
+    with pytest.raises(RefusedError):
         asyncio.run(table.put(key, NodeRecord("identity")))
-    assert refusal.value.lasting
     assert (table.get(key), counted()) == (None, before + 1)
     assert "times in a row" in caplog.text

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from nodemesh.api.base import Key
 from nodemesh.errors import NodemeshError
 from nodemesh.gateway.newcomer import Newcomer
-from nodemesh.kube.client import SECRETS, Api, ApiError
+from nodemesh.kube.client import SECRETS, Api, RefusedError
 from nodemesh.kube.records import Records
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import CLIENT, Authority
@@ -64,9 +64,9 @@ class Registrar:
         try:
             async with self._locks.setdefault(node, asyncio.Lock()):
                 await work
-        except ApiError as error:
+        except RefusedError as error:
             # With a cluster token the host chose the name, which may belong to another Node.
-            if error.lasting and isinstance(grant.target, str):
+            if isinstance(grant.target, str):
                 self._records.nodes.note_refusal(node, error)
             raise
         self._records.nodes.note_refusal(node, None)

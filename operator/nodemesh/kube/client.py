@@ -31,6 +31,8 @@ _CONNECTIONS = 16
 CONCURRENT_WRITES = 12
 _PAGE = 200
 _TIMEOUT = 20
+_TRANSIENT = (None, HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600))
+RETRY_REFUSED = 5  # Seconds until a refused write is tried again.
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,7 @@ LEASES = Kind("coordination.k8s.io/v1", "leases")
 
 
 class ApiError(NodemeshError):
-    """The API server refused a request. `status` is None if it did not answer at all."""
-
-    reason = "WriteRefused"  # For a condition.
+    """A request failed. `status` is None if the API server did not answer at all."""
 
     def __init__(self, status: int | None, message: str) -> None:
         super().__init__(one_line(message))
@@ -76,16 +76,17 @@ class ApiError(NodemeshError):
 
     @property
     def transient(self) -> bool:
-        return self.status in (None, HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600))
+        return self.status in _TRANSIENT
 
-    @property
-    def problem(self) -> Problem:
-        return Problem(self.reason, str(self))
 
-    @property
-    def lasting(self) -> bool:
-        """Whether trying again, even with a fresh copy of the object, gets the same answer."""
-        return not (self.transient or isinstance(self, ConflictError | NotFoundError))
+class RefusedError(ApiError):
+    """Trying again, even with a fresh copy of the object, gets the same answer."""
+
+    reason = "WriteRefused"
+
+    def problem(self, consequence: str | None = None) -> Problem:
+        """For the status of the object that the request was for."""
+        return Problem(self.reason, f"{consequence}: {self}" if consequence else str(self))
 
 
 class ConflictError(ApiError):
@@ -102,7 +103,7 @@ def _error(status: int, data: bytes) -> ApiError:
     except (msgspec.DecodeError, KeyError):
         message = f"the Kubernetes API answered {status}: {data[:200].decode(errors='replace')}"
     kinds = {404: NotFoundError, 409: ConflictError}
-    return kinds.get(status, ApiError)(status, message)
+    return kinds.get(status, ApiError if status in _TRANSIENT else RefusedError)(status, message)
 
 
 def _proxy(configuration: client.Configuration) -> str | None:

@@ -16,7 +16,8 @@ from nodemesh.api.base import GROUP, Key
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.errors import NodemeshError
-from nodemesh.kube.client import CONCURRENT_WRITES, CONFIG_MAPS, Api, ApiError, Body, NotFoundError
+from nodemesh.kube import client
+from nodemesh.kube.client import CONFIG_MAPS, Api, ApiError, Body, NotFoundError, RefusedError
 from nodemesh.kube.index import Index
 from nodemesh.planning.core.records import (
     ClusterRecord,
@@ -39,7 +40,7 @@ _FILE = "record.json"
 _RETRY_DELAYS = (0, 0.1, 0.3, 1)
 
 
-class UnreadableError(ApiError):
+class UnreadableError(RefusedError):
     """A write was not tried, since it would destroy a record that cannot be read."""
 
     reason = "RecordUnreadable"
@@ -76,11 +77,11 @@ class Table(Index[V]):
     ) -> None:
         super().__init__(group_by)
         self.unreadable: dict[Key, str] = {}  # The cause and the remedy for each.
-        self.refusals: dict[Key, ApiError] = {}
+        self.refusals: dict[Key, RefusedError] = {}
         self._api = api
         self._label = label
         self._blank = blank
-        self._writes = asyncio.Semaphore(CONCURRENT_WRITES)
+        self._writes = asyncio.Semaphore(client.CONCURRENT_WRITES)
         self._versions: dict[Key, str] = {}
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
 
@@ -97,7 +98,7 @@ class Table(Index[V]):
             log.warning("the record %s is rebuilt from what remains", self._location(key))
             self._set(key, record)
 
-    def note_refusal(self, key: Key, error: ApiError | None) -> None:
+    def note_refusal(self, key: Key, error: RefusedError | None) -> None:
         """Keep a refusal for the object's status, on behalf of a writer that sets no status."""
         if self.refusals.pop(key, None) or error:
             self.refusals.update({key: error} if error else {})
@@ -107,7 +108,7 @@ class Table(Index[V]):
         """Store `change(current)`, and return it once it is durable.
 
         After a conflict or an outage the record is read again, so that memory never lags behind
-        what is stored. `change` may therefore run more than once. Any ApiError is a lasting one.
+        what is stored. `change` may therefore run more than once. It fails only with RefusedError.
         """
         async with self._lock(key):
             for delay in _RETRY_DELAYS:
@@ -120,28 +121,28 @@ class Table(Index[V]):
                     return new
                 except ApiError as error:
                     message = f"Kubernetes refuses the record {self._location(key)}: {error}"
-                    if error.lasting:
-                        raise ApiError(error.status, message) from None
+                    if isinstance(error, RefusedError):
+                        raise RefusedError(error.status, message) from None
                 await asyncio.sleep(delay)
                 await self._read_again(key)
         metrics.RECONCILE_ERRORS.labels("record").inc()
         log.warning("%s (%d times in a row)", message, len(_RETRY_DELAYS))
-        raise ApiError(HTTPStatus.CONFLICT, message)
+        raise RefusedError(HTTPStatus.CONFLICT, message)
 
     async def put(self, key: Key, record: V) -> None:
         """For a record that has one writer."""
         await self.update(key, lambda _: record)
 
-    async def update_each(self, changes: Mapping[Key, Callable[[V], V]]) -> dict[Key, ApiError]:
+    async def update_each(self, changes: Mapping[Key, Callable[[V], V]]) -> dict[Key, RefusedError]:
         """Write records concurrently, wait for all of them, and return those that were refused."""
         writes = (self.update(key, change) for key, change in changes.items())
-        results = dict(
-            zip(changes, await asyncio.gather(*writes, return_exceptions=True), strict=True)
-        )
-        for result in results.values():
-            if isinstance(result, BaseException) and not isinstance(result, ApiError):
+        results, refused = await asyncio.gather(*writes, return_exceptions=True), {}
+        for key, result in zip(changes, results, strict=True):
+            if isinstance(result, RefusedError):
+                refused[key] = result
+            elif isinstance(result, BaseException):
                 raise result
-        return {key: result for key, result in results.items() if isinstance(result, ApiError)}
+        return refused
 
     async def repair(self, *, everything: bool) -> None:
         """Take in what others did to the ConfigMaps, and write the missing ones again.
@@ -202,7 +203,7 @@ class Table(Index[V]):
             try:
                 return self._remember(key, await self._api.get(CONFIG_MAPS, self._location(key)))
             except ApiError as error:
-                if error.lasting:
+                if isinstance(error, RefusedError):
                     raise
                 log.warning("cannot read the record %s yet: %s", self._location(key), error)
                 await asyncio.sleep(1)

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from nodemesh.api.base import Key
 from nodemesh.api.service import EXPOSE_LABEL
 from nodemesh.errors import NodemeshError
-from nodemesh.kube.client import SECRETS, Api, ApiError
+from nodemesh.kube.client import SECRETS, Api, ApiError, RefusedError
 from nodemesh.pki import certificates
 from nodemesh.planning.services.exposed import Secret
 from nodemesh.protocol.services import KeyPair
@@ -65,7 +65,7 @@ class SecretCache:
             secret = await self._api.get(SECRETS, key)
         except ApiError as error:
             self._errors[key] += error.status == HTTPStatus.INTERNAL_SERVER_ERROR
-            if not error.lasting and self._errors[key] < _INTERNAL_ERRORS:
+            if not isinstance(error, RefusedError) and self._errors[key] < _INTERNAL_ERRORS:
                 raise
             return replace(last or Secret(labelled=False), refusal=str(error))
         del self._errors[key]

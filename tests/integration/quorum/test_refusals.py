@@ -96,7 +96,7 @@ def test_a_refused_order_or_record_is_shown_and_holds_up_nothing_else(team):
     team.kube.call("PATCH", "configmaps", "nodemesh-system", record, {"immutable": True})
     team.patch("hostdeployments", "one", {"spec": {"revision": "2"}})
     deploy(team, "two")
-    wait_ready(team, "one", "RecordRefused", "immutable")
+    wait_ready(team, "one", "WriteRefused", "immutable")
     team.wait("hostdeployments", "two", phase="Complete")
     assert a.jobs["one"].revision == "1"
     team.kube.call("DELETE", "configmaps", "nodemesh-system", record)

@@ -74,8 +74,8 @@ def test_every_refused_write_of_a_record_is_in_its_services_status(team):
     before = ids(team.wait_service("web"))
 
     def refused(what):
-        eventually(lambda: what in team.wait_service("web", "RecordRefused")["message"])
-        status = team.wait_service("web", "RecordRefused")
+        eventually(lambda: what in team.wait_service("web", "WriteRefused")["message"])
+        status = team.wait_service("web", "WriteRefused")
         assert "frozen" in status["message"]
         assert ids(status) == before
 
@@ -87,7 +87,7 @@ def test_every_refused_write_of_a_record_is_in_its_services_status(team):
         team.edit_service("web", replicas=2)
         refused("spec is not applied")
         team.kube.call("DELETE", "nodeservices", team.namespace, "web")
-        assert "cannot be deleted" in team.wait_service("web", "WriteRefused")["message"]
+        eventually(lambda: "be deleted" in team.wait_service("web", "WriteRefused")["message"])
         team.settle()
     eventually(lambda: team.get("nodeservices", "web") is None)
 

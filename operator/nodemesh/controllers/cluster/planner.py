@@ -18,6 +18,7 @@ from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store, wanted_cluster
 from nodemesh.controllers.services import scheduler
 from nodemesh.errors import NodemeshError
+from nodemesh.kube.client import RETRY_REFUSED
 from nodemesh.kube.recovery import unknown_member
 from nodemesh.planning import features, files, recovery
 from nodemesh.planning.core import references
@@ -41,8 +42,6 @@ from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.messages import Hello, Position
-
-_RETRY_REFUSED = timedelta(seconds=5)
 
 
 class StalledError(NodemeshError):
@@ -195,8 +194,8 @@ class Planner:
         if not self._frozen:
             changes = {key.sibling(n): partial(admit, n) for n in roster.differing(seen)}
             for node, error in (await store.records.nodes.update_each(changes)).items():
-                roster.problems[node.name] = error.problem
-                self._retry_refused = datetime.now(UTC) + _RETRY_REFUSED
+                roster.problems[node.name] = error.problem()
+                self._retry_refused = datetime.now(UTC) + timedelta(seconds=RETRY_REFUSED)
         return roster
 
     def _rotate(

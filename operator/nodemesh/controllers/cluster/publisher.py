@@ -6,13 +6,11 @@ from nodemesh.api.base import Key
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.errors import NodemeshError
 from nodemesh.kube import state
-from nodemesh.kube.client import ApiError
+from nodemesh.kube.client import RETRY_REFUSED, RefusedError
 from nodemesh.planning.core.desired import Plan
 
 _PAUSE = 1
-_RETRY_REFUSED = 5
 
 
 class Publisher:
@@ -33,14 +31,12 @@ class Publisher:
             return None
         try:
             await state.publish(store.api, cluster, plan.state)
-        except NodemeshError as error:
-            if isinstance(error, ApiError) and not error.lasting:
-                raise
+        except RefusedError as error:
             if unpublished.get(key) != str(error):
                 unpublished[key] = str(error)
                 store.events.warning(cluster, "StateNotPublished", str(error))
                 self._wake_cluster(key)
-            return _RETRY_REFUSED
+            return RETRY_REFUSED
         if unpublished.pop(key, None):
             self._wake_cluster(key)
         return None

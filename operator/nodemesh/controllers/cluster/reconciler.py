@@ -19,7 +19,7 @@ from nodemesh.controllers.runtime.planning import OvertakenError
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, one_line
-from nodemesh.kube.client import ApiError
+from nodemesh.kube.client import ApiError, RefusedError
 from nodemesh.kube.records import UnreadableError
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.feature import edits_of
@@ -91,9 +91,8 @@ class ClusterReconciler:
         try:
             if not await finalizers.is_claimed(clusters, cluster):
                 return finalizers.CLAIM_SECONDS
-        except ApiError as error:
-            if error.lasting:
-                await self._stall(cluster, error.problem)
+        except RefusedError as error:
+            await self._stall(cluster, error.problem())
             raise
         memory = self._memories.setdefault(key, _Memory(cluster.status.last_handled_reconcile_at))
         memory.outdated |= self._inputs.have_changed(key) or key in self._plans.stalls
@@ -125,10 +124,12 @@ class ClusterReconciler:
             plan = await planner.plan(retry_canaries=requested, former_peers=self._peers.get(key))
         except OvertakenError:
             self.loop.wake(key)
-        except (StalledError, UnreadableError) as error:
+        except StalledError as error:
             await self._stall(cluster, error.problem)
+        except UnreadableError as error:
+            await self._stall(cluster, error.problem())
         except ApiError as error:
-            if error.lasting:
+            if isinstance(error, RefusedError):
                 await self._stall(cluster, Problem("PlanningFailed", str(error)))
             raise
         except NodemeshError as error:
@@ -157,7 +158,7 @@ class ClusterReconciler:
         peers, presence = self._peers.get(cluster.key, {}), self._agents.presence
         warnings = access.findings(self._store, presence, cluster, plan, peers)
         if cause := self._plans.unpublished.get(cluster.key):
-            warnings.append(Finding("StatePublished", False, "WriteRefused", cause))
+            warnings.append(Finding("StatePublished", False, RefusedError.reason, cause))
         return warnings
 
     async def _write_status(

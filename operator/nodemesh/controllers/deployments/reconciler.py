@@ -15,11 +15,11 @@ from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
 from nodemesh.gateway.session import CommandRefusedError
-from nodemesh.kube.client import ApiError
+from nodemesh.kube.client import RETRY_REFUSED, RefusedError
 from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import DeploymentRecord
-from nodemesh.planning.core.refusals import Refusal, must_wait, refused
+from nodemesh.planning.core.refusals import Refusal, refused
 from nodemesh.planning.deployments import dispatch
 from nodemesh.planning.deployments.dispatch import Dispatcher, QuorumHealth
 from nodemesh.planning.services.scheduling import Hosts
@@ -39,7 +39,6 @@ class _Attempts:
 
     sending: set[str] = field(default_factory=set)
     hosts_refused: dict[str, Refusal] = field(default_factory=dict)
-    record_refused: Refusal | None = None
 
     def keep_refusals(self, name: str, spec: HostDeploymentSpec | None, hosts: Hosts) -> None:
         """Forget those of another revision, and of hosts that need the order no more."""
@@ -53,10 +52,6 @@ class _Attempts:
 
     def backing_off(self, now: datetime) -> set[str]:
         return {node for node, refusal in self.hosts_refused.items() if now < refusal.retry_at}
-
-    def waits(self, now: datetime) -> list[float]:
-        refusals = filter(None, (*self.hosts_refused.values(), self.record_refused))
-        return [(r.retry_at - now).total_seconds() for r in refusals if r.retry_at > now]
 
 
 def _problem(deployment: HostDeployment, plan: Plan | None) -> Problem | None:
@@ -110,19 +105,21 @@ class DeploymentReconciler:
             records[name] = dispatch.update_record(name, record, revision, hosts, now, sending)
             attempts[name].keep_refusals(name, specs.get(name), hosts)
 
+        waits: list[float] = []
         dispatcher = Dispatcher(specs, records, hosts, self._quorum_health(key, plan, now))
         for name in names:
             if name in specs and plan and not plan.suspended and not problems[name]:
                 dispatcher.start_hosts(name, now, attempts[name].backing_off(now))
             record = dispatcher.records[name]
             keep = (name in objects and plan) or record.in_progress
-            if refusal := await self._save(
-                key.sibling(name), record if keep else None, attempts[name]
-            ):
-                dispatcher.records[name] = records[name]  # Its new hosts are free for the others.
-                problems[name] = problems.get(name) or Problem(
-                    "RecordRefused", refusal, lasting=False
+            try:
+                await store.records.deployments.put(
+                    key.sibling(name), record if keep else DeploymentRecord()
                 )
+            except RefusedError as error:
+                dispatcher.records[name] = records[name]  # Its new hosts are free for the others.
+                problems[name] = problems.get(name) or error.problem()
+                waits.append(RETRY_REFUSED)
             if name in specs:
                 order = dispatch.order_for(name, specs[name])
                 self._send_orders(key, order, dispatcher.records[name], hosts, attempts[name])
@@ -142,9 +139,10 @@ class DeploymentReconciler:
         }
         writes = (store.deployments.write_status(objects[n], s) for n, s in statuses.items())
         # One status that is refused does not keep the others from being written.
-        for error in filter(None, await asyncio.gather(*writes, return_exceptions=True)):
-            raise error
-        waits = [wait for each in attempts.values() for wait in each.waits(now)]
+        for failure in filter(None, await asyncio.gather(*writes, return_exceptions=True)):
+            raise failure
+        retries = (r.retry_at for each in attempts.values() for r in each.hosts_refused.values())
+        waits += [(retry - now).total_seconds() for retry in retries if retry > now]
         if dispatcher.held_back or any(r.in_progress for r in dispatcher.records.values()):
             waits.append(_WHILE_UNFINISHED)
         return min(waits, default=None)
@@ -158,19 +156,6 @@ class DeploymentReconciler:
         healthy = frozenset() if key in self._plans.stalls else plan.quorum.healthy
         changing = record.quorum_step_until is not None and now < record.quorum_step_until
         return QuorumHealth(record.quorum.members.keys() - learners, learners, healthy, changing)
-
-    async def _save(
-        self, key: Key, record: DeploymentRecord | None, attempts: _Attempts
-    ) -> str | None:
-        """Store the record, or delete it. Return the cause if that is refused."""
-        what, now = str(record and record.revision), datetime.now(UTC)
-        if not must_wait(attempts.record_refused, what, now):
-            try:
-                await self._store.records.deployments.put(key, record or DeploymentRecord())
-                attempts.record_refused = None
-            except ApiError as error:
-                attempts.record_refused = refused(attempts.record_refused, what, str(error), now)
-        return attempts.record_refused.cause if attempts.record_refused else None
 
     def _send_orders(
         self,

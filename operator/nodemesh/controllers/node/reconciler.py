@@ -19,7 +19,7 @@ from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.gateway.session import DisconnectedError, Session
-from nodemesh.kube.client import ApiError
+from nodemesh.kube.client import RETRY_REFUSED, RefusedError
 from nodemesh.pki.certificates import PublicKey
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import NodeRecord
@@ -132,10 +132,8 @@ class NodeReconciler:
                 if not await finalizers.is_claimed(store.nodes, node):
                     return finalizers.CLAIM_SECONDS
                 await departures.record_move(store, node)
-            except ApiError as error:
-                if not error.lasting:
-                    raise
-                refusal = error.problem
+            except RefusedError as error:
+                refusal = error.problem()
 
         # Nothing is awaited from here to the status write, so all of it judges the same state.
         node, record, machine = store.nodes.get(key), store.records.nodes[key], self._machine(key)
@@ -143,8 +141,8 @@ class NodeReconciler:
         if (session := self._agents.presence.session(key)) and machine.session is None:
             session.abort()  # Its identity has ended.
         if not machine.session and (enrolling := store.records.nodes.refusals.get(key)):
-            refusal = refusal or enrolling.problem
-        plan, retry = None, finalizers.RETRY_SECONDS if refusal else None
+            refusal = refusal or enrolling.problem()
+        plan, retry = None, RETRY_REFUSED if refusal else None
         # A node whose move was refused is still a member of the cluster that its record names.
         if (
             node
@@ -239,7 +237,7 @@ class NodeReconciler:
         session.abort()  # The host's key went with its membership. Its next Hello brings a new one.
         try:
             await self._store.records.nodes.update(key, NodeRecord.left)
-        except ApiError as error:
+        except RefusedError as error:
             return Failure(f"the leave could not be recorded: {error}")
         if node := self._store.nodes.get(key):
             self._store.events.normal(node, "Left", f"left {cluster}: {'; '.join(left.verified)}")

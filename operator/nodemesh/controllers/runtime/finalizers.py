@@ -10,11 +10,10 @@ import kopf
 from nodemesh.api.base import LEAVE_FINALIZER, TIMER_FINALIZER, Key
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.kube.cache import Cache, R
-from nodemesh.kube.client import ApiError
-from nodemesh.planning.status.conditions import Problem, undeletable
+from nodemesh.kube.client import RETRY_REFUSED, ApiError, RefusedError
+from nodemesh.planning.status.conditions import undeletable
 
 CLAIM_SECONDS = 10
-RETRY_SECONDS = 5
 
 
 async def is_claimed(cache: Cache[R], resource: R) -> bool:
@@ -50,7 +49,7 @@ async def finalize(
             await asyncio.sleep(min(wait, 0.5))  # It may end sooner.
     except ApiError as error:
         await _report(cache, key, error)
-        raise kopf.TemporaryError(str(error), delay=RETRY_SECONDS) from None
+        raise kopf.TemporaryError(str(error), delay=RETRY_REFUSED) from None
     if (resource := cache.get(key)) and resource.deleting:
         loop.spawn(_release(cache, key, resource.metadata.uid))
 
@@ -65,12 +64,12 @@ async def _release(cache: Cache[R], key: Key, uid: str) -> None:
             return
         except ApiError as error:
             await _report(cache, key, error)
-        await asyncio.sleep(RETRY_SECONDS)
+        await asyncio.sleep(RETRY_REFUSED)
 
 
 async def _report(cache: Cache[R], key: Key, error: ApiError) -> None:
     """Say in the status of a deleted object why it stays. No reconciler writes that any more."""
-    if error.lasting and (resource := cache.get(key)):
-        problem = Problem(error.reason, f"it cannot be deleted: {error}")
+    if isinstance(error, RefusedError) and (resource := cache.get(key)):
+        problem = error.problem("it cannot be deleted")
         with contextlib.suppress(ApiError):  # The caller tries again.
             await cache.write_status(resource, undeletable(resource, problem, datetime.now(UTC)))

@@ -9,8 +9,7 @@ from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.controllers.services import scheduler
-from nodemesh.kube.client import ApiError
+from nodemesh.kube.client import RETRY_REFUSED, RefusedError
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.services.record import holds_spec, too_large, with_spec
 from nodemesh.planning.services.status import describe_service, unplanned
@@ -45,9 +44,8 @@ class ServiceReconciler:
         try:
             if not await finalizers.is_claimed(store.services, service):
                 return finalizers.CLAIM_SECONDS
-        except ApiError as error:
-            if error.lasting:
-                await self._publish(service, self._plans.get(cluster_key), error.problem)
+        except RefusedError as error:
+            await self._publish(service, self._plans.get(cluster_key), error.problem())
             raise
         cluster, problem = store.clusters.get(cluster_key), None
         if cluster and not cluster.deleting and not service.invalid:
@@ -63,15 +61,15 @@ class ServiceReconciler:
             elif stall := self._plans.stalls.get(cluster_key):
                 status = unplanned(latest, stall, datetime.now(UTC))
                 await store.services.write_status(latest, status)
-        return scheduler.RETRY.total_seconds() if problem else None
+        return RETRY_REFUSED if problem else None
 
     async def _record(self, service: NodeService) -> Problem | None:
         """Return why the spec is not in the record, if it is not."""
         records, now = self._store.records.services, datetime.now(UTC)
         try:
             record = await records.update(service.key, lambda old: with_spec(old, service, now))
-        except ApiError as error:
-            return scheduler.refused("the spec is not applied", error)
+        except RefusedError as error:
+            return error.problem("the spec is not applied")
         return None if holds_spec(record, service) else too_large(record, service)
 
     async def _publish(

@@ -8,20 +8,11 @@ from nodemesh.api.base import Key
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.kube.client import ApiError
-from nodemesh.kube.records import UnreadableError
+from nodemesh.kube.client import RETRY_REFUSED
 from nodemesh.planning.core.records import ServiceRecord
 from nodemesh.planning.services.exposed import Secrets, secrets_named
 from nodemesh.planning.services.scheduling import HostView, Schedule
 from nodemesh.planning.services.view import schedule_all, specs_of
-from nodemesh.planning.status.conditions import Problem
-
-RETRY = timedelta(seconds=10)
-
-
-def refused(consequence: str, error: ApiError) -> Problem:
-    reason = error.reason if isinstance(error, UnreadableError) else "RecordRefused"
-    return Problem(reason, f"{consequence}: {error}")
 
 
 async def read_secrets(
@@ -51,6 +42,7 @@ async def schedule(
     changed = [name for name in services if schedules[name].record != services[name]]
     changes = {cluster.sibling(name): partial(save, name) for name in changed}
     for key, error in (await store.records.services.update_each(changes)).items():
-        problem = refused("its instances stay as they are", error)
-        schedules[key.name] = Schedule(services[key.name], recheck=now + RETRY, problem=problem)
+        problem = error.problem("its instances stay as they are")
+        retry = now + timedelta(seconds=RETRY_REFUSED)
+        schedules[key.name] = Schedule(services[key.name], recheck=retry, problem=problem)
     return schedules
