@@ -1,10 +1,8 @@
 """Spreads a revision's applies out, since each host answers with a TLS handshake."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
-
-T = TypeVar("T")
+import contextlib
+from collections.abc import AsyncIterator
 
 _LANES = 64
 # A host that is slow or hung holds its lane no longer than this,
@@ -17,7 +15,8 @@ class ApplyLimiter:
     def __init__(self) -> None:
         self._lanes = asyncio.Semaphore(_LANES)
 
-    async def run(self, work: Callable[[], Awaitable[T]], members: int) -> T:
+    @contextlib.asynccontextmanager
+    async def turn(self, members: int) -> AsyncIterator[None]:
         await self._lanes.acquire()
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         turn.add_done_callback(lambda _: self._lanes.release())
@@ -25,7 +24,7 @@ class ApplyLimiter:
             _TURN_SECONDS + members * _SECONDS_PER_MEMBER, turn.cancel
         )
         try:
-            return await work()
+            yield
         finally:
             timer.cancel()
             turn.cancel()

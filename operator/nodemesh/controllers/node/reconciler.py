@@ -1,6 +1,7 @@
 """Reconciles a node: feeds its state machine, sends what that decides, and writes its status."""
 
 import contextlib
+import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -8,7 +9,7 @@ from nodemesh import metrics
 from nodemesh.api.base import Key
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node, NodeStatus
-from nodemesh.controllers.node import commands, issuer
+from nodemesh.controllers.node import issuer
 from nodemesh.controllers.node.limiter import ApplyLimiter
 from nodemesh.controllers.node.peers import MissingPeers
 from nodemesh.controllers.quorum.membership import awaits_quorum
@@ -18,7 +19,7 @@ from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, one_line
-from nodemesh.gateway.session import DisconnectedError, Session
+from nodemesh.gateway.session import DisconnectedError, ProtocolError, Session
 from nodemesh.kube.client import RETRY_REFUSED, RefusedError
 from nodemesh.pki.certificates import PublicKey
 from nodemesh.planning.core.desired import Plan
@@ -27,7 +28,8 @@ from nodemesh.planning.node.attempts import Failure
 from nodemesh.planning.node.progress import Command, Progress, Target, Verb
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.planning.status.node import NodeFacts, describe_node
-from nodemesh.protocol.messages import Applied, Drift, Inspected, Issued, Left, Pause
+from nodemesh.protocol import messages
+from nodemesh.protocol.messages import Applied, Apply, Drift, Inspected, Issued, Left
 from nodemesh.protocol.report import Report
 
 _DEFAULTS = NodeClusterSpec()
@@ -169,11 +171,8 @@ class NodeReconciler:
     def _advance(
         self, key: Key, node: Node | None, plan: Plan | None, machine: _Machine, now: datetime
     ) -> Target:
-        progress, session, record = (
-            machine.progress,
-            machine.session,
-            self._store.records.nodes[key],
-        )
+        progress, session = machine.progress, machine.session
+        record = self._store.records.nodes[key]
         paused = _is_paused(self._store.clusters.get(key.sibling(record.cluster or "")))
         if session and machine.paused != paused:
             machine.paused = paused
@@ -185,7 +184,7 @@ class NodeReconciler:
         else:
             target = _member_target(key, plan, session, paused=paused)
         if (command := progress.advance(target, self._missing.of(key), now)) and session:
-            self.loop.spawn(self._carry_out(key, progress, session, command))
+            self.loop.spawn(self._carry_out(progress, session, command))
         while progress.events:
             event, events = progress.events.pop(0), self._store.events
             if event.reason == "DriftDetected":
@@ -205,22 +204,19 @@ class NodeReconciler:
         position, view = plan.desired.position, plan.desired.views.of(key.name)
         return Target(plan.spec, position.mesh_id, position.revision, view, True, paused, True)
 
-    async def _carry_out(
-        self, key: Key, progress: Progress, session: Session, command: Command
-    ) -> None:
-        async def apply() -> Applied | Inspected | Left | Failure:
-            progress.sent(_now())
-            return await commands.send(session, command, self._timeout)
-
+    async def _carry_out(self, progress: Progress, session: Session, command: Command) -> None:
         answer: Applied | Inspected | Left | Failure | None = None
         try:
             if command.verb is Verb.APPLY:
-                view = None if command.base else command.target.view
-                answer = await self._limiter.run(apply, len(view.get("members")) if view else 0)
+                answer = await self._apply(progress, session, command)
+            elif command.verb is Verb.INSPECT:
+                answer = await session.ask(messages.Inspect, Inspected, self._timeout)
             else:
-                answer = await commands.send(session, command, self._timeout)
-            if isinstance(answer, Left):
-                answer = await self._record_leave(key, session, answer)
+                answer = await self._leave(session)
+        except ProtocolError as error:
+            answer = Failure(str(error))
+        except TimeoutError:
+            answer = Failure(f"the agent did not answer within {self._timeout:g} s")
         except DisconnectedError:
             pass
         except Exception as error:
@@ -228,12 +224,27 @@ class NodeReconciler:
             raise
         finally:
             progress.answered(answer, _now())
-            self.loop.wake(key)
+            self.loop.wake(session.key)
             if answer and command.verb is Verb.APPLY:
                 metrics.APPLIES.labels("success" if progress.holds_a_view else "failure").inc()
 
-    async def _record_leave(self, key: Key, session: Session, left: Left) -> Left | Failure:
-        cluster = self._store.records.nodes[key].cluster
+    async def _apply(self, progress: Progress, session: Session, command: Command) -> Applied:
+        view, (held, held_view) = command.target.view, command.base or (None, None)
+        async with self._limiter.turn(len(view.get("members")) if view and not command.base else 0):
+            progress.sent(_now())
+            patch, position = view.patch_from(held_view) if view else {}, command.target.position
+            started = time.monotonic()
+            answer = await session.ask(
+                lambda n: Apply(n, position, patch, held), Applied, self._timeout
+            )
+        metrics.APPLY_SECONDS.observe(time.monotonic() - started)
+        return answer
+
+    async def _leave(self, session: Session) -> Left | Failure:
+        left = await session.ask(messages.Leave, Left, self._timeout)
+        if left.error is not None:
+            return Failure(left.error)
+        key, cluster = session.key, self._store.records.nodes[session.key].cluster
         session.abort()  # The host's key went with its membership. Its next Hello brings a new one.
         try:
             await self._store.records.nodes.update(key, NodeRecord.left)
@@ -290,7 +301,7 @@ def _member_target(key: Key, plan: Plan | None, session: Session | None, *, paus
 
 async def _tell_pause(session: Session, paused: bool) -> None:
     with contextlib.suppress(DisconnectedError):
-        await session.tell(Pause(paused))
+        await session.tell(messages.Pause(paused))
 
 
 def _is_paused(cluster: NodeCluster | None) -> bool:
