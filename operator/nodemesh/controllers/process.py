@@ -31,7 +31,7 @@ from nodemesh.gateway.server import Gateway
 from nodemesh.kube import authority as authority_store
 from nodemesh.kube import client, leader_label, preflight
 from nodemesh.kube.client import Api, ApiError
-from nodemesh.kube.lease import Lease
+from nodemesh.kube.lease import REQUEST_TIMEOUT, Lease
 from nodemesh.logs import ProblemLog
 from nodemesh.pki.authority import Authority
 
@@ -163,6 +163,7 @@ async def _serve(settings: Settings, take_signals: Callable[[], None]) -> None:
         monitor.serving(settings.bind, settings.metrics_port),
     ):
         api.namespace = lease_api.namespace = settings.namespace
+        lease_api.timeout = REQUEST_TIMEOUT
         authority = await _check(api, settings)
         monitor.unready = None
         identity = settings.pod_name or f"{socket.gethostname()}-{secrets.token_hex(4)}"

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from nodemesh import metrics
 from nodemesh.api.base import Key
@@ -34,19 +35,22 @@ class Presence:
     def reachable(self, key: Key) -> bool:
         return key in self._sessions or key in self._expected
 
-    def add(self, session: Session) -> None:
-        if previous := self._sessions.get(session.key):
+    async def serve(self, session: Session) -> None:
+        """Make this the node's connection, until it ends or another takes its place."""
+        key = session.key
+        if previous := self._sessions.get(key):
             previous.abort()
-        if timer := self._expected.pop(session.key, None):
+        if timer := self._expected.pop(key, None):
             timer.cancel()
-        self._sessions[session.key] = session
-        self._changed(session.key)
-
-    def remove(self, session: Session) -> None:
-        if self._sessions.get(session.key) is session:
-            del self._sessions[session.key]
-            self.expect(session.key, RECONNECT_GRACE)
-            self._changed(session.key)
+        self._sessions[key] = session
+        self._changed(key)
+        try:
+            await session.listen(partial(self.on_drift, key), partial(self.on_report, key))
+        finally:
+            if self._sessions.get(key) is session:
+                del self._sessions[key]
+                self.expect(key, RECONNECT_GRACE)
+                self._changed(key)
 
     def expect(self, key: Key, seconds: float) -> None:
         """Count the node as reachable while it has time to connect."""

@@ -7,7 +7,6 @@ import resource
 from asyncio.sslproto import SSLProtocol
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from http import HTTPStatus
 
 from aiohttp import web
@@ -27,14 +26,7 @@ from nodemesh.listeners import why_not_listening
 from nodemesh.pki import certificates, tls
 from nodemesh.pki.authority import SERVER, Authority, host_names
 from nodemesh.protocol import bundles, codec, messages
-from nodemesh.protocol.messages import (
-    CertifyRequest,
-    EnrollRequest,
-    Hello,
-    Ping,
-    Pong,
-    RenewRequest,
-)
+from nodemesh.protocol.messages import CertifyRequest, EnrollRequest, Hello, RenewRequest
 from nodemesh.ratelimit import RateLimit
 
 log = logging.getLogger(__name__)
@@ -207,19 +199,16 @@ class Gateway:
             hello = await self._admit(key, socket)
             if transport is not None:
                 identity = certificates.fingerprint(certificate)
-                await self._serve_session(
-                    Session(key, identity, hello, socket, transport, request.remote)
-                )
+                session = Session(key, identity, hello, socket, transport, request.remote)
+                await session.tell(messages.Welcome())
+                await self._presence.serve(session)
         except NodemeshError as error:
             if self._log_limit.allows():
                 log.warning("Node %s: refused: %s", key, error, extra={"object": str(key)})
             metrics.REFUSALS.labels(request.path).inc()
+            refusal = messages.Refusal(str(error), isinstance(error, _DuplicateIdentityError))
             with contextlib.suppress(ConnectionError):
-                await socket.send_bytes(
-                    codec.encode(
-                        messages.Refusal(str(error), isinstance(error, _DuplicateIdentityError))
-                    )
-                )
+                await socket.send_bytes(codec.encode(refusal))
         except (DisconnectedError, TimeoutError):
             pass
         return socket
@@ -240,20 +229,9 @@ class Gateway:
         existing = self._presence.session(key)
         if existing and existing.hello.run_id != hello.run_id:
             with contextlib.suppress(DisconnectedError, TimeoutError):
-                await existing.ask(Ping, Pong, _DUPLICATE_TIMEOUT)
+                await existing.ask(messages.Ping, messages.Pong, _DUPLICATE_TIMEOUT)
                 raise _DuplicateIdentityError(
                     f"another host is connected as {key}; if this one is a copy of it, "
                     "give it a token for a name of its own"
                 )
         return hello
-
-    async def _serve_session(self, session: Session) -> None:
-        await session.tell(messages.Welcome())
-        self._presence.add(session)
-        try:
-            await session.listen(
-                partial(self._presence.on_drift, session.key),
-                partial(self._presence.on_report, session.key),
-            )
-        finally:
-            self._presence.remove(session)

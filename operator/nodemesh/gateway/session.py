@@ -94,19 +94,15 @@ class Session:
         self.hello = replace(self.hello, report=replace(report, seen_from=self._seen_from))
 
     async def tell(self, message: Message) -> None:
-        try:
-            async with self._sending:
-                await self._send(codec.encode(message))
-        except ConnectionError:
-            raise DisconnectedError from None
-
-    async def _send(self, message: bytes) -> None:
-        try:
-            for part in parts.split(message):
-                await self._socket.send_bytes(part)
-        except asyncio.CancelledError:
-            self.abort()  # The agent could not read anything after half a message.
-            raise
+        async with self._sending:
+            try:
+                for part in parts.split(codec.encode(message)):
+                    await self._socket.send_bytes(part)
+            except ConnectionError:
+                raise DisconnectedError from None
+            except asyncio.CancelledError:
+                self.abort()  # The agent could not read anything after half a message.
+                raise
 
     async def ask(self, build: Callable[[int], Command], expected: type[A], timeout: float) -> A:
         if self.closed:

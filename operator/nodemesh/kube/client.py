@@ -30,7 +30,6 @@ _CONNECTIONS = 16
 # connections free for other kinds.
 CONCURRENT_WRITES = 12
 _PAGE = 200
-_TIMEOUT = 20
 _TRANSIENT = (None, HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600))
 RETRY_REFUSED = 5  # Seconds until a refused write is tried again.
 
@@ -148,17 +147,10 @@ class Api:
     ) -> None:
         self._client, self._http = connection, http
         self.namespace = namespace
+        self.timeout = 20
         self.server: str = connection.configuration.host
 
-    async def request(
-        self,
-        method: str,
-        path: str,
-        body: Body | None = None,
-        *,
-        query: dict[str, str] | None = None,
-        timeout: float = _TIMEOUT,
-    ) -> Body:
+    async def request(self, method: str, path: str, body: Body | None = None, **query: str) -> Body:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
             async with self._http.request(
@@ -167,7 +159,7 @@ class Api:
                 params=query,
                 data=None if body is None else msgspec.json.encode(body),
                 headers={"Content-Type": content_type, "Accept": "application/json"},
-                timeout=aiohttp.ClientTimeout(total=timeout),
+                timeout=aiohttp.ClientTimeout(total=self.timeout),
             ) as response:
                 data = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -177,16 +169,16 @@ class Api:
             raise _error(response.status, data)
         return msgspec.json.decode(data, type=dict)
 
-    async def get(self, kind: Kind, key: Key, timeout: float = _TIMEOUT) -> Body | None:
+    async def get(self, kind: Kind, key: Key) -> Body | None:
         try:
-            return await self.request("GET", kind.item(key), timeout=timeout)
+            return await self.request("GET", kind.item(key))
         except NotFoundError:
             return None
 
     async def list(self, kind: Kind, namespace: str | None, **query: str) -> AsyncIterator[Body]:
         query["limit"] = str(_PAGE)
         while True:
-            page = await self.request("GET", kind.collection(namespace), query=query)
+            page = await self.request("GET", kind.collection(namespace), None, **query)
             for item in page["items"]:
                 yield item
             query["continue"] = page["metadata"].get("continue")
@@ -196,13 +188,13 @@ class Api:
     async def create(self, kind: Kind, body: Body) -> Body:
         return await self.request("POST", kind.collection(body["metadata"].get("namespace")), body)
 
-    async def save(self, kind: Kind, body: Body, timeout: float = _TIMEOUT) -> Body:
+    async def save(self, kind: Kind, body: Body) -> Body:
         """Replace the version of the object that `body` names, or create it if it names none."""
         metadata = body["metadata"]
+        if not metadata.get("resourceVersion"):
+            return await self.create(kind, body)
         key = Key(metadata["namespace"], metadata["name"])
-        if metadata.get("resourceVersion"):
-            return await self.request("PUT", kind.item(key), body, timeout=timeout)
-        return await self.request("POST", kind.collection(key.namespace), body, timeout=timeout)
+        return await self.request("PUT", kind.item(key), body)
 
     async def patch(self, kind: Kind, key: Key, patch: Body) -> Body:
         return await self.request("PATCH", kind.item(key), patch)

@@ -21,7 +21,7 @@ DURATION = 15
 _GIVE_UP_AFTER = 10
 _RENEW_EVERY = 2
 _POLL_EVERY = 0.5
-_REQUEST_TIMEOUT = 5
+REQUEST_TIMEOUT = 5
 
 
 class Lease:
@@ -40,7 +40,7 @@ class Lease:
         seen, since = None, time.monotonic()
         while True:
             try:
-                lease = await self._api.get(LEASES, self._key, _REQUEST_TIMEOUT)
+                lease = await self._api.get(LEASES, self._key)
                 if (version := lease and lease["metadata"]["resourceVersion"]) != seen:
                     seen, since = version, time.monotonic()
                 # Our own name there means that this Pod restarted, so its last run is over.
@@ -60,7 +60,7 @@ class Lease:
             await asyncio.sleep(_RENEW_EVERY if self._written else _POLL_EVERY)
             known, self._written = self._written, None
             try:
-                lease = known or await self._api.get(LEASES, self._key, _REQUEST_TIMEOUT)
+                lease = known or await self._api.get(LEASES, self._key)
                 if _holder(lease) != self._identity:
                     self._on_loss()
                     return
@@ -73,7 +73,7 @@ class Lease:
             return
         self._deadline.cancel()
         try:
-            lease = await self._api.get(LEASES, self._key, _REQUEST_TIMEOUT)
+            lease = await self._api.get(LEASES, self._key)
             if _holder(lease) == self._identity:
                 await self._write(lease, None)
         except ApiError as error:
@@ -87,7 +87,7 @@ class Lease:
             spec.update(acquireTime=now, leaseTransitions=spec.get("leaseTransitions", -1) + 1)
         spec.update(holderIdentity=holder, renewTime=now, leaseDurationSeconds=DURATION)
         body = (lease or {"metadata": self._key._asdict()}) | {"spec": spec}
-        self._written = await self._api.save(LEASES, body, _REQUEST_TIMEOUT)
+        self._written = await self._api.save(LEASES, body)
         if self._deadline:
             self._deadline.cancel()
         if holder:

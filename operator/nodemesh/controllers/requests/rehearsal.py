@@ -16,17 +16,9 @@ class ReadOnlyApi(Api):
         self._real = real
         self.namespace, self.server = real.namespace, real.server
 
-    async def request(
-        self,
-        method: str,
-        path: str,
-        body: Body | None = None,
-        *,
-        query: dict[str, str] | None = None,
-        timeout: float = 20,
-    ) -> Body:
+    async def request(self, method: str, path: str, body: Body | None = None, **query: str) -> Body:
         if method == "GET":
-            return await self._real.request(method, path, query=query, timeout=timeout)
+            return await self._real.request(method, path, None, **query)
         stored = dict(body or {})
         stored["metadata"] = stored.get("metadata", {}) | {"resourceVersion": "1"}
         if texts := stored.pop("stringData", None):

@@ -59,7 +59,7 @@ async def erase_cluster(store: Store, key: Key) -> None:
     """Drop all that is kept for a cluster, but for the leaves that its hosts are owed."""
     records = store.records
     for name in records.services.group(key):
-        await records.services.update(key.sibling(name), lambda _: ServiceRecord())
+        await records.services.put(key.sibling(name), ServiceRecord())
     if mesh_id := records.clusters[key].mesh_id:
         await store.keyrings.discard(mesh_id)
     await records.clusters.put(key, ClusterRecord())

@@ -29,13 +29,6 @@ def is_in(cache: Cache[Any]) -> Callable[..., bool]:
     return is_cached
 
 
-class _Forever:
-    """kopf gives up when its backoffs run out, and iterates them anew for every request."""
-
-    def __iter__(self) -> "itertools.chain[float]":
-        return itertools.chain((0.5, 1), itertools.repeat(2))
-
-
 class _NoDiffs(kopf.DiffBaseStorage):
     """No handler asks what changed, so kopf need not copy and compare each event's object."""
 
@@ -74,7 +67,7 @@ def _settings() -> kopf.OperatorSettings:
     settings.scanning.disabled = True
     settings.networking.request_timeout = 20
     settings.networking.connect_timeout = 5
-    settings.networking.error_backoffs = _Forever()
+    settings.networking.error_backoffs = itertools.repeat(1)  # kopf gives up when they run out.
     settings.watching.connect_timeout = 5
     settings.watching.server_timeout = 60
     settings.watching.client_timeout = 65
