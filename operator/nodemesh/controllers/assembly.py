@@ -11,6 +11,7 @@ import kopf
 from nodemesh.controllers.cluster import handlers as cluster_handlers
 from nodemesh.controllers.cluster.publisher import Publisher
 from nodemesh.controllers.cluster.reconciler import ClusterReconciler
+from nodemesh.controllers.cluster.recovery import rebuild_from_statuses
 from nodemesh.controllers.deployments.reconciler import DeploymentReconciler
 from nodemesh.controllers.node import handlers as node_handlers
 from nodemesh.controllers.node.reconciler import NodeReconciler
@@ -24,7 +25,6 @@ from nodemesh.controllers.services import handlers as service_handlers
 from nodemesh.controllers.services.reconciler import ServiceReconciler
 from nodemesh.gateway.presence import STARTUP_GRACE, Presence
 from nodemesh.kube.client import ApiError
-from nodemesh.kube.recovery import rebuild_from_statuses
 from nodemesh.planning.core.records import TokenRecord
 from nodemesh.planning.status.conditions import REACHABLE
 
@@ -40,9 +40,7 @@ class Controllers:
     """The store must be loaded first, so that nothing seems absent."""
 
     def __init__(self, store: Store, presence: Presence, command_timeout: float) -> None:
-        rebuild_from_statuses(
-            store.records, store.clusters, store.nodes, store.services, store.deployments
-        )
+        rebuild_from_statuses(store)
         agents, plans = Agents(store, presence), Plans()
         self._store, self._plans = store, plans
         self._nodes = nodes = NodeReconciler(store, agents, plans, command_timeout)

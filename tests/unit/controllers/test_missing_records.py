@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 
 from nodemesh.api.base import LEAVE_FINALIZER, Key
+from nodemesh.controllers.cluster.recovery import rebuild_from_statuses, unknown_member
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.kube.recovery import rebuild_from_statuses, unknown_member
 
 MEMBER = {"meshID": "m1", "address": "10.240.0.1", "workloadCIDR": "10.208.1.0/24"}
 DELETED = {"deletionTimestamp": "2030-01-01T00:00:00Z"}
@@ -23,9 +23,7 @@ def started(cluster_status, node_status, cluster="mesh", **metadata):
     for name, (status, names, more) in nodes.items():
         meta = common | {"name": name, **more}
         store.nodes.put({"metadata": meta, "spec": {"cluster": names}, "status": status})
-    rebuild_from_statuses(
-        store.records, store.clusters, store.nodes, store.services, store.deployments
-    )
+    rebuild_from_statuses(store)
     return store
 
 
@@ -54,4 +52,4 @@ def test_an_unreadable_record_stalls_only_a_cluster_that_could_lose_a_peer(
     store = started(cluster_status, node_status, cluster)
     store.records.nodes.unreadable[NODE] = "it is damaged"
     mesh = store.clusters.get(NODE.sibling("mesh"))
-    assert bool(unknown_member(mesh, store.records, store.nodes, store.services)) == stalls
+    assert bool(unknown_member(store, mesh)) == stalls

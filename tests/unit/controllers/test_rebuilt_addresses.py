@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodemesh.kube.recovery import rebuild_from_statuses
+from nodemesh.controllers.cluster.recovery import rebuild_from_statuses
 from tests.unit.controllers.test_replanning import CLUSTER, Cluster
 
 
@@ -20,9 +20,7 @@ def test_no_rebuilt_member_shares_an_address_or_a_range(claims):
     for name, (address, workloads) in claims.items():
         status = {"address": address, "workloadCIDR": workloads}
         cluster.put(store.nodes, name, {"cluster": "mesh"}, status=status)
-    rebuild_from_statuses(
-        store.records, store.clusters, store.nodes, store.services, store.deployments
-    )
+    rebuild_from_statuses(store)
     members = store.members(CLUSTER).values()
     assert len(members) == 2 + len(claims)
     assert len({m.address for m in members}) == len({m.workload_cidr for m in members})

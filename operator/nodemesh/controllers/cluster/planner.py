@@ -9,45 +9,28 @@ from msgspec.structs import replace
 
 from nodemesh.api.base import LEAVE_FINALIZER
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
-from nodemesh.api.node import ROTATE_ANNOTATION, Node
-from nodemesh.controllers.cluster import access
-from nodemesh.controllers.cluster.access import Peers
+from nodemesh.api.node import Node
+from nodemesh.controllers.cluster import recovery
+from nodemesh.controllers.network import access, stages
+from nodemesh.controllers.network.access import Peers
+from nodemesh.controllers.quorum import stage as quorum_stage
 from nodemesh.controllers.quorum.membership import leaving_members
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store, wanted_cluster
 from nodemesh.controllers.services import scheduler
-from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import RETRY_REFUSED
-from nodemesh.kube.recovery import unknown_member
-from nodemesh.planning import features, files, recovery
+from nodemesh.planning import features, files
 from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal, revision_digest
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.membership import Roster, plan_roster
-from nodemesh.planning.core.records import (
-    WORKLOAD_AUTHORITY,
-    ClusterRecord,
-    Membership,
-    NodeRecord,
-    QuorumRecord,
-    Traits,
-    Trial,
-)
+from nodemesh.planning.core.records import WORKLOAD_AUTHORITY, ClusterRecord, NodeRecord, Trial
 from nodemesh.planning.core.views import Views
-from nodemesh.planning.deployments.dispatch import busy_hosts
 from nodemesh.planning.network import canaries, rotation
-from nodemesh.planning.quorum import plan as quorum
-from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.messages import Hello, Position
-
-
-class StalledError(NodemeshError):
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem.message)
-        self.problem = problem
 
 
 class Planner:
@@ -66,7 +49,7 @@ class Planner:
         self, *, retry_canaries: bool = False, former_peers: Peers | None = None
     ) -> Plan:
         store, key = self._store, self._key
-        await self._recover()
+        await recovery.require_records(store, self._agents, self._cluster)
         record = await store.records.clusters.update(
             key, lambda r: replace(r, mesh_id=r.mesh_id or uuid.uuid4().hex, orphaned=False)
         )
@@ -82,7 +65,9 @@ class Planner:
 
         if retry_canaries and record.trial and record.trial.failure:
             record = replace(record, trial=None)
-        asked, staging = self._spec, self._stage(record, members)
+        asked, staging = self._spec, canaries.Staging(self._spec)
+        if asked.rollout and record.spec is not None and not self._frozen:
+            staging = stages.try_on_canaries(asked, record, self._agents.hosts(key, members))
         self._spec, problem = staging.spec, problem or staging.problem
 
         services = store.records.services.group(key)
@@ -91,7 +76,12 @@ class Planner:
         if services and not self._frozen:
             hosts = self._agents.hosts(key, members)
             schedules = await scheduler.schedule(store, key, self._spec, services, hosts, secrets)
-        quorum_now, quorum_plan = self._plan_quorum(record, members)
+        quorum_now, quorum_plan = record.quorum, None
+        if self._spec.quorum:
+            hosts = self._agents.hosts(key, members | leaving_members(store, key, record.quorum))
+            quorum_now, quorum_plan = quorum_stage.next_step(
+                store, key, self._spec.quorum, record, hosts, self._previous
+            )
         deployments = store.deployments.group(key)
         sources = Sources(
             name=key.name,
@@ -134,23 +124,6 @@ class Planner:
             rotations_waiting=self._rotation.waiting,
         )
 
-    async def _recover(self) -> None:
-        """A cluster that has members and no record has lost it, and must not found a new mesh."""
-        store, key = self._store, self._key
-        if problem := unknown_member(self._cluster, store.records, store.nodes, store.services):
-            raise StalledError(problem)
-        if store.records.clusters[key].mesh_id or key in store.records.clusters.unreadable:
-            return
-        records = store.records.nodes.group(key).items()
-        if members := {name: r.membership for name, r in records if r.membership}:
-            leaving = {n: replace(r.leave, traits=Traits("leaving")) for n, r in records if r.leave}
-            hosts = self._agents.hosts(key, members | leaving)
-            rebuilt = recovery.cluster_record(self._cluster, members, hosts)
-            if isinstance(rebuilt, Problem):
-                raise StalledError(rebuilt)
-            await store.records.clusters.update(key, lambda r: r if r.mesh_id else rebuilt)
-            store.events.warning(self._cluster, "RecordRebuilt", "its lost record was rebuilt")
-
     def _accept(self, record: ClusterRecord) -> Problem | None:
         cluster = self._cluster
         accepted = NodeClusterSpec.model_validate(record.spec) if record.spec else cluster.spec
@@ -160,13 +133,6 @@ class Planner:
         # With no spec that was ever good, there is nothing safe to build.
         self._frozen = cluster.spec.suspend or (problem is not None and record.spec is None)
         return problem
-
-    def _stage(self, record: ClusterRecord, members: dict[str, Membership]) -> canaries.Staging:
-        if self._frozen or record.spec is None or self._spec.rollout is None:
-            return canaries.Staging(self._spec)
-        proved = NodeClusterSpec.model_validate(record.spec)
-        hosts, now = self._agents.hosts(self._key, members), datetime.now(UTC)
-        return canaries.stage(self._spec, proved, record.trial, record.revision, hosts, now)
 
     def _records(self, nodes: dict[str, Node]) -> dict[str, NodeRecord]:
         records, key = self._store.records.nodes, self._key
@@ -180,7 +146,7 @@ class Planner:
         store, key = self._store, self._key
         seen, hellos = self._records(nodes), self._hellos(nodes)
         roster = await compute(plan_roster, key.name, cluster, self._spec, nodes, seen, hellos)
-        self._rotation = self._rotate(cluster, roster.members, nodes, hellos)
+        self._rotation = stages.rotate_keys(store, key, self._spec, roster.members, nodes, hellos)
         roster = Roster(self._rotation.members, roster.problems)
 
         def admit(name: str, record: NodeRecord) -> NodeRecord:
@@ -198,25 +164,6 @@ class Planner:
                 self._retry_refused = datetime.now(UTC) + timedelta(seconds=RETRY_REFUSED)
         return roster
 
-    def _rotate(
-        self,
-        record: ClusterRecord,
-        members: dict[str, Membership],
-        nodes: dict[str, Node],
-        hellos: dict[str, Hello],
-    ) -> rotation.Rotation:
-        reports = {name: hello.report for name, hello in hellos.items()}
-        requests = {
-            n: node.metadata.annotations.get(ROTATE_ANNOTATION) for n, node in nodes.items()
-        }
-        peers, obstacles = members | leaving_members(self._store, self._key, record.quorum), {}
-        for name in (name for name, peer in peers.items() if peer.addresses):
-            status = nodes[name].status if name in nodes else None
-            if found := rotation.obstacle(status, record.revision, connected=name in hellos):
-                obstacles[name] = found
-        every, now = self._spec.network.key_rotation, datetime.now(UTC)
-        return rotation.rotate(members, reports, obstacles, requests, every, now)
-
     def _withheld(self, cluster: ClusterRecord, nodes: dict[str, Node]) -> frozenset[str]:
         """Without what hosts say, a member differs from its record only by an edit."""
         if not self._frozen:
@@ -224,21 +171,6 @@ class Planner:
         seen = self._records(nodes)
         roster = plan_roster(self._key.name, cluster, self._spec, nodes, seen, {})
         return frozenset(roster.differing(seen))
-
-    def _plan_quorum(
-        self, record: ClusterRecord, members: dict[str, Membership]
-    ) -> tuple[QuorumRecord, quorum.QuorumPlan | None]:
-        store, key, spec = self._store, self._key, self._spec.quorum
-        if spec is None:
-            return record.quorum, None
-        hosts = self._agents.hosts(key, members | leaving_members(store, key, record.quorum))
-        current = quorum_record.advance(record.quorum, spec, hosts, record.mesh_id)
-        earlier = self._previous.quorum if self._previous else None
-        timers = earlier.timers if earlier else quorum.Timers()
-        busy, now = busy_hosts(store.records.deployments.group(key), hosts), datetime.now(UTC)
-        return current, quorum.plan_quorum(
-            spec, current, hosts, record.mesh_id, busy, timers, now, record.quorum_refusal
-        )
 
     async def _decide(
         self,

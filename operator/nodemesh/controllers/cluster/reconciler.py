@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from nodemesh.api.base import TIMER_FINALIZER, Key
 from nodemesh.api.cluster import DeletionPolicy, NodeCluster
-from nodemesh.controllers.cluster import access
 from nodemesh.controllers.cluster.inputs import Inputs
-from nodemesh.controllers.cluster.planner import Planner, StalledError
+from nodemesh.controllers.cluster.planner import Planner
+from nodemesh.controllers.cluster.recovery import StalledError
+from nodemesh.controllers.network import access
 from nodemesh.controllers.runtime import departures, finalizers
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop

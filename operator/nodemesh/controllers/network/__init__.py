@@ -1,0 +1,1 @@
+"""Canaries, key rotation, and the access that a cluster has taken away."""
