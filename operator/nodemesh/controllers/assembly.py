@@ -91,12 +91,12 @@ class Controllers:
         old = datetime.now(UTC) - _TOKEN_MEMORY
         expired = [key for key, token in records.tokens.items() if (token.expires or old) < old]
         await records.tokens.update_each(dict.fromkeys(expired, lambda _: TokenRecord()))
-        for key, _ in records.clusters.items():
-            unclaimed = records.clusters[key].orphaned and store.clusters.get(key) is None
-            if unclaimed and not records.nodes.group(key):
-                await departures.erase_cluster(store, key)
         for key, _ in self._plans.items():
             self._publisher.loop.wake(key)
         for cache in store.caches:
             await cache.prune(namespaces)
         await store.keyrings.repair()
+        for key, _ in records.clusters.items():  # Last, since a refusal here may last.
+            unclaimed = records.clusters[key].orphaned and store.clusters.get(key) is None
+            if unclaimed and not records.nodes.group(key):
+                await departures.erase_cluster(store, key)

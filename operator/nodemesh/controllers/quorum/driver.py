@@ -64,7 +64,8 @@ class QuorumDriver:
         plan, record = self._plans.get(key), self._store.records.clusters[key]
         if plan is None:
             self._attempts.pop(key, None)
-        if not (plan and (planned := plan.quorum) and planned.time):
+        # A stalled cluster keeps its last plan, which says nothing of the voters' health now.
+        if key in self._plans.stalls or not (plan and (planned := plan.quorum) and planned.time):
             return None
         inherited = _Attempts(record.quorum_step_until, record.quorum_refusal)
         attempts, now = self._attempts.setdefault(key, inherited), datetime.now(UTC)
