@@ -44,6 +44,7 @@ class Planner:
         self._spec, self._frozen = cluster.spec, False
         self._rotation = rotation.Rotation({}, {}, None)
         self._retry_refused: datetime | None = None
+        self._withheld = frozenset[str]()
 
     async def plan(
         self, *, retry_canaries: bool = False, former_peers: Peers | None = None
@@ -111,7 +112,7 @@ class Planner:
             problem=problem,
             node_problems=roster.problems,
             considered={name: (n.metadata.uid, n.metadata.generation) for name, n in nodes.items()},
-            withheld=self._withheld(record, nodes),
+            withheld=self._withheld,
             schedules=schedules,
             service_problems=views.service_problems,
             broken_references=self._broken_references(sources, node_names),
@@ -134,17 +135,14 @@ class Planner:
         self._frozen = cluster.spec.suspend or (problem is not None and record.spec is None)
         return problem
 
-    def _records(self, nodes: dict[str, Node]) -> dict[str, NodeRecord]:
-        records, key = self._store.records.nodes, self._key
-        return {name: records[key.sibling(name)] for name in nodes} | records.group(key)
-
     def _hellos(self, nodes: Iterable[str]) -> dict[str, Hello]:
         sessions = {name: self._agents.session(self._key.sibling(name)) for name in nodes}
         return {name: session.hello for name, session in sessions.items() if session}
 
     async def _admit(self, cluster: ClusterRecord, nodes: dict[str, Node]) -> Roster:
-        store, key = self._store, self._key
-        seen, hellos = self._records(nodes), self._hellos(nodes)
+        store, key, records = self._store, self._key, self._store.records.nodes
+        seen = {name: records[key.sibling(name)] for name in nodes} | records.group(key)
+        hellos = self._hellos(nodes)
         roster = await compute(plan_roster, key.name, cluster, self._spec, nodes, seen, hellos)
         self._rotation = stages.rotate_keys(store, key, self._spec, roster.members, nodes, hellos)
         roster = Roster(self._rotation.members, roster.problems)
@@ -157,20 +155,16 @@ class Planner:
                 return record
             return replace(record, membership=roster.members[name])
 
-        if not self._frozen:
+        if self._frozen:
+            # Without what hosts say, a member differs from its record only by an edit.
+            edited = plan_roster(key.name, cluster, self._spec, nodes, seen, {})
+            self._withheld = frozenset(edited.differing(seen))
+        else:
             changes = {key.sibling(n): partial(admit, n) for n in roster.differing(seen)}
-            for node, error in (await store.records.nodes.update_each(changes)).items():
+            for node, error in (await records.update_each(changes)).items():
                 roster.problems[node.name] = error.problem()
                 self._retry_refused = datetime.now(UTC) + timedelta(seconds=RETRY_REFUSED)
         return roster
-
-    def _withheld(self, cluster: ClusterRecord, nodes: dict[str, Node]) -> frozenset[str]:
-        """Without what hosts say, a member differs from its record only by an edit."""
-        if not self._frozen:
-            return frozenset()
-        seen = self._records(nodes)
-        roster = plan_roster(self._key.name, cluster, self._spec, nodes, seen, {})
-        return frozenset(roster.differing(seen))
 
     async def _decide(
         self,

@@ -98,10 +98,8 @@ class DeploymentReconciler:
         records = {}
         for name in names:
             record = stored.get(name, DeploymentRecord(key.name))
-            revision, sending = (
-                specs[name].revision if name in specs else None,
-                attempts[name].sending,
-            )
+            revision = specs[name].revision if name in specs else None
+            sending = attempts[name].sending
             records[name] = dispatch.update_record(name, record, revision, hosts, now, sending)
             attempts[name].keep_refusals(name, specs.get(name), hosts)
 
