@@ -16,7 +16,7 @@ from nodemesh.api.deployment import (
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core import references
 from nodemesh.planning.core.records import DeploymentRecord, HostRun
-from nodemesh.planning.core.selectors import matches
+from nodemesh.planning.core.selectors import select
 from nodemesh.planning.quorum.steps import majority
 from nodemesh.planning.services.scheduling import Hosts, HostView
 from nodemesh.planning.status.conditions import (
@@ -44,10 +44,8 @@ def order_for(name: str, spec: HostDeploymentSpec) -> Order:
 
 
 def selected(spec: HostDeploymentSpec, hosts: Hosts) -> list[str]:
-    traits = {name: host.member.traits for name, host in hosts.items()}
-    return sorted(
-        n for n, t in traits.items() if not t.maintenance and matches(spec.selector, n, t)
-    )
+    traits = {n: host.member.traits for n, host in hosts.items()}
+    return [name for name in select(spec.selector, traits) if not traits[name].maintenance]
 
 
 def job_of(host: HostView | None, name: str, revision: str | None) -> Job | None:
@@ -177,30 +175,26 @@ def _phase(
     record: DeploymentRecord,
     chosen: list[str],
     held_back: str | None,
-    refusals: Sequence[str],
+    refusals: list[str],
 ) -> tuple[DeploymentPhase, list[Finding]]:
     done = len(set(record.updated) & set(chosen))
     if record.failures:
         message = f"failed on {some(sorted(record.failures))}; a new revision resumes the rollout"
         return DeploymentPhase.HALTED, stalled("HostFailed", message)
     if not chosen:
-        return DeploymentPhase.PENDING, reconciling(
-            "NoHosts", "the selector selects no member that has connected"
-        )
+        message = "the selector selects no member that has connected"
+        return DeploymentPhase.PENDING, reconciling("NoHosts", message)
     if done == len(chosen) and not record.in_progress:
         return DeploymentPhase.COMPLETE, ready("Complete", f"{done} hosts have this revision")
     if spec.suspend:
         return DeploymentPhase.SUSPENDED, unready("Suspended", "no further host is started")
     if refusals:
-        message = f"the order will be sent again; {some(sorted(refusals), 3)}"
-        return DeploymentPhase.PROGRESSING, reconciling("HostRefused", message)
-    if record.in_progress:
-        return DeploymentPhase.PROGRESSING, reconciling(
-            "Updating", f"in flight: {some(sorted(record.in_progress))}"
-        )
-    return DeploymentPhase.PROGRESSING, reconciling(
-        "Waiting", held_back or "the cluster is suspended"
-    )
+        reason, message = "HostRefused", f"the order will be sent again; {some(refusals, 3)}"
+    elif record.in_progress:
+        reason, message = "Updating", f"in flight: {some(sorted(record.in_progress))}"
+    else:
+        reason, message = "Waiting", held_back or "the cluster is suspended"
+    return DeploymentPhase.PROGRESSING, reconciling(reason, message)
 
 
 def describe_deployment(
@@ -219,7 +213,7 @@ def describe_deployment(
     if problem := problem or (None if chosen else unknown_nodes):
         phase, findings = DeploymentPhase.PENDING, problem.findings()
     else:
-        phase, findings = _phase(deployment.spec, record, chosen, held_back, refusals)
+        phase, findings = _phase(deployment.spec, record, chosen, held_back, sorted(refusals))
     findings += references.as_findings(unknown_nodes)
     failures = sorted(record.failures.items())[:_LISTED_FAILURES]
     return HostDeploymentStatus(

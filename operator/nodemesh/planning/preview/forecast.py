@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.firewall import Action, Firewall
-from nodemesh.api.service import Strategy
+from nodemesh.api.service import Strategy, StrategyStatus
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
 from nodemesh.planning.quorum.record import is_candidate
@@ -83,10 +83,10 @@ def _versions(record: ServiceRecord | None) -> dict[str, str]:
 
 def _choices(
     before: ServiceRecord, after: ServiceRecord, nodes: set[str]
-) -> Iterator[tuple[strategy.Choice, list[str]]]:
+) -> Iterator[tuple[StrategyStatus, list[str]]]:
     """Group these nodes by the strategy with which their instances are replaced."""
     spec = specs_of(after)[after.version]
-    alike: defaultdict[strategy.Reason, list[InstanceRecord]] = defaultdict(list)
+    alike: defaultdict[str, list[InstanceRecord]] = defaultdict(list)
     for placed in before.instances.values():
         if placed.node in nodes and not placed.retiring:
             alike[strategy.choose(spec, [placed]).reason].append(placed)
@@ -112,10 +112,11 @@ def of_services(
             for choice, hosts in _choices(before[name], after[name], replaced):
                 way = "" if external else f": {choice.message}"
                 text = f"the service {name} is replaced, one at a time{way}"
-                yield effect("replace", name, text, hosts, warning=not external and choice.risky)
+                harmless = bool(external) or choice.reason in strategy.HARMLESS
+                yield effect("replace", name, text, hosts, warning=not harmless)
         if stopping and starting:
             for choice, hosts in _choices(before[name], after[name], stopping):
-                text, first = f"the service {name} stops", choice.strategy is Strategy.RECREATE
+                text, first = f"the service {name} stops", choice.type is Strategy.RECREATE
                 if first:
                     text += f" and moves WITHOUT the files that it has there: {choice.message}"
                 yield effect("stop", name, text, hosts, warning=first)

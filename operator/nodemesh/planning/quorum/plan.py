@@ -136,9 +136,8 @@ def _readiness(
         return _finding(False, "Changing", f"the next step is to {decision}")
     if decision:
         return _finding(False, decision.reason, decision.message + _complaints(hosts, unhealthy))
-    if down := sorted(
-        n for n in unhealthy if n not in hosts or not hosts[n].member.traits.maintenance
-    ):
+    excused = {n for n in unhealthy & hosts.keys() if hosts[n].member.traits.maintenance}
+    if down := sorted(unhealthy - excused):
         return _finding(False, "VoterDown", f"down: {some(down)}{_complaints(hosts, unhealthy)}")
     failed = f"; could not join, and will try again: {some(sorted(rejoin_at))}" if rejoin_at else ""
     healthy = len(members) - len(unhealthy)

@@ -25,7 +25,8 @@ Secrets = Mapping[str, Secret | None]
 
 def secrets_named(spec: NodeServiceSpec) -> set[str]:
     names = {v.value_from.secret_key_ref.name for v in spec.env if v.value_from}
-    return names | ({spec.ingress.tls.secret_name or ""} - {""} if spec.ingress else set())
+    tls = spec.ingress.tls.secret_name if spec.ingress else None
+    return names | {tls} if tls else names
 
 
 def _unusable(name: str, why: str) -> Problem:

@@ -111,9 +111,8 @@ def schedule_external(
         elif capacity.has_room(node):
             capacity.occupy(placed)
             instances[key] = placed
-    return Schedule(
-        replace(record, instances=instances), len(nodes), len(nodes), None, tuple(nodes)
-    )
+    record = replace(record, instances=instances)
+    return Schedule(record, len(nodes), len(nodes), targets=tuple(nodes))
 
 
 class _Scheduler:
@@ -223,7 +222,7 @@ class _Scheduler:
                 continue
             if placed.node in chosen:
                 keep = self._current(placed) or (useful and placed.node not in covered)
-                covered |= set() if self._current(placed) or not keep else {placed.node}
+                covered |= {placed.node} if keep and not self._current(placed) else set()
             else:
                 # One that is not ready may recover, so it stays while there is no other target.
                 filled = len(chosen & served if useful else chosen) + len(substitutes)
@@ -308,9 +307,8 @@ class _Scheduler:
     def _place(self, node: str) -> None:
         # The range's first address is its gateway.
         addresses = islice(self._hosts[node].member.workload_cidr.hosts(), 1, None)
-        placed = InstanceRecord(
-            node, self._version, next(a for a in addresses if a not in self._capacity.taken)
-        )
+        address = next(a for a in addresses if a not in self._capacity.taken)
+        placed = InstanceRecord(node, self._version, address)
         self._capacity.occupy(placed)
         data = next((p.data for p in self.instances.values() if p.node == node and p.data), "")
         key = instance_id(self._name, placed)

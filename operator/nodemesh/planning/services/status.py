@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Set
 from datetime import datetime
 
-from nodemesh.api.service import InstanceStatus, NodeService, NodeServiceStatus, StrategyStatus
+from nodemesh.api.service import InstanceStatus, NodeService, NodeServiceStatus
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan
@@ -167,8 +167,7 @@ def describe_service(
             seen = (
                 strategy.observed(p, reports.get(p.node), k) for k, p in record.instances.items()
             )
-            kind, reason, message = strategy.choose(service.spec, seen)
-            choice = StrategyStatus(type=kind, reason=reason, message=message)
+            choice = strategy.choose(service.spec, seen)
         for key, placed in sorted(record.instances.items(), key=lambda i: (i[1].node, i[0])):
             instances.append(_instance(key, record, reports.get(placed.node), last.get(key)))
     generation = service.metadata.generation
