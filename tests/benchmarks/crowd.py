@@ -17,7 +17,7 @@ from tests.support.waiting import eventually
 
 
 class Extra(SimulatedAgent):
-    """Like a real agent, it dials the gateway anew after an apply, and backs off at random."""
+    """Like a real agent, it proves only its first apply, and backs off at random."""
 
     def __init__(self, name, gateway_url, folder, documents):
         super().__init__(name, gateway_url, folder)
@@ -32,10 +32,10 @@ class Extra(SimulatedAgent):
         base = self.document if command.base else {}
         shared, private = dict(command.patch), command.patch.get("private", {})
         shared.pop("private", None)
-        if command.position not in self._documents:
-            self._documents[command.position] = mergepatch.apply(base, shared)
+        if (revision := command.position.revision) not in self._documents:
+            self._documents[revision] = mergepatch.apply(base, shared)
         own = mergepatch.apply(base.get("private", {}), private)
-        return self._documents[command.position] | {"private": own}
+        return self._documents[revision] | {"private": own}
 
     async def _obey(self, socket, command):
         self.received.clear()
@@ -43,9 +43,10 @@ class Extra(SimulatedAgent):
         if self.hung:
             return
         if isinstance(command, Apply):
-            answer = self._apply(command)
+            first, answer = not self.document, self._apply(command)
             del command
-            assert await self.gateway.answers_within(self.credentials.identity.anonymous_tls, 600)
+            tls = self.credentials.identity.anonymous_tls
+            assert not first or await self.gateway.answers_within(tls, 600)
             await self._send(socket, answer)
         else:
             await super()._obey(socket, command)
