@@ -146,11 +146,8 @@ class NodeReconciler:
             refusal = refusal or enrolling.problem()
         plan, retry = None, RETRY_REFUSED if refusal else None
         # A node whose move was refused is still a member of the cluster that its record names.
-        if (
-            node
-            and (name := record.cluster if refusal and record.cluster else node.spec.cluster)
-            and not record.leave
-        ):
+        name = record.cluster if refusal else None
+        if node and not record.leave and (name := name or node.spec.cluster):
             cluster = key.sibling(name)
             plan = self._plans.get(cluster)
             if store.clusters.get(cluster) and not _has_planned(plan, node, record):
@@ -196,13 +193,12 @@ class NodeReconciler:
 
     def _leaving_target(self, key: Key, cluster: str, *, paused: bool) -> Target:
         plan = self._plans.get(key.sibling(cluster))
-        target = Target(plan.spec if plan else _DEFAULTS, suspended=paused, leaving=True)
-        if not awaits_quorum(self._store, key):
-            return target
-        if plan is None or plan.suspended or key.name not in plan.desired.members:
-            return Target(target.spec, suspended=True, leaving=True)
-        position, view = plan.desired.position, plan.desired.views.of(key.name)
-        return Target(plan.spec, position.mesh_id, position.revision, view, True, paused, True)
+        waits, spec = awaits_quorum(self._store, key), plan.spec if plan else _DEFAULTS
+        if not (waits and plan and not plan.suspended and key.name in plan.desired.members):
+            return Target(spec, suspended=paused or waits, leaving=True)
+        mesh_id, revision = plan.desired.position.mesh_id, plan.desired.position.revision
+        view = plan.desired.views.of(key.name)
+        return Target(spec, mesh_id, revision, view, suspended=paused, leaving=True)
 
     async def _carry_out(self, progress: Progress, session: Session, command: Command) -> None:
         answer: Applied | Inspected | Left | Failure | None = None

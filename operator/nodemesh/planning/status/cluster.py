@@ -174,7 +174,6 @@ def describe_cluster(
         pending_leaves=leaves,
         absent_nodes=absent,
         trust_bundle=plan.trust_bundle,
-        last_handled_reconcile_at=cluster.reconcile_request,
     )
 
 
