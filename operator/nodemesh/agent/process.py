@@ -18,12 +18,8 @@ from typing import NoReturn
 from yarl import URL
 
 from nodemesh import __version__
-from nodemesh.agent.connection.gateway import (
-    DuplicateIdentityError,
-    GatewayClient,
-    RefusedError,
-    UnreachableError,
-)
+from nodemesh.agent.connection import gateway
+from nodemesh.agent.connection.gateway import RefusedError, UnreachableError
 from nodemesh.agent.connection.identity import Credentials, Identity, read_token
 from nodemesh.agent.connection.link import Link
 from nodemesh.agent.connection.machine import Machine
@@ -101,7 +97,7 @@ async def leave(folder: Path = STATE_FOLDER) -> tuple[str, ...]:
 class Agent:
     def __init__(self, settings: Settings, tasks: asyncio.TaskGroup) -> None:
         self._token_file = settings.token_file
-        self._gateway = GatewayClient(settings.gateway)
+        self._gateway = gateway.GatewayClient(settings.gateway)
         self._credentials = Credentials(settings.folder, self._gateway)
         self._problems = ProblemLog(log)
         self._offline_since: float | None = None
@@ -161,7 +157,7 @@ class Agent:
 
     async def _handle_duplicate_identity(self, error: Exception) -> None:
         identity, since = self._credentials.identity, self._offline_since or time.monotonic()
-        if isinstance(error, DuplicateIdentityError) and identity:
+        if isinstance(error, gateway.DuplicateIdentityError) and identity:
             self._is_duplicate = True
             if self._machine.changed:  # Otherwise it would take over when the original restarts.
                 self._machine.mark_as_copy(identity.token_id)

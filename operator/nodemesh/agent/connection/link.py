@@ -11,12 +11,8 @@ import aiohttp
 from msgspec.structs import replace
 
 from nodemesh import __version__
-from nodemesh.agent.connection.gateway import (
-    DuplicateIdentityError,
-    GatewayClient,
-    RefusedError,
-    UnreachableError,
-)
+from nodemesh.agent.connection import gateway
+from nodemesh.agent.connection.gateway import GatewayClient, UnreachableError
 from nodemesh.agent.connection.identity import Identity
 from nodemesh.agent.connection.uplinks import uplink_addresses
 from nodemesh.agent.core.failures import explain
@@ -53,7 +49,7 @@ async def _receive(socket: Socket) -> Message | Unreadable:
         data = joiner.take(frame.data)
     message = messages.read_from_gateway(data)
     if isinstance(message, messages.Refusal):
-        kind = DuplicateIdentityError if message.rival else RefusedError
+        kind = gateway.DuplicateIdentityError if message.rival else gateway.RefusedError
         raise kind(f"the gateway refused: {one_line(message.reason)}")
     return message
 

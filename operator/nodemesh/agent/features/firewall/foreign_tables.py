@@ -5,15 +5,9 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from nodemesh.agent.features.firewall import firewalld, nft
+from nodemesh.agent.features.firewall import firewalld, foreign_rules, nft
 from nodemesh.agent.features.firewall import step as firewall
-from nodemesh.agent.features.firewall.foreign_rules import (
-    MARK,
-    Flow,
-    Table,
-    read_iptables,
-    read_nftables,
-)
+from nodemesh.agent.features.firewall.foreign_rules import MARK, Flow, Table
 from nodemesh.agent.features.firewall.nft import Json
 from nodemesh.agent.linux import kernel, programs
 from nodemesh.agent.linux.programs import HostError
@@ -25,7 +19,7 @@ _RELOAD_POLLS, _RELOAD_PAUSE = 20, 0.5
 async def _saved(family: str, backend: str) -> Table:
     command = f"{Table(family, 'filter').tool}-save"
     saved = await programs.run(f"xtables-{backend}-multi", command, "-t", "filter")
-    return read_iptables(saved.decode(errors="replace"), family, backend)
+    return foreign_rules.read_iptables(saved.decode(errors="replace"), family, backend)
 
 
 async def _reread_with_iptables(table: Table) -> Table:
@@ -47,7 +41,8 @@ def _has_legacy(family: str) -> bool:
 
 async def _read_nftables() -> list[Table]:
     listing = await programs.run_json("nft", "--stateless", "--terse", "list", "ruleset")
-    return [await _reread_with_iptables(table) for table in read_nftables(listing["nftables"])]
+    tables = foreign_rules.read_nftables(listing["nftables"])
+    return [await _reread_with_iptables(table) for table in tables]
 
 
 _nftables = kernel.CachedRead(_read_nftables, firewall.foreign_generation)

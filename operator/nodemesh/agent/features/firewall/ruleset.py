@@ -11,16 +11,7 @@ from itertools import product
 
 from nodemesh.agent.features.firewall import nft, sets
 from nodemesh.agent.features.firewall.forwarding import OwnTraffic
-from nodemesh.agent.features.firewall.nft import (
-    ACCEPT,
-    DROP,
-    REPLY,
-    Json,
-    destination,
-    meta,
-    rule,
-    source,
-)
+from nodemesh.agent.features.firewall.nft import ACCEPT, DROP, REPLY, Json, meta, rule
 from nodemesh.agent.features.services.sandbox import VETHS
 from nodemesh.protocol import access
 from nodemesh.protocol.mesh import DNS_PORT, HTTP_PORT, HTTPS_PORT, NAME_SERVER_PORT, Assignment
@@ -90,7 +81,7 @@ def _from_mesh(wanted: Assignment) -> Iterator[Json]:
     yield nft.chain(chain := "from-mesh")
     yield rule(chain, "replies", REPLY, ACCEPT)
     yield rule(chain, "related", nft.state("related"), ACCEPT)
-    between_nodes = (source(wanted.mesh.network.cidr), destination(wanted.me.address))
+    between_nodes = (nft.source(wanted.mesh.network.cidr), nft.destination(wanted.me.address))
     yield rule(chain, "ping", *between_nodes, nft.header("icmp", "type", "echo-request"), ACCEPT)
     for opening in access.openings(wanted):
         yield from _opening(chain, opening)
@@ -107,7 +98,7 @@ def _from_instances(wanted: Assignment) -> Iterator[Json]:
     yield rule(chain, "forged source", nft.match(way_back, False), DROP)
     yield rule(chain, "this node", _filtered_here(wanted), nft.goto("from-mesh"))
     yield rule(chain, "replies", REPLY, ACCEPT)
-    yield rule(chain, "link-local", destination(_LINK_LOCAL), DROP)
+    yield rule(chain, "link-local", nft.destination(_LINK_LOCAL), DROP)
     for ports in sets.ports(access.tcp(HTTP_PORT, HTTPS_PORT)) if me.ingress else ():
         yield rule(chain, "ingress", ports, ACCEPT)
     kind = {"fib": {"result": "type", "flags": ["daddr"]}}
@@ -125,7 +116,7 @@ def _entering(wanted: Assignment) -> Iterator[Json]:
     for name in wanted.mesh.firewall.container_interfaces:
         yield rule(chain, "containers", meta("iifname", name), ACCEPT)
     inward = (meta("oifname", network.interface), sets.addresses("daddr", network.ranges))
-    outside = [source(block, "!=") for block in network.ranges]
+    outside = [nft.source(block, "!=") for block in network.ranges]
     snat = {"snat": {"family": "ip", "addr": str(wanted.me.workload_gateway)}}
     yield rule(chain, "outside clients", *inward, *outside, snat)
 
@@ -148,12 +139,12 @@ def _dns(wanted: Assignment) -> Iterator[Json]:
     NAT could change the port too, but not for a flow that conntrack knew before the rule came.
     """
     address, protocols = wanted.me.address, ("udp", "tcp")
-    asked = {p: (destination(address), nft.header(p, "dport", DNS_PORT)) for p in protocols}
+    asked = {p: (nft.destination(address), nft.header(p, "dport", DNS_PORT)) for p in protocols}
     yield nft.chain("queries", "input", _AFTER_OTHER_FIREWALLS)
     yield nft.chain("answers", "output", _BEFORE_RAW)
     for protocol in protocols:
         yield rule("queries", "DNS", *asked[protocol], nft.put(protocol, "dport", NAME_SERVER_PORT))
-        answered = (source(address), nft.header(protocol, "sport", NAME_SERVER_PORT))
+        answered = (nft.source(address), nft.header(protocol, "sport", NAME_SERVER_PORT))
         yield rule("answers", "DNS", *answered, nft.put(protocol, "sport", DNS_PORT))
     # Only the first DNAT counts, so this one keeps a container's published port 53 from them.
     unchanged = {"dnat": {"family": "ip", "addr": str(address)}}
@@ -164,16 +155,16 @@ def _dns(wanted: Assignment) -> Iterator[Json]:
 
 def _mtls(wanted: Assignment) -> Iterator[Json]:
     me = wanted.me
-    to_proxy = (destination(me.workload_cidr), nft.header("tcp", "dport", MTLS_PORT))
+    to_proxy = (nft.destination(me.workload_cidr), nft.header("tcp", "dport", MTLS_PORT))
     for chain, hook in (("to-proxy", "prerouting"), ("own-to-proxy", "output")):
         yield nft.chain(chain, hook, _BEFORE_OTHER_DNAT, "nat")
         yield rule(chain, "mTLS", *to_proxy, {"dnat": {"family": "ip", "addr": str(me.address)}})
     yield nft.chain(chain := "own", "output")
     yield rule(chain, "the proxy", meta("skuid", user_id(PROXY_USER)), ACCEPT)
-    yield rule(chain, "health checks", source(me.workload_gateway), meta("skuid", 0), ACCEPT)
+    yield rule(chain, "health checks", nft.source(me.workload_gateway), meta("skuid", 0), ACCEPT)
     for name, address, port in access.closures(wanted):
         if address != me.address:
-            closed = (destination(address), nft.header("tcp", "dport", port), nft.state("new"))
+            closed = (nft.destination(address), nft.header("tcp", "dport", port), nft.state("new"))
             yield rule(chain, f"Strict {name}", *closed, DROP)
 
 
@@ -190,7 +181,7 @@ def _arriving(wanted: Assignment) -> Iterator[Json]:
     yield nft.chain(chain := "arriving", "prerouting", _BETWEEN_CONNTRACK_AND_DNAT)
     yield rule(chain, "loopback", meta("iifname", "lo"), ACCEPT)
     for name, address, port in access.closures(wanted):
-        closed = (destination(address), nft.header("tcp", "dport", port))
+        closed = (nft.destination(address), nft.header("tcp", "dport", port))
         yield rule(chain, f"Strict {name}", *closed, DROP)
     yield rule(chain, "mesh", meta("iifname", network.interface), nft.goto("from-mesh"))
     if wanted.contained:

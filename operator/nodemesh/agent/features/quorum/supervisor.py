@@ -25,21 +25,9 @@ from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.listeners import Port
+from nodemesh.protocol import quorum
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.quorum import (
-    CLIENT_PORT,
-    ETCD_USER,
-    PEER_PORT,
-    Change,
-    Data,
-    EtcdStatus,
-    MemberConfig,
-    MemberState,
-    Peer,
-    Quorum,
-    RaftView,
-    release_series,
-)
+from nodemesh.protocol.quorum import MemberConfig, MemberState, RaftView, release_series
 from nodemesh.waiting import wait_for_event
 
 _POLL_SETTLED, _POLL_CHANGING = 2.5, 0.15
@@ -76,7 +64,7 @@ class EtcdSupervisor:
             self._wake.set()
         self.wanted = wanted
 
-    async def change(self, change: Change, expected: RaftView) -> None:
+    async def change(self, change: quorum.Change, expected: RaftView) -> None:
         config = self.wanted.mesh.private.etcd_member
         # While it may still found a quorum, a wiped disk would make it found a second one.
         if config is None or config.founds:
@@ -160,14 +148,16 @@ class EtcdSupervisor:
             self.polled.set()
             return view
 
-    async def _status(self) -> EtcdStatus:
+    async def _status(self) -> quorum.EtcdStatus:
         running, installed = self._running_version, None
         try:
             program = await etcd_programs.preferred()
             installed, obstacle = program.version, self._backup.obstacle(program, running)
         except (HostError, OSError) as error:
             obstacle = one_line(str(error), 400)
-        return EtcdStatus(running, installed, self._upgrading, obstacle, self._flags_changed())
+        return quorum.EtcdStatus(
+            running, installed, self._upgrading, obstacle, self._flags_changed()
+        )
 
     def _flags_changed(self) -> bool:
         settings, pid = self.wanted.mesh.quorum, self._daemon.pid
@@ -193,7 +183,10 @@ class EtcdSupervisor:
         self._next_start = time.monotonic() + self._backoff
         self._backoff = min(_LONGEST_BACKOFF, self._backoff * 2)
         await self._ports.require_free(
-            *(Port("tcp", port, self.etcd.address) for port in (CLIENT_PORT, PEER_PORT))
+            *(
+                Port("tcp", port, self.etcd.address)
+                for port in (quorum.CLIENT_PORT, quorum.PEER_PORT)
+            )
         )
         fresh = self._disk.data is None
         program = await self._choose_program(config)
@@ -203,7 +196,7 @@ class EtcdSupervisor:
         flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
         initial = self.etcd.initial_flags(self.wanted.node, config.joins, settings.lineage)
         state = f"--initial-cluster-state={'new' if fresh and config.founds else 'existing'}"
-        command = [*daemons.unprivileged(ETCD_USER), program.path, *flags, *initial, state]
+        command = [*daemons.unprivileged(quorum.ETCD_USER), program.path, *flags, *initial, state]
         await self._daemon.start(
             command, daemons.digest_of(flags), environment=etcd_programs.ENVIRONMENT
         )
@@ -221,13 +214,13 @@ class EtcdSupervisor:
         version = await self._client.cluster_version(others) if others else None
         return await etcd_programs.choose(version, may_move=False)
 
-    async def _create_data(self, config: MemberConfig, settings: Quorum) -> None:
+    async def _create_data(self, config: MemberConfig, settings: quorum.Quorum) -> None:
         """A member that has lost its data has forgotten its votes, and must never start."""
         if not (config.founds or config.joins):
             raise HostError("its data is gone, so it must be removed and join again")
         if self._disk.label is None:
             self._disk.set_aside()
-        self._disk.write_label(Data(settings.lineage, config.id, secured=not config.founds))
+        self._disk.write_label(quorum.Data(settings.lineage, config.id, secured=not config.founds))
         restored = None
         if config.snapshot:
             restored = self._disk.transfer("restored")
@@ -260,7 +253,7 @@ class EtcdSupervisor:
             await self.etcd.publish(state)
             self._published = (raft.term, state)
 
-    async def _with_health(self, leader: Raft, peer: Peer) -> Peer:
+    async def _with_health(self, leader: Raft, peer: quorum.Peer) -> quorum.Peer:
         healthy = peer.id == leader.id
         if peer.address and peer.started and not healthy:
             with contextlib.suppress(HostError):
