@@ -131,7 +131,7 @@ class Credentials:
         return codec.decode(await self._gateway.call(context, path, request), Issued)
 
     def _keep(self, identity: Identity) -> None:
-        write_atomically(self._path, codec.encode(identity))
+        versioned_files.write(self._path, identity)
         self.identity = identity
 
 

@@ -4,8 +4,6 @@ import contextlib
 from pathlib import Path
 
 from nodemesh.agent.linux import versioned_files
-from nodemesh.files import write_atomically
-from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 
 FORMAT_VERSION = 1
@@ -61,4 +59,4 @@ class Machine:
         if known != self._known:
             self._known = known
             with contextlib.suppress(OSError):  # A full disk must not keep the agent offline.
-                write_atomically(self._path, codec.encode(known))
+                versioned_files.write(self._path, known)

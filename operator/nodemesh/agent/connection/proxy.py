@@ -20,8 +20,6 @@ from yarl import URL
 
 from nodemesh.agent.linux import versioned_files
 from nodemesh.errors import NodemeshError
-from nodemesh.files import write_atomically
-from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 
 FILE = Path("/etc/nodemesh/proxy.json")
@@ -81,7 +79,7 @@ def keep(chosen: ProxySettings, file: Path = FILE) -> None:
     """Store them for the service, which does not inherit the installer's environment."""
     if chosen.address:
         file.parent.mkdir(mode=0o700, exist_ok=True)
-        write_atomically(file, codec.encode(chosen))
+        versioned_files.write(file, chosen)
     else:
         file.unlink(missing_ok=True)
 

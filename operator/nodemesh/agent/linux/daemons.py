@@ -20,7 +20,6 @@ from nodemesh.agent.linux import log_writer, programs, scopes, versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.linux.scopes import Scope
 from nodemesh.errors import one_line
-from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.services import user_id
@@ -193,7 +192,7 @@ class Daemon:
             FORMAT_VERSION, process.pid, procfs.identity(process.pid) or "", digest
         )
         _on_exit(process.pid, lambda: self._exited(process.poll()))
-        write_atomically(self._folder / "process.json", codec.encode(self._record))
+        versioned_files.write(self._folder / "process.json", self._record)
 
     async def answers(self, ask: Callable[[], Awaitable[object]]) -> bool:
         """False if it hangs. One that was busy while `ask` failed may just be slow, so ask again.

@@ -5,11 +5,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from nodemesh.agent.linux.programs import HostError
+from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+def write(path: Path, record: codec.Value) -> None:
+    write_atomically(path, codec.encode(record))
 
 
 def read(path: Path, kind: type[T], version: int) -> T | None:

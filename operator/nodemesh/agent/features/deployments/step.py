@@ -9,8 +9,7 @@ from nodemesh.agent.features.deployments import job
 from nodemesh.agent.features.deployments.job import FORMAT_VERSION, JobRecord, JobRunner
 from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.files import write_atomically
-from nodemesh.protocol import codec, steps
+from nodemesh.protocol import steps
 from nodemesh.protocol.deployments import Job, Order
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.messages import Deploy
@@ -98,9 +97,7 @@ class Deployments(Subsystem):
 
     def _save(self, record: JobRecord) -> None:
         name = record.order.name
-        write_atomically(
-            daemons.private_folder(self._folder) / f"{name}.json", codec.encode(record)
-        )
+        versioned_files.write(daemons.private_folder(self._folder) / f"{name}.json", record)
         self._records.pop(name, None)
         self._records[name] = record
         log.info("deployment %s: %s", name, record.job.stage)

@@ -13,9 +13,8 @@ from itertools import groupby
 from typing import Literal
 
 from nodemesh.agent.features.firewall.foreign_rules import Chain, Flow, Match, Rule, Table, verdicts
-from nodemesh.agent.linux import daemons, programs
+from nodemesh.agent.linux import daemons, programs, versioned_files
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import MalformedError, Value
 
@@ -56,7 +55,7 @@ def _added() -> frozenset[Setting]:
 def _record(added: frozenset[Setting]) -> None:
     if added:
         daemons.RUN_FOLDER.mkdir(mode=0o711, exist_ok=True)
-        write_atomically(_RECORD, codec.encode(_Record(_RECORD_VERSION, added)))
+        versioned_files.write(_RECORD, _Record(_RECORD_VERSION, added))
     else:
         _RECORD.unlink(missing_ok=True)
 

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.files import write_atomically
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.quorum import ETCD_USER, Data, version_numbers
@@ -60,7 +59,7 @@ class DataFolder:
 
     def write_label(self, data: Data) -> None:
         daemons.private_folder(self._folder).chmod(0o711)
-        write_atomically(self._label, codec.encode(_Label(FORMAT_VERSION, data)))
+        versioned_files.write(self._label, _Label(FORMAT_VERSION, data))
 
     def note_version(self, version: str) -> None:
         """Record that this etcd has the data, or is about to. The record never goes back."""

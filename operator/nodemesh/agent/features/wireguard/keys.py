@@ -8,8 +8,6 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from msgspec import Meta
 
 from nodemesh.agent.linux import versioned_files
-from nodemesh.files import write_atomically
-from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 
 FORMAT_VERSION = 1
@@ -46,7 +44,7 @@ class DeviceKey:
             keys = dict([(public, keys[public]), *after, (current, keys[current])])
         if (content := tuple(keys.values())) != self._stored:
             try:
-                write_atomically(self._path, codec.encode(_Stored(FORMAT_VERSION, content)))
+                versioned_files.write(self._path, _Stored(FORMAT_VERSION, content))
                 self._stored = content
             except OSError:
                 # Peers already expect this key, so a full disk must not hold back a stored one.
