@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+CLOSE_ENOUGH = 100  # Entries by which a member may trail, and still count as caught up.
 _ASK_TIMEOUT = 1.5
 _OURS = "/nodemesh/"
 _AFTER_OURS = "/nodemesh0"  # The first key that sorts after all of ours.
@@ -226,6 +227,18 @@ class StatusClient:
         answer = await self._get(url, quorum.PEER_CERTIFICATE, list[_Listed])
         listed = sorted(answer, key=lambda member: member.id)
         return [Peer(f"{m.id:x}", _address(m.urls), m.learner, bool(m.name)) for m in listed]
+
+    async def check_others(self) -> None:
+        """The operator's view may be seconds old, so ask every other member now."""
+        mine = await self.raft(self.etcd.address)
+        others = [peer for peer in await self.members() if peer.id != mine.id]
+        if others and mine.lead in (mine.id, "0"):
+            raise HostError("the leader has changed since the restart was planned")
+        for peer in others:
+            theirs = await self.raft(peer.address) if peer.address else None
+            follows = theirs and (theirs.id, theirs.lead) == (peer.id, mine.lead)
+            if not (theirs and follows and theirs.commit >= mine.commit - CLOSE_ENOUGH):
+                raise HostError(f"the member at {peer.address} has yet to catch up")
 
     async def server_version(self) -> str | None:
         return _version_in((await self._versions(self.etcd.address)).etcdserver)

@@ -9,17 +9,10 @@ import aiohttp
 from msgspec.structs import replace
 
 from nodemesh.agent.core.subsystem import AgentContext
-from nodemesh.agent.features.quorum import etcd_programs
+from nodemesh.agent.features.quorum import etcd, etcd_programs
 from nodemesh.agent.features.quorum.data import DataFolder
-from nodemesh.agent.features.quorum.etcd import (
-    Etcd,
-    NoAnswerError,
-    Raft,
-    StatusClient,
-    running_flags,
-)
+from nodemesh.agent.features.quorum.etcd import Etcd, NoAnswerError, Raft, StatusClient
 from nodemesh.agent.features.quorum.etcd_programs import Program
-from nodemesh.agent.features.quorum.upgrade import CLOSE_ENOUGH, UpgradeBackup, check_others
 from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
@@ -35,6 +28,8 @@ _LONGEST_BACKOFF = 5
 _PANIC = 2  # Go's exit status. A busy port, or another fault of the host, gives 1.
 _PANICS_BEFORE_MOVING = 3
 _BETWEEN_FETCHES = 60
+_BACKUP_TIMEOUT = 100
+_AFTER_FAILED_BACKUP = 60  # For this long, the failure holds the upgrade back.
 
 
 class EtcdSupervisor:
@@ -56,7 +51,7 @@ class EtcdSupervisor:
         self._client = StatusClient(self.etcd, aiohttp.ClientSession())
         self._running_version: str | None = None
         self._upgrading = False
-        self._backup = UpgradeBackup(self.etcd, disk)
+        self._backup_failure, self._next_backup = "", 0.0
 
     def follow(self, wanted: Assignment) -> None:
         new, old = wanted.mesh, self.wanted.mesh
@@ -80,12 +75,28 @@ class EtcdSupervisor:
         program, running = await etcd_programs.preferred(), self._running_version
         if running is None or not program.is_newer_than(running):
             raise HostError("there is no newer etcd to move to")
-        if obstacle := self._backup.obstacle(program, running):
+        if obstacle := self._obstacle(program, running):
             raise HostError(obstacle)
         if release_series(program.version) != release_series(running):
-            await check_others(self._client)
-            await self._backup.save(program)
+            await self._client.check_others()
+            await self._back_up(program)
         await self._restart(program)
+
+    def _obstacle(self, program: Program, running: str | None) -> str:
+        if running is None or not program.is_newer_than(running):
+            return ""
+        failure = self._backup_failure if time.monotonic() < self._next_backup else ""
+        return one_line(etcd_programs.upgrade_obstacle(program, running) or failure, 400)
+
+    async def _back_up(self, program: Program) -> None:
+        """A newer series changes the data for good, so a snapshot is the only way back."""
+        try:
+            path = self._disk.backup_before(program.version.rpartition(".")[0])
+            await self.etcd.control("snapshot", "save", str(path), timeout=_BACKUP_TIMEOUT)
+        except (HostError, OSError) as error:
+            self._backup_failure = f"cannot save a snapshot first: {error}"
+            self._next_backup = time.monotonic() + _AFTER_FAILED_BACKUP
+            raise HostError(self._backup_failure) from None
 
     async def restart_for_flags(self) -> None:
         """Restart etcd for its changed flags, but never into another release series."""
@@ -101,7 +112,7 @@ class EtcdSupervisor:
 
     async def _restart(self, program: Program) -> None:
         async with self._lock:
-            await check_others(self._client)
+            await self._client.check_others()
             self._disk.note_version(program.version)
             self._upgrading = True
             self._reporter.post(quorum=MemberState(self._disk.data, engine=await self._status()))
@@ -152,7 +163,7 @@ class EtcdSupervisor:
         running, installed = self._running_version, None
         try:
             program = await etcd_programs.preferred()
-            installed, obstacle = program.version, self._backup.obstacle(program, running)
+            installed, obstacle = program.version, self._obstacle(program, running)
         except (HostError, OSError) as error:
             obstacle = one_line(str(error), 400)
         return quorum.EtcdStatus(
@@ -166,7 +177,8 @@ class EtcdSupervisor:
         flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
         # The first release recorded no digest of the flags, so the process is asked too.
         with contextlib.suppress(OSError):
-            return not self._daemon.runs(daemons.digest_of(flags)) and running_flags(pid) != flags
+            recorded = self._daemon.runs(daemons.digest_of(flags))
+            return not recorded and etcd.running_flags(pid) != flags
         return False
 
     async def _keep_running(self) -> None:
@@ -260,5 +272,5 @@ class EtcdSupervisor:
                 theirs = await self._client.raft(peer.address)
                 healthy = (theirs.id, theirs.lead, theirs.term) == (peer.id, leader.id, leader.term)
         match = leader.progress[peer.id].match if peer.id in leader.progress else 0
-        caught_up = peer.learner and match > 0 and match >= leader.commit - CLOSE_ENOUGH
+        caught_up = peer.learner and match > 0 and match >= leader.commit - etcd.CLOSE_ENOUGH
         return replace(peer, healthy=healthy, caught_up=caught_up)
