@@ -30,7 +30,7 @@ from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.doctor import requests as doctor
 from nodemesh.agent.features import registry
 from nodemesh.agent.install.engines import Engines
-from nodemesh.agent.linux import daemons, init, notify, programs
+from nodemesh.agent.linux import daemons, init, programs
 from nodemesh.errors import NodemeshError
 from nodemesh.logs import ProblemLog
 from nodemesh.protocol.messages import AUTHORITY_PATH
@@ -150,7 +150,7 @@ class Agent:
                 if idle and not isinstance(error, UnreachableError):
                     raise
                 self._problems.report(f"{error}; trying again")
-                notify.report(str(error))
+                init.report_status(str(error))
                 await self._handle_duplicate_identity(error)
             self._offline_since = self._offline_since or time.monotonic()
             await asyncio.sleep(reconnect_delay(time.monotonic() - self._offline_since))
@@ -176,7 +176,7 @@ class Agent:
             self.host.repair_stopped = False
             self._context.repair_requested.set()
         log.info("nodemesh %s is connected to %s", __version__, self._gateway.url)
-        notify.report(f"{notify.CONNECTED} to {self._gateway.url}")
+        init.report_status(f"{init.CONNECTED} to {self._gateway.url}")
         self._problems.clear()
         self._offline_since = None
 

@@ -12,7 +12,7 @@ from nodemesh.agent.connection import identity, machine, proxy
 from nodemesh.agent.connection.gateway import GatewayClient
 from nodemesh.agent.connection.identity import Credentials, read_token
 from nodemesh.agent.install import installation
-from nodemesh.agent.linux import daemons, init, notify, programs
+from nodemesh.agent.linux import daemons, init, programs
 from nodemesh.agent.process import STATE_FOLDER, Settings
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
@@ -129,7 +129,7 @@ async def wait_until_connected() -> str:
         status = facts["StatusText"]
         if facts["SubState"] != "running":
             raise NodemeshError(f"the agent stopped at its start; see `journalctl -u {UNIT}`")
-        if status.startswith(notify.CONNECTED):
+        if status.startswith(init.CONNECTED):
             return status
         if asyncio.get_running_loop().time() > deadline:
             raise NodemeshError(f"the agent does not connect: {status or 'it names no cause'}")

@@ -159,12 +159,6 @@ class Daemon:
         """Replace the process, if there is one. Secrets go in `stdin`."""
         await self.stop()
         self._ended.clear()
-        self._spawn(command, digest, stdin, environment or {})
-        await move_to_scopes()
-
-    def _spawn(
-        self, command: Sequence[str], digest: str, stdin: bytes, environment: Mapping[str, str]
-    ) -> None:
         private_folder(self._folder)
         variables = {"PATH": programs.host_path(), "LANG": "C.UTF-8"}
         logger = start_logger(self._folder)
@@ -179,13 +173,13 @@ class Daemon:
         with logger.stdin as output, os.fdopen(os.memfd_create("input"), "w+b") as source:
             source.write(stdin)
             source.seek(0)
-            process = subprocess.Popen(
+            process = subprocess.Popen(  # noqa: ASYNC220
                 command,
                 stdin=source,
                 stdout=output,
                 stderr=output,
                 cwd="/",
-                env=variables | dict(environment),
+                env=variables | dict(environment or {}),
                 start_new_session=True,
             )
         self._record = _Record(
@@ -193,6 +187,7 @@ class Daemon:
         )
         _on_exit(process.pid, lambda: self._exited(process.poll()))
         versioned_files.write(self._folder / "process.json", self._record)
+        await move_to_scopes()
 
     async def answers(self, ask: Callable[[], Awaitable[object]]) -> bool:
         """False if it hangs. One that was busy while `ask` failed may just be slow, so ask again.

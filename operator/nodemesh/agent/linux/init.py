@@ -1,12 +1,16 @@
-"""What the agent asks of the host's init system."""
+"""What the agent asks of, and tells, the host's init system."""
 
 import contextlib
+import os
+import socket
 from pathlib import Path
 
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
+from nodemesh.errors import one_line
 
 AGENT_UNIT = "nodemesh-agent.service"
+CONNECTED = "connected"
 
 
 def is_systemd() -> bool:
@@ -24,3 +28,12 @@ async def is_shutting_down() -> bool:
             state = await programs.run("systemctl", "show", "--property=SystemState", "--value")
             return state.strip() == b"stopping"
     return False
+
+
+def report_status(text: str) -> None:
+    """Say how the agent is, for `systemctl status` and for the installer."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+        with socket.socket(socket.AF_UNIX, kind) as client, contextlib.suppress(OSError):
+            # A leading @ stands for the abstract namespace.
+            client.sendto(f"STATUS={one_line(text)}".encode(), address.replace("@", "\0", 1))

@@ -2,26 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
 
-
-@dataclass(frozen=True)
-class _Requirement:
-    title: str
-    argument: str  # Makes the program print its version.
-    oldest: tuple[int, ...]
-
-
-_REQUIREMENTS = {
-    "bird": _Requirement("BIRD", "--version", (2, 0)),  # It has channels.
-    "caddy": _Requirement("Caddy", "version", (2, 8)),  # It has inline trust pools.
-    "etcd": _Requirement("etcd", "--version", (3, 4)),  # It has learners.
-    "nft": _Requirement("nftables", "--version", (0, 9, 3)),  # It has --terse.
-    "serf": _Requirement("Serf", "version", (0, 7)),  # It has disable_coordinates.
+# Each program's title, the argument that makes it print its version, and the oldest that will do.
+_REQUIREMENTS: dict[str, tuple[str, str, tuple[int, ...]]] = {
+    "bird": ("BIRD", "--version", (2, 0)),  # It has channels.
+    "caddy": ("Caddy", "version", (2, 8)),  # It has inline trust pools.
+    "etcd": ("etcd", "--version", (3, 4)),  # It has learners.
+    "nft": ("nftables", "--version", (0, 9, 3)),  # It has --terse.
+    "serf": ("Serf", "version", (0, 7)),  # It has disable_coordinates.
 }
 _known: dict[tuple[str, int, int], tuple[int, ...]] = {}
 
@@ -35,7 +27,7 @@ async def of(program: str, environment: Mapping[str, str] | None = None) -> tupl
     path = programs.locate(program)
     facts = Path(path).stat()
     if (identity := (path, facts.st_ino, facts.st_mtime_ns)) not in _known:
-        argument = _REQUIREMENTS[Path(path).name].argument
+        _, argument, _ = _REQUIREMENTS[Path(path).name]
         printed = await programs.run(program, argument, environment=environment, with_errors=True)
         found = re.search(rb"\d{1,4}(\.\d{1,4}){1,2}", printed)
         _known[identity] = tuple(map(int, found[0].split(b"."))) if found else ()
@@ -44,10 +36,10 @@ async def of(program: str, environment: Mapping[str, str] | None = None) -> tupl
 
 async def locate(program: str) -> str:
     """Like `programs.locate`, but it refuses a version that is known to be too old."""
-    path, required = programs.locate(program), _REQUIREMENTS[program]
-    if (version := await of(program)) and version < required.oldest:
+    path, (title, _, oldest) = programs.locate(program), _REQUIREMENTS[program]
+    if (version := await of(program)) and version < oldest:
         raise HostError(
-            f"{path} is {required.title} {_dotted(version)}, and {_dotted(required.oldest)} or "
+            f"{path} is {title} {_dotted(version)}, and {_dotted(oldest)} or "
             f"newer is needed; put a newer one first on the agent's PATH, or {programs.USE_BUNDLE}"
         )
     return path

@@ -25,6 +25,7 @@ class Deployments(Subsystem):
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
+        self._allowed = Permission.HOST_DEPLOYMENTS in context.allowed
         self._folder = context.folder / "deployments"
         self._records: dict[str, JobRecord] = {}  # The most recent last.
         self._task: asyncio.Task[None] | None = None
@@ -84,10 +85,6 @@ class Deployments(Subsystem):
         self._task = asyncio.current_task()
         await runner.begin()
         self._task = self._context.start(lambda: self._finish(runner))
-
-    @property
-    def _allowed(self) -> bool:
-        return Permission.HOST_DEPLOYMENTS in self._context.allowed
 
     async def _finish(self, runner: JobRunner) -> None:
         try:

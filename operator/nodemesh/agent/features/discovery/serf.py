@@ -11,7 +11,7 @@ import msgpack
 import msgspec
 
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.protocol.mesh import GOSSIP_PORT
+from nodemesh.protocol.mesh import GOSSIP_PORT, Assignment
 from nodemesh.protocol.report import GOSSIP_PROTOCOL, InstanceState
 
 RPC_ADDRESS, RPC_PORT = IPv4Address("127.0.0.1"), 17373
@@ -31,14 +31,14 @@ def rpc_key(gossip_key: str) -> str:
     return hmac.new(gossip_key.encode(), b"rpc", "sha256").hexdigest()
 
 
-def configuration(node: str, address: IPv4Address, gossip_key: str) -> bytes:
+def configuration(wanted: Assignment) -> bytes:
     return msgspec.json.encode(
         {
-            "node_name": member_name(node, address),
-            "bind": f"{address}:{GOSSIP_PORT}",
-            "encrypt_key": gossip_key,
+            "node_name": member_name(wanted.node, wanted.me.address),
+            "bind": f"{wanted.me.address}:{GOSSIP_PORT}",
+            "encrypt_key": wanted.mesh.gossip_key,
             "rpc_addr": f"{RPC_ADDRESS}:{RPC_PORT}",
-            "rpc_auth": rpc_key(gossip_key),
+            "rpc_auth": rpc_key(wanted.mesh.gossip_key),
             "tags": {"protocol": str(GOSSIP_PROTOCOL)},
             "disable_coordinates": True,
             "disable_name_resolution": True,

@@ -23,10 +23,6 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 20
 _JOINS_AT_ONCE = 3
 
 
-def _configuration(wanted: Assignment) -> bytes:
-    return serf.configuration(wanted.node, wanted.me.address, wanted.mesh.gossip_key)
-
-
 def _connect(wanted: Assignment) -> contextlib.AbstractAsyncContextManager[serf.Client]:
     return serf.Client.connect(serf.rpc_key(wanted.mesh.gossip_key))
 
@@ -55,7 +51,7 @@ class Discovery(Subsystem):
         self._in_flight: set[str] = set()
 
     async def observe(self, wanted: Assignment) -> Observation:
-        if not self._daemon.runs(daemons.digest_of(_configuration(wanted))):
+        if not self._daemon.runs(daemons.digest_of(serf.configuration(wanted))):
             return Observation(["Serf is not running with this mesh's settings"])
         try:
             await _verify(wanted)
@@ -64,7 +60,7 @@ class Discovery(Subsystem):
         return Observation([])
 
     async def apply(self, wanted: Assignment) -> None:
-        settings, verify = _configuration(wanted), partial(_verify, wanted)
+        settings, verify = serf.configuration(wanted), partial(_verify, wanted)
         if self._daemon.runs(daemons.digest_of(settings)) and await self._daemon.answers(verify):
             return
         command = [*daemons.unprivileged(_USER), await versions.locate("serf"), *serf.ARGUMENTS]

@@ -19,6 +19,7 @@ from nodemesh.protocol.mesh import DNS_PORT, GOSSIP_PORT, Assignment
 from nodemesh.protocol.steps import Permission
 
 _PASSES = {"accept"}
+_BY_ITS_PROGRAM = "open it in the settings of the program that made the table"
 
 
 def needs(wanted: Assignment) -> list[Flow]:
@@ -56,14 +57,8 @@ def _crossing(table: Table, chain: str, flows: Sequence[Flow]) -> list[Flow]:
 @dataclass(frozen=True)
 class Blockage:
     cause: str
-    commands: str
+    by_hand: str
     agent_can_open: bool
-
-    @property
-    def by_hand(self) -> str:
-        if self.commands:
-            return f"open it yourself: `{self.commands}`"
-        return "open it in the settings of the program that made the table"
 
     def __str__(self) -> str:
         by_agent = f"run the agent with `--allow {Permission.HOST_FIREWALL}`, or "
@@ -88,9 +83,10 @@ def blockages(
                 for chain, stopped in blocked.items()
             )
             openable = (firewalld.can_open(table, f) for group in blocked.values() for f in group)
+            commands = "; ".join(foreign_tables.by_hand(table, maybe_blocked))
             yield Blockage(
                 f"{table} blocks {', and '.join(places)}",
-                "; ".join(foreign_tables.by_hand(table, maybe_blocked)),
+                f"open it yourself: `{commands}`" if commands else _BY_ITS_PROGRAM,
                 agent_can_open=not table.owned or all(openable),
             )
 

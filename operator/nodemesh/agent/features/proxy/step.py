@@ -70,8 +70,8 @@ class _Caddy(Subsystem):
             "storage": {"module": "file_system", "root": str(self._storage)},
         }
 
-    @abstractmethod
-    def _needed(self, wanted: Assignment) -> bool: ...
+    def _needed(self, wanted: Assignment) -> bool:
+        return bool(self._services(wanted))
 
     @abstractmethod
     def _services(self, wanted: Assignment) -> Services: ...
@@ -188,9 +188,6 @@ class _Caddy(Subsystem):
 
 class MtlsProxy(_Caddy):
     name = steps.MTLS
-
-    def _needed(self, wanted: Assignment) -> bool:
-        return bool(wanted.protected)
 
     def _services(self, wanted: Assignment) -> Services:
         return wanted.protected

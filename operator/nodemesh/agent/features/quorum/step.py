@@ -92,14 +92,11 @@ class Quorum(Subsystem):
 
     def requests(self) -> Handlers:
         return {
-            messages.ChangeMembers: self._change_members,
+            messages.ChangeMembers: lambda ask: self._supervisor().change(ask.change, ask.expected),
             messages.UpgradeEtcd: self._upgrade,
             messages.ReadSnapshot: self._read_snapshot,
             messages.WriteSnapshot: self._write_snapshot,
         }
-
-    async def _change_members(self, request: messages.ChangeMembers) -> None:
-        await self._supervisor().change(request.change, request.expected)
 
     async def _upgrade(self, request: messages.UpgradeEtcd) -> None:
         member = self._supervisor()

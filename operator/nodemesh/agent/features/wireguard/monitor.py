@@ -31,14 +31,14 @@ class PathMonitor:
         self.paths = Paths()
         self._lock = lock  # Held until a decision is in effect, or it would look like drift.
         self._reachable, self._change = reachable, change
-        self._wanted: Assignment | None = None
+        self.wanted: Assignment | None = None
         self._names: dict[IPv4Address, str] = {}
         self._seen: dict[str, wg.LivePeer] = {}
         self._wake = asyncio.Event()
         self._last_read = self._resolved = 0.0
 
     def follow(self, wanted: Assignment) -> None:
-        before, self._wanted = self._wanted, wanted
+        before, self.wanted = self.wanted, wanted
         self._wake.set()
         if before is wanted:
             return
@@ -64,11 +64,11 @@ class PathMonitor:
 
     async def run(self) -> None:
         with echo.pinging(self._on_reply) as send:
-            while self._wanted:
+            while self.wanted:
                 self._wake.clear()
                 try:
                     async with self._lock:
-                        await self._round(self._wanted, send)
+                        await self._round(self.wanted, send)
                 except (HostError, OSError):  # Wait for the interface to be repaired.
                     await wait_for_event(self._wake, _AFTER_FAILURE)
                 paths, now = self.paths.by_peer.values(), time.monotonic()

@@ -83,7 +83,6 @@ class WireGuard(Subsystem):
         self._endpoints = Endpoints()
         self._lock = asyncio.Lock()
         self._monitor = PathMonitor(context.reachable_peers, self._lock, self._change_paths)
-        self._wanted: Assignment | None = None
         self._task: asyncio.Task[None] | None = None
         context.reporter.post(keys=self._key.publics)
 
@@ -142,14 +141,13 @@ class WireGuard(Subsystem):
             await self.attend(wanted)
 
     async def attend(self, wanted: Assignment) -> None:
-        self._wanted = wanted
         self._monitor.follow(wanted)
         self._task = self._task or self._context.start(self._monitor.run)
 
     async def revoke(self, wanted: Assignment) -> None:
         name = wanted.mesh.network.interface
         async with self._lock:
-            if self._wanted:
+            if self._monitor.wanted:
                 await self.attend(wanted)  # Or the monitor would bring a peer back.
             if name in ours(await read_topology()):
                 known = {member.public_key for member in wanted.mesh.members.values()}
@@ -158,7 +156,7 @@ class WireGuard(Subsystem):
 
     async def remove(self) -> str:
         await end(self._task)
-        self._task = self._wanted = None
+        self._task = None
         self._monitor = PathMonitor(self._context.reachable_peers, self._lock, self._change_paths)
         self._context.reachable_peers.update(set())
         await self._devices.delete(ours(await read_topology()))
@@ -172,7 +170,7 @@ class WireGuard(Subsystem):
 
     async def _change_paths(self, names: set[str]) -> None:
         """Put the monitor's decisions into effect, and leave any drift for repair to report."""
-        if (wanted := self._wanted) is None:
+        if (wanted := self._monitor.wanted) is None:
             return
         name = wanted.mesh.network.interface
         device, topology, changes = await wg.Device.read(name), await read_topology(), _Changes()
