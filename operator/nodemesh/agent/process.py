@@ -27,7 +27,7 @@ from nodemesh.agent.core.host import Host
 from nodemesh.agent.core.last_good import Store
 from nodemesh.agent.core.repair import Repairer
 from nodemesh.agent.core.subsystem import AgentContext
-from nodemesh.agent.doctor import requests as doctor
+from nodemesh.agent.doctor import checkup
 from nodemesh.agent.features import registry
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux import daemons, init, programs
@@ -127,7 +127,7 @@ class Agent:
             repairer.note(await self.host.boot(rebooted=not daemons.names()))
         self._context.start(repairer.run)
         self._context.start(self._stay_certified)
-        handlers = dict(doctor.handlers(self._context.folder))
+        handlers = dict(checkup.handlers(self._context.folder))
         for subsystem in self.host.subsystems:
             handlers.update(subsystem.requests())
             self._context.start(partial(subsystem.watch, self._context.repair_requested))

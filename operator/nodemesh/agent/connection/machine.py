@@ -39,24 +39,20 @@ class Machine:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
         known = versioned_files.salvage(self._path, _Known, FORMAT_VERSION, "it is written anew")
-        self._known = known or _Known(FORMAT_VERSION)
+        self._macs, self.copy_of = (known.macs, known.copy_of) if known else ((), None)
 
     @property
     def changed(self) -> bool:
-        return bool(self._known.macs) and _identifying_macs().isdisjoint(self._known.macs)
-
-    @property
-    def copy_of(self) -> str | None:
-        return self._known.copy_of
+        return bool(self._macs) and _identifying_macs().isdisjoint(self._macs)
 
     def mark_as_original(self) -> None:
-        self._keep(_Known(FORMAT_VERSION, tuple(sorted(_identifying_macs()))))
+        self._keep(tuple(sorted(_identifying_macs())), None)
 
     def mark_as_copy(self, token_id: str) -> None:
-        self._keep(_Known(FORMAT_VERSION, self._known.macs, token_id))
+        self._keep(self._macs, token_id)
 
-    def _keep(self, known: _Known) -> None:
-        if known != self._known:
-            self._known = known
+    def _keep(self, own_macs: tuple[str, ...], copy_of: str | None) -> None:
+        if (own_macs, copy_of) != (self._macs, self.copy_of):
+            self._macs, self.copy_of = own_macs, copy_of
             with contextlib.suppress(OSError):  # A full disk must not keep the agent offline.
-                versioned_files.write(self._path, known)
+                versioned_files.write(self._path, _Known(FORMAT_VERSION, own_macs, copy_of))

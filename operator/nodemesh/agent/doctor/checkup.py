@@ -6,12 +6,14 @@ import socket
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from ipaddress import IPv4Address, ip_network
 from pathlib import Path
 
 import aiohttp
 
 from nodemesh.agent.core import last_good
+from nodemesh.agent.core.subsystem import Handlers
 from nodemesh.agent.features.dns import resolved
 from nodemesh.agent.features.dns import step as names
 from nodemesh.agent.features.firewall import foreign, foreign_tables
@@ -24,6 +26,7 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line, some
 from nodemesh.protocol.diagnosis import Dial, Links, Verdict
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.messages import Examine, Examined, Ping, Pong, Survey, Surveyed
 from nodemesh.waiting import wait_for_event
 
 _PATIENCE = 2.5
@@ -286,3 +289,32 @@ async def examine_here(folder: Path, node: str | None) -> list[Verdict]:
     await checkup.etcd(folder)
     checkup.clock()
     return checkup.findings
+
+
+def handlers(folder: Path) -> Handlers:
+    """The requests by which `doctor` and `graph` question a host."""
+    return {Ping: _ping, Survey: partial(_survey, folder), Examine: partial(_examine, folder)}
+
+
+async def _ping(request: Ping) -> Pong:
+    return Pong(request.id, time.time())
+
+
+async def _survey(folder: Path, request: Survey) -> Surveyed:
+    return Surveyed(request.id, await survey(held(folder), request.only))
+
+
+async def _examine(folder: Path, request: Examine) -> Examined:
+    wanted, dial = held(folder), request.dial
+    checkup = Checkup(wanted, [request.peer] if request.peer else (), request.offline)
+    await checkup.firewalls(dial)
+    if request.peer is None or request.peer in wanted.peers:
+        await checkup.paths()
+    if dial is None:
+        await checkup.names()
+        await checkup.etcd(folder)
+    elif request.peer == wanted.node or not (
+        dial.address == wanted.me.address or dial.address in wanted.me.workload_cidr
+    ):
+        await checkup.dial(dial)
+    return Examined(request.id, tuple(checkup.findings))

@@ -18,6 +18,9 @@ from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import DNS_PORT, GOSSIP_PORT, Assignment
 from nodemesh.protocol.steps import Permission
 
+# A table, its chain, the flows to let through there, and whether our rules go first.
+_Edit = tuple[Table, str, list[Flow], bool]
+
 _PASSES = {"accept"}
 _BY_ITS_PROGRAM = "open it in the settings of the program that made the table"
 
@@ -91,14 +94,6 @@ def blockages(
             )
 
 
-@dataclass(frozen=True)
-class _Edit:
-    table: Table
-    chain: str
-    flows: list[Flow]
-    first: bool
-
-
 def _edits(tables: Sequence[Table], flows: Sequence[Flow]) -> Iterator[_Edit]:
     """Where only a policy drops, our rules go last, so that all of the owner's still hold."""
     editable = (table for table in tables if not table.owned)
@@ -115,7 +110,7 @@ def _edits(tables: Sequence[Table], flows: Sequence[Flow]) -> Iterator[_Edit]:
         if present != sorted(MARK + flow.label for flow in needed) or any(
             verdicts(table, chain, flow) != _PASSES for flow in needed
         ):
-            yield _Edit(table, chain, needed, any("drop" in end for end in theirs.values()))
+            yield table, chain, needed, any("drop" in end for end in theirs.values())
 
 
 class ForeignFirewalls(Subsystem):
@@ -130,8 +125,8 @@ class ForeignFirewalls(Subsystem):
         if not self._may_edit:
             return Observation(self._left_blocked(tables, flows))
         unopened = firewalld.differences(tables, flows) + [
-            f"the mesh's openings in the chain {edit.chain} of {edit.table} are not in place"
-            for edit in _edits(tables, flows)
+            f"the mesh's openings in the chain {chain} of {table} are not in place"
+            for table, chain, *_ in _edits(tables, flows)
         ]
         return Observation(unopened or self._left_blocked(tables, flows))
 
@@ -145,8 +140,8 @@ class ForeignFirewalls(Subsystem):
         if not programs.installed("nft"):
             return "nft is not installed, so no other firewall was looked at"
         await self._open([])
-        for edit in _edits(await foreign_tables.read(), []):
-            raise HostError(f"rules of ours are still in {edit.table}")
+        for table, *_ in _edits(await foreign_tables.read(), []):
+            raise HostError(f"rules of ours are still in {table}")
         return "no other firewall holds a rule of ours"
 
     def _left_blocked(self, tables: Sequence[Table], flows: Sequence[Flow]) -> list[str]:
@@ -156,5 +151,5 @@ class ForeignFirewalls(Subsystem):
 
     async def _open(self, flows: Sequence[Flow]) -> None:
         await firewalld.let_through(await foreign_tables.read(), flows)
-        for edit in _edits(await foreign_tables.read(), flows):
-            await foreign_tables.replace_ours(edit.table, edit.chain, edit.flows, first=edit.first)
+        for table, chain, needed, first in _edits(await foreign_tables.read(), flows):
+            await foreign_tables.replace_ours(table, chain, needed, first=first)

@@ -93,10 +93,6 @@ def rule(in_chain: str, comment: str, *statements: Json) -> Json:
     return {"rule": {**_IN_TABLE, "chain": in_chain, "comment": comment, "expr": list(statements)}}
 
 
-def interval_set(name: str, kind: str, elements: list[Any]) -> Json:
+def named_set(name: str, kind: str, flag: str, elements: list[Any]) -> Json:
     content = {"elem": elements} if elements else {}
-    return {"set": {**_IN_TABLE, "name": name, "type": kind, "flags": ["interval"], **content}}
-
-
-def expiring_ports(name: str) -> Json:
-    return {"set": {**_IN_TABLE, "name": name, "type": "inet_service", "flags": ["timeout"]}}
+    return {"set": {**_IN_TABLE, "name": name, "type": kind, "flags": [flag], **content}}

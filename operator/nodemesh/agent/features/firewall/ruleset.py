@@ -169,7 +169,7 @@ def _mtls(wanted: Assignment) -> Iterator[Json]:
 
 
 def _pause() -> Iterator[Json]:
-    yield nft.expiring_ports(PAUSED)
+    yield nft.named_set(PAUSED, "inet_service", "timeout", [])
     yield nft.chain(chain := "pause", "input")
     paused = nft.header("tcp", "dport", f"@{PAUSED}")
     yield rule(chain, "Caddy is being reconfigured", paused, nft.state("new"), DROP)

@@ -75,6 +75,6 @@ def declare(objects: Iterable[Json]) -> Iterator[Json]:
                 digest = hashlib.sha256(msgspec.json.encode([kind, elements])).hexdigest()
                 if digest not in names:
                     names[digest] = name if 0 < len(name) <= _LONGEST_NAME else f"x{digest[:20]}"
-                    yield nft.interval_set(names[digest], kind, elements)
+                    yield nft.named_set(names[digest], kind, "interval", elements)
                 statements[position] = nft.header(protocol, field, f"@{names[digest]}")
         yield entry

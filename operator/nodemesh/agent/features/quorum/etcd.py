@@ -102,7 +102,7 @@ class Etcd:
     state: Path  # The agent's folder, which holds the certificates.
     address: IPv4Address
 
-    def _files(self, certificate: str) -> tuple[Path, Path, Path]:
+    def files(self, certificate: str) -> tuple[Path, Path, Path]:
         folder = folder_of(self.state, certificate)
         return folder / AUTHORITY, folder / CERTIFICATE, folder / KEY
 
@@ -139,7 +139,7 @@ class Etcd:
             ("", quorum.SERVER_CERTIFICATE),
             ("peer-", quorum.PEER_CERTIFICATE),
         ):
-            flags = zip(("trusted-ca", "cert", "key"), self._files(certificate), strict=True)
+            flags = zip(("trusted-ca", "cert", "key"), self.files(certificate), strict=True)
             command += [
                 f"--{side}client-cert-auth",
                 *(f"--{side}{flag}-file={path}" for flag, path in flags),
@@ -154,7 +154,7 @@ class Etcd:
         )
 
     async def control(self, *arguments: str, stdin: bytes = b"", timeout: float = 8) -> bytes:
-        flags = zip(("cacert", "cert", "key"), self._files(quorum.ROOT_CERTIFICATE), strict=True)
+        flags = zip(("cacert", "cert", "key"), self.files(quorum.ROOT_CERTIFICATE), strict=True)
         try:
             return await programs.run(
                 "etcdctl",
@@ -206,10 +206,6 @@ class Etcd:
                     raise
                 log.warning("cannot publish the cluster's state: %s", error)
 
-    def tls_context(self, certificate: str) -> ssl.SSLContext:
-        files = self._files(certificate)
-        return _tls_context(files, tuple(file.stat().st_mtime_ns for file in files))
-
 
 @dataclass(frozen=True)
 class StatusClient:
@@ -257,7 +253,8 @@ class StatusClient:
     async def _get(self, url: str, certificate: str, shape: type[T]) -> T:
         if self.http.closed:
             raise HostError("this node is no longer a member of the quorum")
-        tls, timeout = self.etcd.tls_context(certificate), aiohttp.ClientTimeout(_ASK_TIMEOUT)
+        files, timeout = self.etcd.files(certificate), aiohttp.ClientTimeout(_ASK_TIMEOUT)
+        tls = _tls_context(files, tuple(file.stat().st_mtime_ns for file in files))
         try:
             async with self.http.get(
                 url, ssl=tls, timeout=timeout, raise_for_status=True

@@ -20,7 +20,7 @@ from nodemesh.errors import one_line
 from nodemesh.listeners import Port
 from nodemesh.protocol import quorum
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.quorum import MemberConfig, MemberState, RaftView, release_series
+from nodemesh.protocol.quorum import EtcdStatus, MemberState, RaftView, release_series
 from nodemesh.waiting import wait_for_event
 
 _POLL_SETTLED, _POLL_CHANGING = 2.5, 0.15
@@ -159,16 +159,14 @@ class EtcdSupervisor:
             self.polled.set()
             return view
 
-    async def _status(self) -> quorum.EtcdStatus:
+    async def _status(self) -> EtcdStatus:
         running, installed = self._running_version, None
         try:
             program = await etcd_programs.preferred()
             installed, obstacle = program.version, self._obstacle(program, running)
         except (HostError, OSError) as error:
             obstacle = one_line(str(error), 400)
-        return quorum.EtcdStatus(
-            running, installed, self._upgrading, obstacle, self._flags_changed()
-        )
+        return EtcdStatus(running, installed, self._upgrading, obstacle, self._flags_changed())
 
     def _flags_changed(self) -> bool:
         settings, pid = self.wanted.mesh.quorum, self._daemon.pid
@@ -194,12 +192,8 @@ class EtcdSupervisor:
             raise HostError(self._message)
         self._next_start = time.monotonic() + self._backoff
         self._backoff = min(_LONGEST_BACKOFF, self._backoff * 2)
-        await self._ports.require_free(
-            *(
-                Port("tcp", port, self.etcd.address)
-                for port in (quorum.CLIENT_PORT, quorum.PEER_PORT)
-            )
-        )
+        ports = (quorum.CLIENT_PORT, quorum.PEER_PORT)
+        await self._ports.require_free(*(Port("tcp", port, self.etcd.address) for port in ports))
         fresh = self._disk.data is None
         program = await self._choose_program(config)
         if fresh:
@@ -214,7 +208,7 @@ class EtcdSupervisor:
         )
         self._exit_unexplained = True
 
-    async def _choose_program(self, config: MemberConfig) -> Program:
+    async def _choose_program(self, config: quorum.MemberConfig) -> Program:
         if data := self._disk.data:
             # Agents of the first release ran the host's own etcd, and recorded no version.
             version = data.etcd or await etcd_programs.hosts_own_version()
@@ -226,7 +220,7 @@ class EtcdSupervisor:
         version = await self._client.cluster_version(others) if others else None
         return await etcd_programs.choose(version, may_move=False)
 
-    async def _create_data(self, config: MemberConfig, settings: quorum.Quorum) -> None:
+    async def _create_data(self, config: quorum.MemberConfig, settings: quorum.Quorum) -> None:
         """A member that has lost its data has forgotten its votes, and must never start."""
         if not (config.founds or config.joins):
             raise HostError("its data is gone, so it must be removed and join again")
