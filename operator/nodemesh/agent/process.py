@@ -51,7 +51,6 @@ class Settings:
     gateway: URL
     token_file: Path | None
     allowed: frozenset[Permission] = frozenset()
-    folder: Path = STATE_FOLDER
 
 
 def reconnect_delay(offline_for: float) -> float:
@@ -65,52 +64,52 @@ def require_root() -> None:
 
 
 @contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive() -> Iterator[None]:
     require_root()
-    folder.mkdir(parents=True, exist_ok=True)
+    STATE_FOLDER.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):  # The disk may be read-only.
-        folder.chmod(0o711)  # Unprivileged daemons have folders of their own inside.
+        STATE_FOLDER.chmod(0o711)  # Unprivileged daemons have folders of their own inside.
     os.umask(0o022)
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(STATE_FOLDER, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise NodemeshError(f"another agent is using {folder}; stop it first") from None
+        raise NodemeshError(f"another agent is using {STATE_FOLDER}; stop it first") from None
     else:
         yield
     finally:
         os.close(descriptor)
 
 
-async def leave(folder: Path = STATE_FOLDER) -> tuple[str, ...]:
+async def leave() -> tuple[str, ...]:
     """Leave with no order from the operator and no agent running. Return what was verified."""
 
     async def offline(*_: object, **__: object) -> NoReturn:
         raise UnreachableError("the gateway is not asked")
 
-    with exclusive(folder):
+    with exclusive():
         async with asyncio.TaskGroup() as tasks:
-            context = AgentContext(folder, frozenset(), tasks, offline)
-            return await Host(Store(folder), registry.subsystems(context), offline).leave()
+            context = AgentContext(STATE_FOLDER, frozenset(), tasks, offline)
+            return await Host(Store(STATE_FOLDER), registry.subsystems(context), offline).leave()
 
 
 class Agent:
     def __init__(self, settings: Settings, tasks: asyncio.TaskGroup) -> None:
         self._token_file = settings.token_file
         self._gateway = gateway.GatewayClient(settings.gateway)
-        self._credentials = Credentials(settings.folder, self._gateway)
+        self._credentials = Credentials(STATE_FOLDER, self._gateway)
         self._problems = ProblemLog(log)
         self._offline_since: float | None = None
         self._token_problems = ProblemLog(log)
         engines = Engines(self._credentials.download)
         self._context = AgentContext(
-            settings.folder, settings.allowed, tasks, self._credentials.certify, engines
+            STATE_FOLDER, settings.allowed, tasks, self._credentials.certify, engines
         )
         engines.on_arrival = self._context.repair_requested.set
         subsystems = registry.subsystems(self._context)
-        self.host = Host(Store(settings.folder), subsystems, self._reaches_gateway)
+        self.host = Host(Store(STATE_FOLDER), subsystems, self._reaches_gateway)
         self._welcomed = asyncio.Event()
-        self._machine = Machine(settings.folder)
+        self._machine = Machine(STATE_FOLDER)
         self._is_duplicate = False
         self.host.repair_stopped = self._machine.changed
 
@@ -127,7 +126,7 @@ class Agent:
             repairer.note(await self.host.boot(rebooted=not daemons.names()))
         self._context.start(repairer.run)
         self._context.start(self._stay_certified)
-        handlers = dict(checkup.handlers(self._context.folder))
+        handlers = dict(checkup.handlers(STATE_FOLDER))
         for subsystem in self.host.subsystems:
             handlers.update(subsystem.requests())
             self._context.start(partial(subsystem.watch, self._context.repair_requested))
@@ -238,7 +237,7 @@ async def run(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    with exclusive(settings.folder):
+    with exclusive():
         async with asyncio.TaskGroup() as tasks:
             agent = Agent(settings, tasks)
             tasks.create_task(agent.run())

@@ -13,6 +13,7 @@ from http import HTTPStatus
 from typing import Any
 
 import aiohttp
+from aiohttp import ClientConnectionError
 from aiohttp.connector import Connection
 from yarl import URL
 
@@ -24,10 +25,6 @@ log = logging.getLogger(__name__)
 
 # Together they are less than a request may take, so that its failure names the proxy.
 _PROXY_TIMEOUT, _DIRECT_TIMEOUT = 5, 4
-
-
-class ProxyError(aiohttp.ClientConnectionError):
-    """The proxy did not connect us to the gateway."""
 
 
 class Route:
@@ -44,14 +41,14 @@ class Route:
             async with asyncio.timeout(_PROXY_TIMEOUT if proxy else None):
                 connection = await dial(proxy)
         except UnusableProxyError as error:
-            return await self._directly(dial, ProxyError(str(error)))
+            return await self._directly(dial, ClientConnectionError(str(error)))
         except (aiohttp.ClientError, OSError) as error:
             if proxy is None:
                 raise
             if isinstance(error, aiohttp.ClientConnectorCertificateError):
                 error.add_note(f"if {proxy} inspects TLS, exempt the gateway from that")
                 return await self._directly(dial, error)
-            return await self._directly(dial, ProxyError(self._explain(proxy, error)))
+            return await self._directly(dial, ClientConnectionError(self._explain(proxy, error)))
         self.proxied = proxy is not None
         self._problems.clear()
         return connection

@@ -9,17 +9,17 @@ from nodemesh.agent.connection.identity import Credentials, read_token
 from nodemesh.agent.connection.machine import Machine
 from nodemesh.agent.install import bundle, installation, systemd
 from nodemesh.agent.linux import versions
-from nodemesh.agent.process import Settings
+from nodemesh.agent.process import STATE_FOLDER, Settings
 from nodemesh.errors import NodemeshError
 from nodemesh.pki import certificates
 
 
 def _refuse_another_nodes_line(settings: Settings, node: str | None) -> None:
     """A line in the wrong terminal would take the host out of its mesh, with its quorum data."""
-    known = Credentials(settings.folder, GatewayClient(settings.gateway)).identity
+    known = Credentials(STATE_FOLDER, GatewayClient(settings.gateway)).identity
     if known is None or settings.token_file is None:
         return
-    token, machine = read_token(settings.token_file), Machine(settings.folder)
+    token, machine = read_token(settings.token_file), Machine(STATE_FOLDER)
     authority = certificates.fingerprint(certificates.read_certificate(known.authority))
     is_same_node = (token.authority, token.namespace, node) == (authority, *known.owner)
     is_copy = machine.changed or machine.copy_of == known.token_id

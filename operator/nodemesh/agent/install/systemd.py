@@ -83,7 +83,7 @@ async def _systemctl(*arguments: str) -> None:
 
 async def _admit(settings: Settings, token: Token | None, *, check: bool) -> None:
     gateway = GatewayClient(settings.gateway)
-    credentials = Credentials(settings.folder, gateway)
+    credentials = Credentials(STATE_FOLDER, gateway)
     known = credentials.identity
     if token and (known is None or known.token_id != token.id):
         if check:
@@ -106,7 +106,7 @@ async def install(
         await daemons.move_to_scopes()  # An earlier release kept them in the service's cgroup.
         await _systemctl("stop", UNIT)
     try:
-        with process.exclusive(settings.folder):
+        with process.exclusive():
             await _admit(settings, token, check=check)
         once_admitted()
         if token:

@@ -26,7 +26,6 @@ class _Changes:
 
     differences: list[str] = field(default_factory=list)
     device: list[str] = field(default_factory=list)
-    key: bool = False
     peers: dict[str, list[str]] = field(default_factory=dict)
     endpoints: dict[str, tuple[str, str]] = field(default_factory=dict)
     ip: list[str] = field(default_factory=list)
@@ -136,7 +135,8 @@ class WireGuard(Subsystem):
             changes = await self._compare(wanted, topology, device)
             private = self._key.use(wanted.me.public_key)
             self._context.reporter.post(keys=self._key.publics)
-            await wg.set_device(name, changes.device, private if changes.key else b"")
+            has_key = device.public_key == wanted.me.public_key
+            await wg.set_device(name, changes.device, b"" if has_key else private)
             await self._carry_out(name, changes)
             await self.attend(wanted)
 
@@ -192,7 +192,6 @@ class WireGuard(Subsystem):
         changes = _Changes()
         if device.public_key != wanted.me.public_key:
             changes.differences.append("the interface has another key")
-            changes.key = True
         if device.port != wanted.port:
             changes.differences.append(f"the port is {device.port}, not {wanted.port}")
             changes.device += ["listen-port", str(wanted.port)]
