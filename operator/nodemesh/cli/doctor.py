@@ -1,13 +1,11 @@
 """`nodemesh doctor`."""
 
-import asyncio
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from nodemesh.cli import options
+from nodemesh.cli import kubectl, options
 from nodemesh.cli.output import paint, print_data
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.diagnosis import Connection, DoctorQuery, Verdict
@@ -24,13 +22,13 @@ def _show(findings: list[Verdict]) -> None:
             print(f"{'':{width + 18}}-> {one_line(finding.remedy)}")
 
 
-def _examine_this_host(node: str | None) -> list[Verdict]:
+async def _examine_this_host(node: str | None) -> list[Verdict]:
     from nodemesh.agent.doctor import checkup
     from nodemesh.agent.process import STATE_FOLDER
 
     if os.geteuid() != 0:
         raise NodemeshError("only root can examine this host; use sudo, or name a node")
-    return asyncio.run(checkup.examine_here(STATE_FOLDER, node))
+    return await checkup.examine_here(STATE_FOLDER, node)
 
 
 def _is_this_host(node: str) -> bool:
@@ -43,23 +41,19 @@ def _is_this_host(node: str) -> bool:
         return False
 
 
-async def _ask(
-    node: str,
-    query: DoctorQuery,
-    namespace: str | None,
-    kubeconfig: Path | None,
-    context: str | None,
-) -> list[Verdict]:
+async def _ask(kube: kubectl.Flags, node: str, query: DoctorQuery) -> list[Verdict]:
     from nodemesh.api.node import Node
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async with requests.connect(kubeconfig, context) as api:
-        await requests.fetch(api, Node, namespace, node)
-        return await requests.ask(api, namespace, RequestAction.DOCTOR, node, list[Verdict], query)
+    async with kube.connect() as api:
+        await requests.fetch(api, Node, node)
+        return await requests.ask(api, RequestAction.DOCTOR, node, list[Verdict], query)
 
 
-def doctor(
+@kubectl.command
+async def doctor(
+    kube: kubectl.Flags,
     node: Annotated[str | None, typer.Argument(help="A Node. Default: this host.")] = None,
     source: Annotated[
         str | None, typer.Option("--from", metavar="NODE", help="Trace a connection from here.")
@@ -71,21 +65,17 @@ def doctor(
         bool, typer.Option("--local", help="Examine this host, with no operator.")
     ] = False,
     output: options.Output = None,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Diagnose a node, or find what blocks a connection. Exit with 1 if a check fails."""
-    cluster = (namespace, kubeconfig, context)
     if source and to and port and not (node or local):
         query = DoctorQuery(Connection(to, port, "udp" if udp else "tcp"))
-        findings = asyncio.run(_ask(source, query, *cluster))
+        findings = await _ask(kube, source, query)
     elif source or to or port or udp:
         raise NodemeshError("--from, --to and --port go together, and without NODE or --local")
-    elif local or node is None or (not any(cluster) and _is_this_host(node)):
-        findings = _examine_this_host(node)
+    elif local or node is None or (not any(kube) and _is_this_host(node)):
+        findings = await _examine_this_host(node)
     else:
-        findings = asyncio.run(_ask(node, DoctorQuery(), *cluster))
+        findings = await _ask(kube, node, DoctorQuery())
     if output:
         print_data(findings, output)
     else:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from nodemesh.cli import options
-from nodemesh.cli.coroutines import run_async
+from nodemesh.cli import kubectl, options
 from nodemesh.cli.output import paint, print_data
 from nodemesh.errors import one_line, some
 from nodemesh.protocol.diagnosis import GraphNode
@@ -60,21 +59,17 @@ def draw(nodes: list[GraphNode]) -> Iterator[str]:
     yield f"{direct} of {len(nodes) * (len(nodes) - 1)} directions are direct"
 
 
-@run_async
+@kubectl.command
 async def graph(
-    cluster: options.Cluster = None,
-    output: options.Output = None,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
+    kube: kubectl.Flags, cluster: options.Cluster = None, output: options.Output = None
 ) -> None:
     """Have every agent try its links, and draw them: direct, relayed or down."""
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async with requests.connect(kubeconfig, context) as api:
-        name = (await requests.choose_cluster(api, namespace, cluster)).metadata.name
-        nodes = await requests.ask(api, namespace, RequestAction.GRAPH, name, list[GraphNode])
+    async with kube.connect() as api:
+        name = (await requests.choose_cluster(api, cluster)).metadata.name
+        nodes = await requests.ask(api, RequestAction.GRAPH, name, list[GraphNode])
     if output:
         print_data(nodes, output)
     else:

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nodemesh.cli import options
-from nodemesh.cli.coroutines import run_async
+from nodemesh.cli import kubectl
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.logs import InstanceLog, LogQuery
 
@@ -21,15 +20,13 @@ def _show(log: InstanceLog, last: int | None) -> None:
         print(f"[{log.node}/{log.instance}] {shown}", flush=True)
 
 
-@run_async
+@kubectl.command
 async def logs(
+    kube: kubectl.Flags,
     service: Annotated[str, typer.Argument(help="A NodeService.")],
     node: Annotated[str | None, typer.Option(help="Only the instance on this node.")] = None,
     tail: Annotated[int | None, typer.Option(min=0, help="Only this many lines of each.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Print the end of what a service's instances wrote."""
     from nodemesh.api.request import RequestAction
@@ -37,12 +34,10 @@ async def logs(
 
     cursors: dict[str, str] = {}
     failed: set[str] = set()
-    async with requests.connect(kubeconfig, context) as api:
+    async with kube.connect() as api:
         while True:
             query = LogQuery(node, cursors)
-            found = await requests.ask(
-                api, namespace, RequestAction.LOGS, service, list[InstanceLog], query
-            )
+            found = await requests.ask(api, RequestAction.LOGS, service, list[InstanceLog], query)
             for log in found:
                 _show(log, None if log.instance in cursors else tail)
                 cursors |= {log.instance: log.cursor} if log.cursor else {}

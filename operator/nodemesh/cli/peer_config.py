@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nodemesh.cli import options
-from nodemesh.cli.coroutines import run_async
+from nodemesh.cli import kubectl
 from nodemesh.errors import NodemeshError
 
 
@@ -25,15 +24,13 @@ def _read_key(path: Path, public: str | None) -> str:
     return text
 
 
-@run_async
+@kubectl.command
 async def peer_config(
+    kube: kubectl.Flags,
     name: Annotated[str, typer.Argument(help="A Node with spec.external.")],
     private_key_file: Annotated[
         Path | None, typer.Option(help="Put this key in the file, as phone and desktop apps need.")
     ] = None,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Print the wg-quick file with which a machine with no agent joins the mesh."""
     from nodemesh.api.cluster import NodeCluster
@@ -41,12 +38,12 @@ async def peer_config(
     from nodemesh.kube import requests
     from nodemesh.planning.network.peer_config import render
 
-    async with requests.connect(kubeconfig, context) as api:
-        node = await requests.fetch(api, Node, namespace, name)
+    async with kube.connect() as api:
+        node = await requests.fetch(api, Node, name)
         if node.spec.cluster is None:
             raise NodemeshError(f"{name} names no cluster; set its spec.cluster")
-        cluster = await requests.fetch(api, NodeCluster, namespace, node.spec.cluster)
-        nodes = await requests.fetch_all(api, Node, namespace)
+        cluster = await requests.fetch(api, NodeCluster, node.spec.cluster)
+        nodes = await requests.fetch_all(api, Node)
     key = None
     if private_key_file and node.spec.external:
         key = _read_key(private_key_file, node.spec.external.public_key)

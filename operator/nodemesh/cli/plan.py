@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from nodemesh.cli import options
-from nodemesh.cli.coroutines import run_async
+from nodemesh.cli import kubectl, options
 from nodemesh.cli.manifests import Files
 from nodemesh.cli.output import paint, print_data
 from nodemesh.errors import NodemeshError, one_line, some
@@ -61,30 +60,25 @@ def _proposals(arguments: list[str], namespace: str, *, prune: bool) -> dict[str
     return proposals
 
 
-@run_async
+@kubectl.command
 async def plan(
+    kube: kubectl.Flags,
     files: Files,
     prune: Annotated[
         bool, typer.Option("--prune", help="As if the namespace's other objects were deleted.")
     ] = False,
     output: options.Output = None,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Show what applying these manifests would do to which hosts. It changes nothing."""
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async with requests.connect(kubeconfig, context) as api:
-        proposals = _proposals(files, namespace or api.namespace, prune=prune)
-        forecasts = [
-            replace(forecast, cluster=f"{where}/{forecast.cluster}")
-            for where, proposal in sorted(proposals.items())
-            for forecast in await requests.ask(
-                api, where, RequestAction.PLAN, where, list[Forecast], proposal
-            )
-        ]
+    forecasts: list[Forecast] = []
+    async with kube.connect() as api:
+        for where, proposal in sorted(_proposals(files, api.namespace, prune=prune).items()):
+            api.namespace = where
+            found = await requests.ask(api, RequestAction.PLAN, where, list[Forecast], proposal)
+            forecasts += (replace(each, cluster=f"{where}/{each.cluster}") for each in found)
     if output:
         print_data(forecasts, output)
     else:

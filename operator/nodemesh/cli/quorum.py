@@ -1,6 +1,5 @@
 """`nodemesh quorum`."""
 
-import asyncio
 import hashlib
 import secrets
 import tempfile
@@ -10,8 +9,7 @@ from typing import Annotated, BinaryIO
 import typer
 from msgspec.structs import replace
 
-from nodemesh.cli import options
-from nodemesh.cli.coroutines import run_async
+from nodemesh.cli import kubectl, options
 from nodemesh.cli.output import print_data, print_table
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.quorum import MAX_SNAPSHOT, SNAPSHOT_CHUNK, Chunk
@@ -39,19 +37,15 @@ def _verify_snapshot(file: BinaryIO, name: Path) -> int:
 
 
 @app.command()
-@run_async
+@kubectl.command
 async def status(
-    cluster: options.Cluster = None,
-    output: options.Output = None,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
+    kube: kubectl.Flags, cluster: options.Cluster = None, output: options.Output = None
 ) -> None:
     """Show the members, their roles and their etcd. Exit with 1 unless the quorum is healthy."""
     from nodemesh.kube import requests
 
-    async with requests.connect(kubeconfig, context) as api:
-        chosen = await requests.choose_cluster(api, namespace, cluster)
+    async with kube.connect() as api:
+        chosen = await requests.choose_cluster(api, cluster)
     found = chosen.status
     if (quorum := found.quorum) is None:
         raise NodemeshError(f"{chosen.metadata.name} has no quorum; give it spec.quorum")
@@ -70,63 +64,51 @@ async def status(
 
 
 @app.command()
-def snapshot(
+@kubectl.command
+async def snapshot(
+    kube: kubectl.Flags,
     cluster: Cluster,
     file: Annotated[Path, typer.Argument(help="Where to save it.")],
     node: Annotated[str | None, typer.Option(help="The voter to ask. Default: the leader.")] = None,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Save the quorum's data. It also works on a voter that has lost its majority."""
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async def download(partial: BinaryIO) -> None:
-        chunk = Chunk(secrets.token_hex(8), node=node)
-        async with requests.connect(kubeconfig, context) as api:
-            while not chunk.last:
-                asked = replace(chunk, offset=partial.tell(), data=b"")
-                chunk = await requests.ask(
-                    api, namespace, RequestAction.SNAPSHOT, cluster, Chunk, asked
-                )
-                partial.write(chunk.data)
-
+    chunk = Chunk(secrets.token_hex(8), node=node)
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         path = Path(folder, "snapshot")
         path.touch(0o600)
-        with path.open("r+b") as partial:
-            asyncio.run(download(partial))
+        with path.open("r+b") as partial:  # noqa: ASYNC230 - no other task runs.
+            async with kube.connect() as api:
+                while not chunk.last:
+                    asked = replace(chunk, offset=partial.tell(), data=b"")
+                    chunk = await requests.ask(api, RequestAction.SNAPSHOT, cluster, Chunk, asked)
+                    partial.write(chunk.data)
             size = _verify_snapshot(partial, file)
         path.replace(file)
     print(f"saved {size} bytes in {file}")
 
 
 @app.command()
-def restore(
+@kubectl.command
+async def restore(
+    kube: kubectl.Flags,
     cluster: Cluster,
     file: Annotated[Path, typer.Argument(help="A snapshot.")],
     node: Annotated[str | None, typer.Option(help="The control-plane node to found it on.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Even if the quorum works.")] = False,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Found the quorum anew from a snapshot. Every member sets its old data aside."""
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
-    async def upload(source: BinaryIO, size: int) -> Chunk:
-        chunk = Chunk(secrets.token_hex(8), node=node, force=force)
-        async with requests.connect(kubeconfig, context) as api:
+    chunk = Chunk(secrets.token_hex(8), node=node, force=force)
+    with file.open("rb") as source:
+        size = _verify_snapshot(source, file)
+        async with kube.connect() as api:
             while not chunk.last:
                 offset, data = source.tell(), source.read(SNAPSHOT_CHUNK)
                 given = replace(chunk, offset=offset, data=data, last=source.tell() >= size)
-                chunk = await requests.ask(
-                    api, namespace, RequestAction.RESTORE, cluster, Chunk, given
-                )
-        return chunk
-
-    with file.open("rb") as source:
-        done = asyncio.run(upload(source, _verify_snapshot(source, file)))
-    print(f"{done.node} is founding the quorum anew; follow it with `nodemesh quorum status`")
+                chunk = await requests.ask(api, RequestAction.RESTORE, cluster, Chunk, given)
+    print(f"{chunk.node} is founding the quorum anew; follow it with `nodemesh quorum status`")

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nodemesh.cli import options
-from nodemesh.cli.coroutines import run_async
+from nodemesh.cli import kubectl, options
 from nodemesh.cli.output import print_data
 from nodemesh.errors import NodemeshError, one_line, some
 
@@ -33,32 +32,30 @@ def _outcome(before: "Node", now: "Node", stamp: str) -> dict[str, object] | Non
 
 
 async def _choose(
-    api: "Api", namespace: str | None, cluster: str | None, node: str | None
+    api: "Api", cluster: str | None, node: str | None
 ) -> tuple["NodeCluster", dict[str, "Node"]]:
     from nodemesh.api.node import Node
     from nodemesh.kube import requests
 
-    one = await requests.fetch(api, Node, namespace, node) if node else None
+    one = await requests.fetch(api, Node, node) if node else None
     if one and one.spec.cluster is None:
         raise NodemeshError(f"{one.key} names no cluster; give it spec.cluster")
-    found = await requests.choose_cluster(api, namespace, one.spec.cluster if one else cluster)
+    found = await requests.choose_cluster(api, one.spec.cluster if one else cluster)
     if found.spec.suspend:
         raise NodemeshError(f"{found.key} is suspended; set spec.suspend to false first")
-    nodes = [one] if one else await requests.fetch_all(api, Node, namespace)
+    nodes = [one] if one else await requests.fetch_all(api, Node)
     if chosen := {n.metadata.name: n for n in nodes if n.spec.cluster == found.metadata.name}:
         return found, chosen
     raise NodemeshError(f"no Node names {found.key}; see `kubectl get meshnodes`")
 
 
-@run_async
+@kubectl.command
 async def reconcile(
+    kube: kubectl.Flags,
     cluster: options.Cluster = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this Node.")] = None,
     timeout: timedelta = options.duration("5m", "How long to wait."),
     output: options.Output = None,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Have nodes apply their revision now, and wait. Exit with 1 unless all end Ready."""
     from nodemesh.api.base import RECONCILE_ANNOTATION
@@ -72,7 +69,7 @@ async def reconcile(
     async def wait(api: client.Api, asked: dict[str, Node]) -> None:
         while len(outcomes) < len(asked):
             await asyncio.sleep(_POLL)
-            nodes = {n.metadata.name: n for n in await requests.fetch_all(api, Node, namespace)}
+            nodes = {n.metadata.name: n for n in await requests.fetch_all(api, Node)}
             for name in sorted(asked.keys() - outcomes.keys()):
                 if name not in nodes:
                     raise NodemeshError(f"the Node {name} was deleted meanwhile; ask again")
@@ -83,8 +80,8 @@ async def reconcile(
 
     if cluster and node:
         raise NodemeshError("name a cluster or pass --node, not both")
-    async with requests.connect(kubeconfig, context) as api:
-        target, asked = await _choose(api, namespace, cluster, node)
+    async with kube.connect() as api:
+        target, asked = await _choose(api, cluster, node)
         # Only a Node's own status tells when its host is done, so each Node is annotated.
         for found in asked.values():
             await api.patch(client.Kind.of(Node), found.key, request)

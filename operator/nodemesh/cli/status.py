@@ -7,22 +7,19 @@ from typing import Annotated
 
 import typer
 
-from nodemesh.cli import options
-from nodemesh.cli.coroutines import run_async
+from nodemesh.cli import kubectl, options
 from nodemesh.cli.output import print_data
 
 _WATCH_EVERY = 2
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
-@run_async
+@kubectl.command
 async def status(
+    kube: kubectl.Flags,
     cluster: options.Cluster = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Print each change.")] = False,
     output: options.Output = None,
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Show a cluster's nodes, services, quorum and rollouts, problems first."""
     from nodemesh.api.deployment import HostDeployment
@@ -32,10 +29,10 @@ async def status(
     from nodemesh.kube import client, requests
 
     async def read(api: client.Api, name: str | None) -> Overview:
-        found = await requests.choose_cluster(api, namespace, name)
-        nodes = await requests.fetch_all(api, Node, namespace)
-        services = await requests.fetch_all(api, NodeService, namespace)
-        deployments = await requests.fetch_all(api, HostDeployment, namespace)
+        found = await requests.choose_cluster(api, name)
+        nodes = await requests.fetch_all(api, Node)
+        services = await requests.fetch_all(api, NodeService)
+        deployments = await requests.fetch_all(api, HostDeployment)
         name = found.metadata.name
         return Overview(
             found,
@@ -53,7 +50,7 @@ async def status(
         return print(view, flush=True)
 
     name, shown = cluster, None
-    async with requests.connect(kubeconfig, context) as api:
+    async with kube.connect() as api:
         while watch or shown is None:
             await asyncio.sleep(0 if shown is None else _WATCH_EVERY)
             try:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nodemesh.cli import join_line, options
-from nodemesh.cli.coroutines import run_async
+from nodemesh.cli import join_line, kubectl, options
 from nodemesh.cli.output import print_table
 from nodemesh.errors import NodemeshError, one_line, some
 from nodemesh.files import write_atomically
@@ -145,12 +144,8 @@ def create(
 
 
 @app.command("list")
-@run_async
-async def list_tokens(
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
-) -> None:
+@kubectl.command
+async def list_tokens(kube: kubectl.Flags) -> None:
     """List the namespace's tokens, used or not."""
     from nodemesh.kube import client
     from nodemesh.pki import tokens
@@ -167,19 +162,17 @@ async def list_tokens(
             return [token_id, target, "-", "-", "1", expires]
         return [token_id, "-", target.cluster, ",".join(target.rules), str(target.uses), expires]
 
-    async with client.connect(kubeconfig, context) as api:
-        where, selector = namespace or api.namespace, f"type={tokens.SECRET_TYPE}"
+    async with client.connect(kube.kubeconfig, kube.context) as api:
+        where, selector = kube.namespace or api.namespace, f"type={tokens.SECRET_TYPE}"
         rows = [row(s) async for s in api.list(client.SECRETS, where, fieldSelector=selector)]
     print_table(["ID", "NODE", "CLUSTER", "RULES", "USES", "EXPIRES"], rows)
 
 
 @app.command()
-@run_async
+@kubectl.command
 async def revoke(
+    kube: kubectl.Flags,
     token_id: Annotated[str, typer.Argument(metavar="ID", help="As `token list` shows it.")],
-    namespace: options.Namespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
 ) -> None:
     """Delete a token. A host that has used it stays enrolled."""
     from nodemesh.api.base import Key
@@ -188,8 +181,8 @@ async def revoke(
 
     if not token_id.isalnum():
         raise NodemeshError("that is no token's ID; see `nodemesh token list`")
-    async with client.connect(kubeconfig, context) as api:
-        key = Key(namespace or api.namespace, tokens.secret_name(token_id))
+    async with client.connect(kube.kubeconfig, kube.context) as api:
+        key = Key(kube.namespace or api.namespace, tokens.secret_name(token_id))
         try:
             await api.delete(client.SECRETS, key)
         except client.NotFoundError:

@@ -32,10 +32,13 @@ _REMEDIES: dict[int | None, str] = {
 
 
 @contextlib.asynccontextmanager
-async def connect(kubeconfig: Path | None, context: str | None) -> AsyncIterator[Api]:
+async def connect(
+    kubeconfig: Path | None, context: str | None, namespace: str | None
+) -> AsyncIterator[Api]:
     """A user's connection, on which each refusal comes with its remedy."""
     try:
         async with client.connect(kubeconfig, context) as api:
+            api.namespace = namespace or api.namespace
             await preflight.check_crds(api)
             yield api
     except ApiError as error:
@@ -44,15 +47,15 @@ async def connect(kubeconfig: Path | None, context: str | None) -> AsyncIterator
         raise NodemeshError(f"{error}; {_REMEDIES[error.status]}") from None
 
 
-async def fetch_all(api: Api, model: type[R], namespace: str | None) -> list[R]:
-    return [model.read(body) async for body in api.list(Kind.of(model), namespace or api.namespace)]
+async def fetch_all(api: Api, model: type[R]) -> list[R]:
+    return [model.read(body) async for body in api.list(Kind.of(model), api.namespace)]
 
 
-async def choose_cluster(api: Api, namespace: str | None, name: str | None) -> NodeCluster:
+async def choose_cluster(api: Api, name: str | None) -> NodeCluster:
     """Return the cluster with this name or, with no name, the namespace's only cluster."""
     if name:
-        return await fetch(api, NodeCluster, namespace, name)
-    clusters, where = await fetch_all(api, NodeCluster, namespace), namespace or api.namespace
+        return await fetch(api, NodeCluster, name)
+    clusters, where = await fetch_all(api, NodeCluster), api.namespace
     if not clusters:
         raise NodemeshError(f"there is no NodeCluster in {where}; pass another --namespace")
     if clusters[1:]:
@@ -61,8 +64,8 @@ async def choose_cluster(api: Api, namespace: str | None, name: str | None) -> N
     return clusters[0]
 
 
-async def fetch(api: Api, model: type[R], namespace: str | None, name: str) -> R:
-    key = Key(namespace or api.namespace, quote(name, safe=""))
+async def fetch(api: Api, model: type[R], name: str) -> R:
+    key = Key(api.namespace, quote(name, safe=""))
     body = await api.get(Kind.of(model), key)
     if body is None:
         raise NodemeshError(f"there is no {model.__name__} {key}; see `kubectl get nodemesh`")
@@ -70,19 +73,13 @@ async def fetch(api: Api, model: type[R], namespace: str | None, name: str) -> R
 
 
 async def ask(
-    api: Api,
-    namespace: str | None,
-    action: RequestAction,
-    target: str,
-    result: type[T],
-    arguments: Value | None = None,
+    api: Api, action: RequestAction, target: str, result: type[T], arguments: Value | None = None
 ) -> T:
     """Return the operator's answer, or raise its refusal."""
-    namespace = namespace or api.namespace
     body = {
         "apiVersion": API_VERSION,
         "kind": NodeRequest.__name__,
-        "metadata": {"namespace": namespace, "generateName": f"{action.lower()}-"},
+        "metadata": {"namespace": api.namespace, "generateName": f"{action.lower()}-"},
         "spec": {
             "action": action.value,
             "target": target,
@@ -99,7 +96,7 @@ async def ask(
     except TimeoutError:
         raise NodemeshError(
             f"the operator did not answer within {_ANSWER_TIMEOUT} s; "
-            f"check that it runs and watches the namespace {namespace}"
+            f"check that it runs and watches the namespace {api.namespace}"
         ) from None
     finally:
         with contextlib.suppress(ApiError):
