@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from weakref import WeakValueDictionary
 
@@ -27,20 +28,15 @@ _NEW_TOKEN = "make a new one with `nodemesh token create`"
 _SPENT = f"the token was already used; {_NEW_TOKEN}"
 
 
+@dataclass
 class Registrar:
-    def __init__(
-        self,
-        api: Api,
-        records: Records,
-        authority: Authority,
-        lifetime: timedelta,
-        namespaces: Collection[str],
-    ) -> None:
-        self._api = api
-        self._records = records
-        self._authority = authority
-        self._lifetime = lifetime
-        self._namespaces = namespaces
+    api: Api
+    records: Records
+    authority: Authority
+    lifetime: timedelta
+    namespaces: Collection[str]
+
+    def __post_init__(self) -> None:
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
 
     async def enroll(self, request: EnrollRequest, source: str | None) -> Issued:
@@ -57,9 +53,9 @@ class Registrar:
         else:
             claim = Claim.of(request.hostname, request.macs, source)
             # A host that asks again continues under the name that was reserved for its key.
-            reserved = self._records.tokens[token_key].nodes.get(identity)
+            reserved = self.records.tokens[token_key].nodes.get(identity)
             node = token_key.sibling(reserved or claim.node_name())
-            newcomer = Newcomer(self._api, self._records, node, identity, token_key)
+            newcomer = Newcomer(self.api, self.records, node, identity, token_key)
             work = newcomer.admit(claim, grant.target, grant.expires)
         try:
             async with self._locks.setdefault(node, asyncio.Lock()):
@@ -67,17 +63,17 @@ class Registrar:
         except RefusedError as error:
             # With a cluster token the host chose the name, which may belong to another Node.
             if isinstance(grant.target, str):
-                self._records.nodes.note_refusal(node, error)
+                self.records.nodes.note_refusal(node, error)
             raise
-        self._records.nodes.note_refusal(node, None)
-        record = self._records.nodes[node]
+        self.records.nodes.note_refusal(node, None)
+        record = self.records.nodes[node]
         if record.identity != identity or record.retired:
             raise NodemeshError(_SPENT)
         return self._issue(node, public_key)
 
     def _rebuild_if_lost(self, token_key: Key, grant: Grant) -> None:
         """A token that has no record is still spent if a Node's record names it."""
-        nodes, tokens = self._records.nodes, self._records.tokens
+        nodes, tokens = self.records.nodes, self.records.tokens
         if tokens.get(token_key) is None:
             named = [token_key.sibling(grant.target)] if isinstance(grant.target, str) else None
             users = {
@@ -98,22 +94,22 @@ class Registrar:
                 raise NodemeshError(_SPENT)
             return replace(record, spent_by=(identity,), expires=expires)
 
-        if not (await self._records.tokens.update(token_key, spend)).completed:
-            await self._records.nodes.update(
+        if not (await self.records.tokens.update(token_key, spend)).completed:
+            await self.records.nodes.update(
                 node,
                 lambda record: replace(
                     record, identity=identity, retired=False, token_id=token_key.name
                 ),
             )
-            await self._records.tokens.update(token_key, lambda r: replace(r, completed=True))
+            await self.records.tokens.update(token_key, lambda r: replace(r, completed=True))
             log.info("Node %s: a host enrolled", node, extra={"object": str(node)})
 
     def recognise(self, certificate: x509.Certificate) -> Key:
         """Return the Node that a certificate stands for. TLS has already verified it."""
         node = Key(*certificates.named_node(certificate))
-        if self._records.nodes[node].identity != certificates.fingerprint(certificate):
+        if self.records.nodes[node].identity != certificates.fingerprint(certificate):
             raise NodemeshError(
-                self._records.nodes.unreadable.get(node)
+                self.records.nodes.unreadable.get(node)
                 or f"this host is no longer {node}: the Node was deleted, another host enrolled "
                 "as it, or its record was lost; give the agent a new token"
             )
@@ -122,16 +118,16 @@ class Registrar:
     def renew(self, certificate: x509.Certificate, signing_request: str) -> Issued:
         node = self.recognise(certificate)
         public_key = certificates.requested_key(signing_request)
-        if self._records.nodes[node].retired:
+        if self.records.nodes[node].retired:
             raise NodemeshError(f"the Node {node} was deleted, so its certificate is not renewed")
         if certificates.fingerprint(public_key) != certificates.fingerprint(certificate):
             raise NodemeshError("a certificate is renewed only for the key that enrolled")
         return self._issue(node, public_key)
 
     async def _grant(self, token: Token) -> Grant:
-        watched = not self._namespaces or token.namespace in self._namespaces
+        watched = not self.namespaces or token.namespace in self.namespaces
         location = Key(token.namespace, secret_name(token.id))
-        secret = await self._api.get(SECRETS, location) if watched else None
+        secret = await self.api.get(SECRETS, location) if watched else None
         grant = Grant.from_secret(secret) if secret else None
         if grant is None or not grant.admits(token):
             raise NodemeshError(f"the token is unknown or was revoked; {_NEW_TOKEN}")
@@ -141,5 +137,5 @@ class Registrar:
 
     def _issue(self, node: Key, public_key: certificates.PublicKey) -> Issued:
         names = [certificates.node_uri(*node)]
-        issued = self._authority.issue(node.name, public_key, names, [CLIENT], self._lifetime)
-        return Issued(certificates.certificate_pem(issued), self._authority.pem)
+        issued = self.authority.issue(node.name, public_key, names, [CLIENT], self.lifetime)
+        return Issued(certificates.certificate_pem(issued), self.authority.pem)

@@ -21,12 +21,7 @@ from nodemesh.kube.records import Records
 from nodemesh.pki.tokens import ClusterTarget
 from nodemesh.planning.core.records import NodeRecord, TokenRecord
 from nodemesh.planning.node import enrollment
-from nodemesh.planning.node.enrollment import (
-    KEY_ANNOTATION,
-    RULE_ANNOTATION,
-    TOKEN_ANNOTATION,
-    Claim,
-)
+from nodemesh.planning.node.enrollment import KEY_ANNOTATION, RULE_ANNOTATION, TOKEN_ANNOTATION
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +46,9 @@ class Newcomer:
     identity: str
     token_key: Key
 
-    async def admit(self, claim: Claim, admission: ClusterTarget, expires: datetime) -> None:
+    async def admit(
+        self, claim: enrollment.Claim, admission: ClusterTarget, expires: datetime
+    ) -> None:
         if self.identity in self.records.tokens[self.token_key].spent_by:
             return
         cluster = await self._cluster(admission.cluster)

@@ -6,6 +6,7 @@ import logging
 import resource
 from asyncio.sslproto import SSLProtocol
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
@@ -82,23 +83,18 @@ def _json(value: codec.Value) -> web.Response:
     return web.Response(body=codec.encode(value), content_type="application/json")
 
 
+@dataclass
 class Gateway:
-    def __init__(
-        self,
-        authority: Authority,
-        registrar: Registrar,
-        presence: Presence,
-        names: Sequence[str],
-        lifetime: timedelta,
-        downloads: Downloads,
-    ) -> None:
-        self._downloads = downloads
-        self._authority = authority
-        self._registrar = registrar
-        self._presence = presence
-        self._names = host_names(names)
-        self._lifetime = lifetime
-        self._tls = tls.server_context(authority.trusted)
+    authority: Authority
+    registrar: Registrar
+    presence: Presence
+    names: Sequence[str]
+    lifetime: timedelta
+    downloads: Downloads
+
+    def __post_init__(self) -> None:
+        self._names = host_names(self.names)
+        self._tls = tls.server_context(self.authority.trusted)
         self._log_limit = RateLimit(per_second=0.1, burst=100)
         self._enrollments = RateLimit(_ENROLLMENTS_PER_SECOND, _ENROLLMENT_BURST)
 
@@ -126,7 +122,7 @@ class Gateway:
                     await asyncio.sleep((renewal - datetime.now(UTC)).total_seconds())
                     renewal = self._certify()
         finally:
-            self._presence.abort_all()
+            self.presence.abort_all()
             await runner.cleanup()
 
     async def _listen(self, runner: web.AppRunner, host: str | None, port: int) -> asyncio.Server:
@@ -146,43 +142,43 @@ class Gateway:
 
     def _certify(self) -> datetime:
         key = certificates.new_key()
-        issued = self._authority.issue(
-            "nodemesh", key.public_key(), self._names, [SERVER], self._lifetime
+        issued = self.authority.issue(
+            "nodemesh", key.public_key(), self._names, [SERVER], self.lifetime
         )
-        tls.present(self._tls, self._authority.chain(issued), certificates.key_pem(key))
-        for name, certificate in (("gateway", issued), ("authority", self._authority.certificate)):
+        tls.present(self._tls, self.authority.chain(issued), certificates.key_pem(key))
+        for name, certificate in (("gateway", issued), ("authority", self.authority.certificate)):
             metrics.CERTIFICATE_EXPIRY.labels(name).set(certificate.not_valid_after_utc.timestamp())
         return certificates.renewal_time(issued)
 
     async def _show_authority(self, _: web.Request) -> web.Response:
-        return web.Response(text=self._authority.pem)
+        return web.Response(text=self.authority.pem)
 
     async def _probe(self, _: web.Request) -> web.Response:
         return web.Response(status=HTTPStatus.NO_CONTENT)
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         try:
-            self._registrar.recognise(_client_certificate(request))
+            self.registrar.recognise(_client_certificate(request))
         except NodemeshError:
-            return await self._downloads.send(request, enrolled=False)
-        return await self._downloads.send(request, enrolled=True)
+            return await self.downloads.send(request, enrolled=False)
+        return await self.downloads.send(request, enrolled=True)
 
     async def _enroll(self, request: web.Request) -> web.Response:
         if not self._enrollments.allows():
             raise web.HTTPTooManyRequests(text="too many hosts are enrolling at once")
         enrollment = codec.decode(await request.read(), EnrollRequest)
-        return _json(await self._registrar.enroll(enrollment, request.remote))
+        return _json(await self.registrar.enroll(enrollment, request.remote))
 
     async def _renew(self, request: web.Request) -> web.Response:
         certificate = _client_certificate(request)
         renewal = codec.decode(await request.read(), RenewRequest)
-        return _json(self._registrar.renew(certificate, renewal.signing_request))
+        return _json(self.registrar.renew(certificate, renewal.signing_request))
 
     async def _certify_host(self, request: web.Request) -> web.Response:
-        node = self._registrar.recognise(_client_certificate(request))
+        node = self.registrar.recognise(_client_certificate(request))
         asked = codec.decode(await request.read(), CertifyRequest)
         key = certificates.requested_key(asked.signing_request)
-        return _json(self._presence.on_certify(node, asked.name, key))
+        return _json(self.presence.on_certify(node, asked.name, key))
 
     async def _connect(self, request: web.Request) -> web.WebSocketResponse:
         certificate, transport = _client_certificate(request), request.transport
@@ -195,13 +191,13 @@ class Gateway:
         )
         await socket.prepare(request)
         try:
-            self._registrar.recognise(certificate)
+            self.registrar.recognise(certificate)
             hello = await self._admit(key, socket)
             if transport is not None:
                 identity = certificates.fingerprint(certificate)
                 session = Session(key, identity, hello, socket, transport, request.remote)
                 await session.tell(messages.Welcome())
-                await self._presence.serve(session)
+                await self.presence.serve(session)
         except NodemeshError as error:
             if self._log_limit.allows():
                 log.warning("Node %s: refused: %s", key, error, extra={"object": str(key)})
@@ -226,7 +222,7 @@ class Gateway:
             )
         if hello.node != key.name:
             raise ProtocolError(f"the certificate of {key.name} cannot speak for {hello.node}")
-        existing = self._presence.session(key)
+        existing = self.presence.session(key)
         if existing and existing.hello.run_id != hello.run_id:
             with contextlib.suppress(DisconnectedError, TimeoutError):
                 await existing.ask(messages.Ping, messages.Pong, _DUPLICATE_TIMEOUT)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from aiohttp import WSMsgType, web
@@ -11,21 +12,12 @@ from msgspec.structs import replace
 from nodemesh.api.base import Key
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol import codec, messages, parts
-from nodemesh.protocol.messages import (
-    Answer,
-    Applied,
-    Command,
-    Drift,
-    Hello,
-    Message,
-    News,
-    Unreadable,
-)
+from nodemesh.protocol.messages import Command, Drift, Hello, Message, Unreadable
 from nodemesh.protocol.reach import is_public
 from nodemesh.protocol.report import Report
 from nodemesh.ratelimit import RateLimit
 
-A = TypeVar("A", bound=Answer)
+A = TypeVar("A", bound=messages.Answer)
 
 _NOTICES_PER_SECOND = 20
 _NOTICE_BURST = 100
@@ -64,24 +56,19 @@ def _public_address(remote: str | None) -> str | None:
     return address if address and is_public(address) else None
 
 
+@dataclass(eq=False)
 class Session:
-    def __init__(
-        self,
-        key: Key,
-        identity: str,
-        hello: Hello,
-        socket: web.WebSocketResponse,
-        transport: asyncio.Transport,
-        remote: str | None,
-    ) -> None:
-        self.key = key
-        self.identity = identity
-        self._seen_from = None if hello.report.proxied else _public_address(remote)
-        self.hello = hello  # Its report is kept current.
-        self._update_report(hello.report)
+    key: Key
+    identity: str
+    hello: Hello  # Its report is kept current.
+    socket: web.WebSocketResponse
+    transport: asyncio.Transport
+    remote: str | None
+
+    def __post_init__(self) -> None:
+        self._seen_from = None if self.report.proxied else _public_address(self.remote)
+        self._update_report(self.report)
         self.closed = False
-        self._socket = socket
-        self._transport = transport
         self._sending = asyncio.Lock()
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Queue[Message | Unreadable | Exception]] = {}
@@ -97,7 +84,7 @@ class Session:
         async with self._sending:
             try:
                 for part in parts.split(codec.encode(message)):
-                    await self._socket.send_bytes(part)
+                    await self.socket.send_bytes(part)
             except ConnectionError:
                 raise DisconnectedError from None
             except asyncio.CancelledError:
@@ -144,7 +131,7 @@ class Session:
         ending: Exception = DisconnectedError()
         try:
             while True:
-                message = await receive(self._socket)
+                message = await receive(self.socket)
                 inbox = self._waiting.get(getattr(message, "id", 0))
                 if inbox and inbox.empty():
                     inbox.put_nowait(message)
@@ -152,7 +139,7 @@ class Session:
                     raise ProtocolError("the agent sent too many messages")
                 if isinstance(message, Drift):
                     on_drift(message)
-                if isinstance(message, News | Applied):
+                if isinstance(message, messages.News | messages.Applied):
                     before = self.report
                     self._update_report(message.report)
                     if self.report != before:
@@ -167,4 +154,4 @@ class Session:
 
     def abort(self) -> None:
         self.closed = True
-        self._transport.abort()
+        self.transport.abort()
