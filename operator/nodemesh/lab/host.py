@@ -8,22 +8,9 @@ from collections.abc import Sequence
 
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
-from nodemesh.lab import processes
+from nodemesh.lab import processes, site
 from nodemesh.lab.cgroups import Cgroups
 from nodemesh.lab.containers import engines
-from nodemesh.lab.processes import INIT
-from nodemesh.lab.site import (
-    GATEWAY_HOST_6,
-    GATEWAY_PORT,
-    GATEWAY_URL,
-    LAN_PREFIX,
-    LAN_PREFIX_6,
-    REGISTRY_ADDRESS,
-    ROUTER,
-    SWITCH,
-    Feature,
-    Site,
-)
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 
@@ -47,10 +34,10 @@ for place in etc var/lib; do
     mount --bind /run/.lab/disk/$place /$place/nodemesh
 done
 rm -f /etc/resolv.conf /etc/hosts
-echo "nameserver {ROUTER}" > /etc/resolv.conf
+echo "nameserver {site.ROUTER}" > /etc/resolv.conf
 echo "127.0.0.1 localhost $2" > /etc/hosts
 echo "$2" > /proc/sys/kernel/hostname
-{INIT}
+{processes.INIT}
 """
 
 
@@ -61,15 +48,15 @@ class Uplink(Value):
 
 
 class Host:
-    def __init__(self, site: Site, name: str) -> None:
+    def __init__(self, lab_site: site.Site, name: str) -> None:
         self.name = name
-        self.disk = site.folder / "hosts" / name
+        self.disk = lab_site.folder / "hosts" / name
         self.etc = self.disk / "etc"
         self.state = self.disk / "var/lib"
-        self.init = site.process(f"{name}.host")
-        self.agent = site.process(name)
-        self._site = site
-        self._container_cgroups = Cgroups(site.folder, f"{name}.containers")
+        self.init = lab_site.process(f"{name}.host")
+        self.agent = lab_site.process(name)
+        self._site = lab_site
+        self._cgroups = Cgroups(lab_site.folder, f"{name}.containers")
 
     @property
     def number(self) -> int:
@@ -78,12 +65,12 @@ class Host:
     @property
     def address(self) -> str:
         nat = self.uplink.nat
-        return f"{f'192.168.{nat}' if nat else LAN_PREFIX}.{self.number}"
+        return f"{f'192.168.{nat}' if nat else site.LAN_PREFIX}.{self.number}"
 
     @property
     def router(self) -> str:
         nat = self.uplink.nat
-        return f"192.168.{nat}.1" if nat else ROUTER
+        return f"192.168.{nat}.1" if nat else site.ROUTER
 
     @property
     def uplink(self) -> Uplink:
@@ -96,7 +83,7 @@ class Host:
 
     @property
     def runs_containers(self) -> bool:
-        return self._site.has(Feature.REGISTRY)
+        return self._site.has(site.Feature.REGISTRY)
 
     def create(self, uplink: Uplink | None = None) -> None:
         taken = {int(file.read_text()) for file in self.disk.parent.glob("*/number")}
@@ -137,22 +124,22 @@ class Host:
             ]
         if uplink.ipv6:
             commands += [
-                f"address add {LAN_PREFIX_6}:{self.number}/64 dev eth0 nodad",
-                f"route add ::/0 via {LAN_PREFIX_6}:1",
+                f"address add {site.LAN_PREFIX_6}:{self.number}/64 dev eth0 nodad",
+                f"route add ::/0 via {site.LAN_PREFIX_6}:1",
             ]
         self._ip(*commands)
 
     def _prepare_for_containers(self) -> None:
-        self._container_cgroups.create(with_limits=True)
+        self._cgroups.create(with_limits=True)
         authority = self.disk.with_name(engines.REGISTRY) / "etc/ca.crt"
-        setup = engines.setup_command(REGISTRY_ADDRESS)
-        enter = [*self._container_cgroups.enter(), *self.init.enter(*_NAMESPACES)]
+        setup = engines.setup_command(site.REGISTRY_ADDRESS)
+        enter = [*self._cgroups.enter(), *self.init.enter(*_NAMESPACES)]
         processes.run([*enter, *setup], authority.read_text())
 
     def _plug_in(self, namespace: str) -> list[str]:
         """The `ip` commands that connect this network namespace to the switch by a veth pair."""
         nat = self.uplink.nat
-        switch = self.segment_name(nat) if nat else SWITCH
+        switch = self.segment_name(nat) if nat else site.SWITCH
         mac = f"02:00:00:00:01:{self.number:02x}"
         return [
             f"link add {self.cable} type veth peer eth0 address {mac} netns {namespace}",
@@ -186,7 +173,7 @@ class Host:
         with contextlib.suppress(NodemeshError):
             self._site.ip(f"link delete {self.cable}")
         self.init.stop(signal.SIGKILL)
-        self._container_cgroups.remove()
+        self._cgroups.remove()
 
     def reboot(self) -> None:
         self.power_off()
@@ -203,7 +190,7 @@ class Host:
         write_atomically(self.etc / "token", f"{token}\n".encode())
 
     def start_agent(self, allow: Sequence[str] = ALLOWED) -> None:
-        gateway = GATEWAY_URL if self.uplink.ipv4 else f"https://[{GATEWAY_HOST_6}]:{GATEWAY_PORT}"
+        gateway = site.GATEWAY_URL if self.uplink.ipv4 else site.GATEWAY_URL_6
         agent = [sys.executable, "-m", "nodemesh", "agent", "run"]
         agent += [f"--allow={permission}" for permission in allow]
         self.agent.start(self.command([*agent, "--gateway", gateway, "--token-file", TOKEN_FILE]))
@@ -215,5 +202,5 @@ class Host:
         if not self.runs_containers:
             return [*self.init.enter(*_NAMESPACES), *command]
         cgroup = f"cgroup=/proc/{self.init.pid}/root{engines.CGROUP_NAMESPACE}"
-        join = self._container_cgroups.join(engines.OWN_CGROUP)
+        join = self._cgroups.join(engines.OWN_CGROUP)
         return [*join, *self.init.enter(*_NAMESPACES, cgroup), *command]

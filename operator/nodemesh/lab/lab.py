@@ -11,10 +11,10 @@ from pathlib import Path
 
 from nodemesh.errors import NodemeshError, some
 from nodemesh.kube.authority import PUBLIC_CONFIG_MAP
-from nodemesh.lab import cgroups, nat, operator_pod, router
+from nodemesh.lab import cgroups, nat, operator_pod, router, tools
 from nodemesh.lab.containers import engines, image
 from nodemesh.lab.containers.kubernetes_node import KubernetesNode
-from nodemesh.lab.containers.operator_release import OperatorRelease, install_helm
+from nodemesh.lab.containers.operator_release import OperatorRelease
 from nodemesh.lab.containers.registry import Registry
 from nodemesh.lab.control_plane import NODE_NAME, ControlPlane
 from nodemesh.lab.host import Host, Uplink
@@ -22,7 +22,6 @@ from nodemesh.lab.operator_pod import OperatorPod
 from nodemesh.lab.router import Router
 from nodemesh.lab.server import Server
 from nodemesh.lab.site import Feature, Site
-from nodemesh.lab.tools import Progress
 from nodemesh.pki import tokens
 
 _MARKER = "nodemesh-lab-v1"
@@ -33,11 +32,11 @@ def default_folder() -> Path:
     return Path(os.environ.get("NODEMESH_LAB_DIR") or "/var/lib/nodemesh-lab").absolute()
 
 
-def install_for(features: Collection[Feature], progress: Progress) -> None:
+def install_for(features: Collection[Feature], progress: tools.Progress) -> None:
     """Install what these features need beyond the ordinary lab's programs."""
     if Feature.KUBELET in features:
         image.download(progress)
-        install_helm(progress)
+        tools.install(progress, conda=tools.CONDA | {"helm": "kubernetes-helm=4"})
     if features:
         engines.install(progress)
 
@@ -54,7 +53,7 @@ class Lab:
     def running(self) -> bool:
         return self.site.init.pid is not None
 
-    def up(self, hosts: int, progress: Progress, features: Collection[Feature] = ()) -> None:
+    def up(self, hosts: int, progress: tools.Progress, features: Collection[Feature] = ()) -> None:
         """Start whatever is not running. A lab that fails to start leaves only its logs."""
         fresh = not (self.running and (self.folder / "complete").exists())
         if not fresh:
@@ -132,15 +131,6 @@ class Lab:
         self, name: str, behind: str | None, *, ipv4: bool, ipv6: bool, debian: int | None = None
     ) -> None:
         """Add a host with an agent or, with `debian`, a bare server that runs that release."""
-        uplink = self._prepare_uplink(name, behind, ipv4=ipv4, ipv6=ipv6)
-        if debian:
-            Server(self.site, name, debian).create(uplink)
-        else:
-            Host(self.site, name).create(uplink)
-            self._start_hosts([name])
-
-    def _prepare_uplink(self, name: str, behind: str | None, *, ipv4: bool, ipv6: bool) -> Uplink:
-        """Check the names of a new host and its NAT router, and make the router if it is new."""
         named = re.fullmatch(r"[a-z][-a-z0-9]{0,30}", name) and type(self._host_named(name)) is Host
         if not named or self.site.process(name).log.exists():
             raise NodemeshError(f"{name!r} is taken or cannot name a host; try node-9")
@@ -151,7 +141,12 @@ class Lab:
         nat_router = self._host_named(behind) if behind else None
         if nat_router and not nat_router.disk.exists():
             nat_router.create()
-        return Uplink(nat_router.number if nat_router else None, ipv4, ipv6)
+        uplink = Uplink(nat_router.number if nat_router else None, ipv4, ipv6)
+        if debian:
+            Server(self.site, name, debian).create(uplink)
+        else:
+            Host(self.site, name).create(uplink)
+            self._start_hosts([name])
 
     def host(self, name: str) -> Host:
         hosts = {host.name: host for host in self.hosts()}
@@ -193,7 +188,7 @@ class Lab:
         self.site.init.stop(signal.SIGKILL)
         cgroups.remove_all(self.folder)
 
-    def _start_backend(self, progress: Progress, fresh: bool) -> None:
+    def _start_backend(self, progress: tools.Progress, fresh: bool) -> None:
         registry = Registry(self.site)
         if any(map(self.site.has, Feature)):
             progress("Starting the registry")
@@ -205,7 +200,7 @@ class Lab:
                 progress("Building the operator's image")
                 image.build(registry)
 
-    def _create(self, progress: Progress, features: Collection[Feature]) -> None:
+    def _create(self, progress: tools.Progress, features: Collection[Feature]) -> None:
         self.down()
         if self.folder.exists() and any(self.folder.iterdir()):
             raise NodemeshError(

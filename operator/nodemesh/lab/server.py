@@ -117,10 +117,6 @@ class Server(Host):
             return processes.attempt(self.command(["systemctl", *arguments])).stdout.strip()
         return ""
 
-    def power_off(self) -> None:
-        super().power_off()
-        self._cgroups.remove()
-
     def reboot(self) -> None:
         self.power_off()
         self.power_on()

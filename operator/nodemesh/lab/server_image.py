@@ -2,13 +2,11 @@
 
 import fcntl
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.lab import tools
-from nodemesh.lab.tools import Progress
 
 SUITES = {12: "bookworm", 13: "trixie"}
 NEWEST = max(SUITES)
@@ -39,7 +37,7 @@ def nspawn() -> list[str]:
     return ["env", f"LD_LIBRARY_PATH={libraries}", str(files / "usr/bin/systemd-nspawn")]
 
 
-def install(debian: int, progress: Progress) -> None:
+def install(debian: int, progress: tools.Progress) -> None:
     """Make what is missing. This needs root, and Debian's mirror."""
     _folder().mkdir(parents=True, exist_ok=True)
     with (_folder() / "lock").open("w") as lock:
@@ -57,14 +55,8 @@ def install(debian: int, progress: Progress) -> None:
 
 def _bootstrap(debian: int) -> None:
     with tempfile.TemporaryDirectory(dir=_folder()) as scratch:
-        done = subprocess.run(
-            ["sh", "-ec", _BOOTSTRAP, "sh", SUITES[debian]],
-            cwd=scratch,
-            env=os.environ | {"PATH": tools.search_path()},
-            capture_output=True,
-            text=True,
-            check=False,
-        )
+        command = ["sh", "-ec", _BOOTSTRAP, "sh", SUITES[debian]]
+        done = tools.attempt(command, cwd=scratch, env=os.environ | {"PATH": tools.search_path()})
         if done.returncode:
             output = one_line((done.stdout + done.stderr)[-300:])
             raise NodemeshError(f"debootstrap could not build Debian {debian}: {output}")

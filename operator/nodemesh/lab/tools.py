@@ -37,7 +37,7 @@ CONDA = {
     "kube-apiserver": "kubernetes-server=1.34",
     "kubectl": "kubernetes-client=1.34",
 }
-_attempt = partial(subprocess.run, capture_output=True, text=True, check=False)
+attempt = partial(subprocess.run, capture_output=True, text=True, check=False)
 
 
 def folder() -> Path:
@@ -116,14 +116,14 @@ def staging(target: Path) -> Iterator[Path]:
 
 def fetch(what: str, command: list[str]) -> None:
     """Run a program that downloads. Unlike the lab's processes, it gets the caller's proxy."""
-    done = _attempt(command)
+    done = attempt(command)
     if done.returncode:
         raise NodemeshError(f"cannot download {what}: {one_line(done.stderr[-400:])}")
 
 
 def install_libraries(packages: list[str]) -> None:
     """Install the shared libraries that these packages need, but not the packages."""
-    listing = _attempt(["apt-cache", "depends", "--important", *packages])
+    listing = attempt(["apt-cache", "depends", "--important", *packages])
     _apt("install", re.findall(r": (lib\S+)", listing.stdout))
 
 
@@ -142,10 +142,10 @@ def _apt(verb: str, packages: list[str], where: Path | None = None) -> None:
     apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDPkg::Lock::Timeout=120"]
     options = ["--yes", "--no-install-recommends", "--no-upgrade"]
     command = [*(sudo if verb == "install" else []), *apt, verb, *options, *packages]
-    done = _attempt(command, cwd=where)
+    done = attempt(command, cwd=where)
     if done.returncode:  # The package lists may be old, or missing.
-        _attempt([*sudo, *apt, "update"])
-        done = _attempt(command, cwd=where)
+        attempt([*sudo, *apt, "update"])
+        done = attempt(command, cwd=where)
     if done.returncode:
         raise NodemeshError(f"apt could not {verb} {', '.join(packages)}: {one_line(done.stderr)}")
 

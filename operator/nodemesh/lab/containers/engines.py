@@ -7,7 +7,6 @@ start services on the machine.
 from pathlib import Path
 
 from nodemesh.lab import cgroups, tools
-from nodemesh.lab.tools import Progress
 
 REGISTRY = "registry.lab.test"
 # A v2 cgroup that delegates controllers may hold no process, so the host's run in this child.
@@ -78,7 +77,7 @@ def files() -> Path:
     return tools.folder() / "containers"
 
 
-def install(progress: Progress) -> None:
+def install(progress: tools.Progress) -> None:
     if files().exists():
         return
     progress("Unpacking Debian's Podman, containerd and registry")

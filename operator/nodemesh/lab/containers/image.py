@@ -13,7 +13,6 @@ from nodemesh.errors import NodemeshError
 from nodemesh.lab import tools
 from nodemesh.lab.containers.engines import REGISTRY
 from nodemesh.lab.containers.registry import Registry
-from nodemesh.lab.tools import Progress
 
 REPOSITORY = f"{REGISTRY}/nodemesh"
 TAG = "lab"
@@ -26,7 +25,7 @@ _BASE_PACKAGES = "base-files,coreutils,dash,libgcc-s1,python-is-python3,python3-
 _PIP_SETTINGS = "[global]\nno-index = true\nfind-links = /wheels\n"
 
 
-def download(progress: Progress) -> None:
+def download(progress: tools.Progress) -> None:
     """Fetch what the build needs and lacks. This runs outside the lab, as the caller."""
     if not (_CHECKOUT / "deploy/Dockerfile").exists():
         raise NodemeshError(

@@ -4,20 +4,13 @@ import json
 from typing import Any
 
 from nodemesh.errors import NodemeshError
-from nodemesh.lab import processes
+from nodemesh.lab import processes, site
 from nodemesh.lab.containers.backend import BackendHost
 from nodemesh.lab.containers.engines import REGISTRY
 from nodemesh.lab.containers.registry import Registry
 from nodemesh.lab.control_plane import NODE_NAME, ControlPlane
-from nodemesh.lab.site import (
-    API_PORT,
-    GATEWAY_HOST,
-    GATEWAY_PORT,
-    KUBERNETES_NODE_ADDRESS,
-    SWITCH,
-    Site,
-)
 
+ADDRESS = f"192.168.{site.BACKEND}.2"
 NODE_PORT = 30443
 
 _POD_RANGE = "198.19.0.0/24"
@@ -53,13 +46,15 @@ mount --make-rshared /
 _ROUTER_RULES = f"""
 table ip balancer {{
   chain gateway {{
-    ip daddr {GATEWAY_HOST} tcp dport {GATEWAY_PORT} dnat to {KUBERNETES_NODE_ADDRESS}:{NODE_PORT}
+    ip daddr {site.GATEWAY_HOST} tcp dport {site.GATEWAY_PORT} dnat to {ADDRESS}:{NODE_PORT}
   }}
   chain prerouting {{ type nat hook prerouting priority -100; jump gateway; }}
   chain output {{ type nat hook output priority -100; jump gateway; }}
 }}
 table inet api {{
-  chain input {{ type filter hook input priority 0; iifname {SWITCH} tcp dport {API_PORT} reject; }}
+  chain input {{
+    type filter hook input priority 0; iifname {site.SWITCH} tcp dport {site.API_PORT} reject;
+  }}
 }}
 """
 
@@ -105,16 +100,16 @@ _KUBELET: dict[str, Any] = {
 
 
 class KubernetesNode(BackendHost):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site, NODE_NAME)
-        self._control_plane = ControlPlane(site)
-        self.agent = site.process("kubelet")
+    def __init__(self, lab_site: site.Site) -> None:
+        super().__init__(lab_site, NODE_NAME)
+        self._control_plane = ControlPlane(lab_site)
+        self.agent = lab_site.process("kubelet")
 
     def start(self, registry: Registry) -> None:
         if not self.disk.exists():
             registry.push_dockerfile(_PAUSE_DOCKERFILE, _PAUSE_IMAGE)
-            self.create_at(KUBERNETES_NODE_ADDRESS, self._settings())
-            self._site.ip(f"route add {_POD_RANGE} via {KUBERNETES_NODE_ADDRESS}")
+            self.create_at(ADDRESS, self._settings())
+            self._site.ip(f"route add {_POD_RANGE} via {ADDRESS}")
             self._site.run("nft", "-f-", stdin=_ROUTER_RULES)
         if self.init.pid is None:
             self.power_on()

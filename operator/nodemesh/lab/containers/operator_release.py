@@ -12,11 +12,9 @@ from nodemesh.lab.containers.kubernetes_node import NODE_PORT
 from nodemesh.lab.control_plane import ControlPlane
 from nodemesh.lab.operator_pod import MANIFESTS, NAMESPACE
 from nodemesh.lab.site import GATEWAY_HOST, GATEWAY_URL, Site
-from nodemesh.lab.tools import Progress
 
 RELEASE = "nodemesh"
 
-_CONDA = {"helm": "kubernetes-helm=4"}
 _DEPLOYMENT = "deployment/nodemesh"
 _PODS = "--selector=app.kubernetes.io/name=nodemesh"
 _REPLICAS = 2
@@ -32,10 +30,6 @@ _VALUES = {
 _FATAL_REASONS = {"CrashLoopBackOff", "CreateContainerConfigError", "ImagePullBackOff"}
 
 
-def install_helm(progress: Progress) -> None:
-    tools.install(progress, conda=tools.CONDA | _CONDA)
-
-
 class OperatorRelease:
     def __init__(self, site: Site, control_plane: ControlPlane) -> None:
         self._site = site
@@ -49,7 +43,7 @@ class OperatorRelease:
             install = ["install", RELEASE, chart, "--create-namespace", "--values=-"]
             processes.run([*self.helm_command(), *install], json.dumps(_VALUES))
         else:
-            self._scale(_REPLICAS)
+            self._kubectl("scale", _DEPLOYMENT, f"--replicas={_REPLICAS}")
 
         def ready() -> bool:
             if new:  # Older Pods also crash for a good reason, such as a stopped API server.
@@ -60,7 +54,7 @@ class OperatorRelease:
         self._site.process("kubelet").wait_until(ready, "operator's Pods", pause=0.5)
 
     def stop(self) -> None:
-        self._scale(0)
+        self._kubectl("scale", _DEPLOYMENT, "--replicas=0")
         self._kubectl("wait", "--for=delete", "pods", _PODS, "--timeout=120s")
 
     def log(self) -> str:
@@ -73,9 +67,6 @@ class OperatorRelease:
 
     def _kubectl(self, *arguments: str) -> str:
         return self._control_plane.kubectl(f"--namespace={NAMESPACE}", *arguments)
-
-    def _scale(self, replicas: int) -> None:
-        self._kubectl("scale", _DEPLOYMENT, f"--replicas={replicas}")
 
     def _check_pods(self) -> None:
         for pod in json.loads(self._kubectl("get", "pods", _PODS, "--output=json"))["items"]:
