@@ -10,6 +10,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import Literal
 
+from nodemesh import procfs
 from nodemesh.errors import one_line
 
 _LISTENING = "0A"
@@ -75,8 +76,7 @@ def _address(digits: str) -> IPv4Address | IPv6Address:
 
 def _owner(inode: str) -> str | None:
     """Find the socket's process. PID 1 is tried last: systemd also holds activated sockets."""
-    pids = (int(folder.name) for folder in Path("/proc").iterdir() if folder.name.isdecimal())
-    for pid in sorted(pids, key=lambda pid: (pid == 1, pid)):
+    for pid in sorted(procfs.pids(), key=lambda pid: (pid == 1, pid)):
         with contextlib.suppress(OSError):
             if f"socket:[{inode}]" in _open_files(pid):
                 name = one_line(Path(f"/proc/{pid}/comm").read_text(errors="replace"))

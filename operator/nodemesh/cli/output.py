@@ -23,10 +23,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     return ["   ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(*table(header, rows), sep="\n")
-
-
 def print_data(value: object, form: Format) -> None:
     data = codec.encode(value)
     if form is Format.JSON:

@@ -1,7 +1,7 @@
 """A cluster on one screen, problems first."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nodemesh.api.base import Resource, Truth
@@ -29,14 +29,14 @@ def _why_not_ready(resource: Resource) -> tuple[str, str] | None:
     return None if ready.status is Truth.TRUE else (ready.reason, ready.message)
 
 
-def _section(header: list[str], rows: list[tuple[Resource, list[object]]]) -> Iterator[str]:
+def _section(header: str, rows: Iterable[tuple[Resource, list[object]]]) -> Iterator[str]:
     rows = sorted(rows, key=lambda row: (_why_not_ready(row[0]) is None, row[0].metadata.name))
     cells = [
         [found.metadata.name, *("-" if cell is None else str(cell) for cell in rest)]
         for found, rest in rows[:_MAX_ROWS]
     ]
     if rows:
-        yield from ["", *table(header, cells)]
+        yield from ["", *table(header.split(), cells)]
     if rest := Counter((_why_not_ready(found) or ["ready"])[0] for found, _ in rows[_MAX_ROWS:]):
         counts = ", ".join(f"{count} {one_line(reason)}" for reason, count in rest.most_common())
         yield f"and {rest.total()} more: {counts}"
@@ -105,15 +105,10 @@ class Overview:
             learners = f"; learners {some(list(quorum.learners))}" if quorum.learners else ""
             voters = some(list(quorum.voters)) or "none"
             yield from ["", f"quorum: leader {quorum.leader or 'none'}; voters {voters}{learners}"]
+        yield from _section("NODE PHASE AGENT ADDRESS REVISION", map(_node, self.nodes))
+        yield from _section("SERVICE READY UPDATED NODES STRATEGY", map(_service, self.services))
         yield from _section(
-            ["NODE", "PHASE", "AGENT", "ADDRESS", "REVISION"], [*map(_node, self.nodes)]
-        )
-        yield from _section(
-            ["SERVICE", "READY", "UPDATED", "NODES", "STRATEGY"], [*map(_service, self.services)]
-        )
-        yield from _section(
-            ["DEPLOYMENT", "PHASE", "REVISION", "UPDATED", "FAILED"],
-            [*map(_deployment, self.deployments)],
+            "DEPLOYMENT PHASE REVISION UPDATED FAILED", map(_deployment, self.deployments)
         )
 
 

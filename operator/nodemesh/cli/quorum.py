@@ -10,7 +10,7 @@ import typer
 from msgspec.structs import replace
 
 from nodemesh.cli import kubectl, options
-from nodemesh.cli.output import print_data, print_table
+from nodemesh.cli.output import print_data, table
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.quorum import MAX_SNAPSHOT, SNAPSHOT_CHUNK, Chunk
 
@@ -56,7 +56,7 @@ async def status(
     roles |= dict.fromkeys(quorum.learners, "learner")
     versions = quorum.versions or {}
     rows = [[name, role, versions.get(name, "unknown")] for name, role in roles.items()]
-    print_table(["NODE", "ROLE", "ETCD"], rows)
+    print(*table(["NODE", "ROLE", "ETCD"], rows), sep="\n")
     print(f"\nterm {quorum.term or 'unknown'}, membership version {quorum.membership_version}")
     for condition in (c for c in found.conditions if c.type.startswith("Quorum")):
         print(one_line(f"{condition.reason}: {condition.message}"))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nodemesh.cli import join_line, kubectl, options
-from nodemesh.cli.output import print_table
+from nodemesh.cli.output import table
 from nodemesh.errors import NodemeshError, one_line, some
 from nodemesh.files import write_atomically
 from nodemesh.protocol.steps import Permission
@@ -165,7 +165,7 @@ async def list_tokens(kube: kubectl.Flags) -> None:
     async with client.connect(kube.kubeconfig, kube.context) as api:
         where, selector = kube.namespace or api.namespace, f"type={tokens.SECRET_TYPE}"
         rows = [row(s) async for s in api.list(client.SECRETS, where, fieldSelector=selector)]
-    print_table(["ID", "NODE", "CLUSTER", "RULES", "USES", "EXPIRES"], rows)
+    print(*table(["ID", "NODE", "CLUSTER", "RULES", "USES", "EXPIRES"], rows), sep="\n")
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +55,7 @@ class _Yaml:
         self._aliased = 0
 
     def read(self, text: str, first_line: int) -> Iterator[Document | Fault]:
-        self._parser = yaml.CBaseLoader(text.encode())
+        self._next: Callable[[], Any] = yaml.CBaseLoader(text.encode()).get_event
         self._first_line = first_line
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._repeated: list[Fault] = []
@@ -84,9 +84,6 @@ class _Yaml:
         else:
             yield from self._repeated
             yield Document(self._file, self._line(start), value)
-
-    def _next(self) -> Any:
-        return self._parser.get_event()
 
     def _line(self, event: Any) -> int:
         return self._first_line + int(event.start_mark.line)

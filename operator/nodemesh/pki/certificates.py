@@ -7,6 +7,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from nodemesh.errors import NodemeshError
 
@@ -24,9 +25,7 @@ def new_key() -> PrivateKey:
 
 def key_pem(key: PrivateKey) -> str:
     form = serialization.PrivateFormat.TraditionalOpenSSL
-    return key.private_bytes(
-        serialization.Encoding.PEM, form, serialization.NoEncryption()
-    ).decode()
+    return key.private_bytes(Encoding.PEM, form, serialization.NoEncryption()).decode()
 
 
 def read_key(pem: str) -> PrivateKey:
@@ -40,7 +39,7 @@ def read_key(pem: str) -> PrivateKey:
 
 
 def certificate_pem(certificate: x509.Certificate) -> str:
-    return certificate.public_bytes(serialization.Encoding.PEM).decode()
+    return certificate.public_bytes(Encoding.PEM).decode()
 
 
 def read_certificate(pem: str) -> x509.Certificate:
@@ -66,7 +65,7 @@ def normalize_key_pair(chain_pem: str, key_text: str) -> tuple[str, str]:
 def signing_request(key: PrivateKey) -> str:
     """Make a CSR with an empty subject, since the operator chooses every name."""
     request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
-    return request.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
+    return request.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM).decode()
 
 
 def requested_key(pem: str) -> PublicKey:
@@ -85,9 +84,7 @@ def requested_key(pem: str) -> PublicKey:
 def fingerprint(holder: x509.Certificate | PublicKey) -> str:
     """Identify a key. A certificate that is reissued for the same key keeps its fingerprint."""
     key = holder.public_key() if isinstance(holder, x509.Certificate) else holder
-    encoded = key.public_bytes(
-        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
-    )
+    encoded = key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
     return hashlib.sha256(encoded).hexdigest()
 
 

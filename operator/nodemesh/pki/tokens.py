@@ -73,12 +73,6 @@ def _check(target: str | ClusterTarget) -> None:
             )
 
 
-def _fields(target: str | ClusterTarget) -> dict[str, str]:
-    if isinstance(target, str):
-        return {"node": target}
-    return {"cluster": target.cluster, "rules": ",".join(target.rules), "uses": str(target.uses)}
-
-
 def _target(fields: dict[str, str]) -> str | ClusterTarget:
     if "cluster" not in fields:
         return fields["node"]
@@ -97,12 +91,13 @@ class Grant:
         return hmac.compare_digest(self.hash.encode(), token.hash.encode())
 
     def secret(self, token: Token) -> dict[str, Any]:
-        fields = {
-            "version": _FORMAT,
-            "hash": self.hash,
-            **_fields(self.target),
-            "expires": self.expires.isoformat(timespec="seconds"),
-        }
+        fields, target = {"version": _FORMAT, "hash": self.hash}, self.target
+        if isinstance(target, str):
+            fields["node"] = target
+        else:
+            rules = ",".join(target.rules)
+            fields.update(cluster=target.cluster, rules=rules, uses=str(target.uses))
+        fields["expires"] = self.expires.isoformat(timespec="seconds")
         return {
             "apiVersion": "v1",
             "kind": "Secret",

@@ -31,6 +31,7 @@ _BASE = {
     "util-linux": ("nsenter", "setpriv", "unshare"),
     "wireguard-go": ("wireguard-go",),
     "wireguard-tools": ("wg",),
+    **dict.fromkeys(runtime.PACKAGES, ()),
 }
 _PARTS: dict[str, dict[str, tuple[str, ...]]] = {
     "bird": {"bird2": ("bird", "birdc")},
@@ -61,7 +62,7 @@ def build(
                 parts[part] = _pack(tree.root, staged, f"{part}-{architecture}")
                 progress(_describe(parts[part]))
             root = work / architecture / "base"
-            tree = _tree(root, repository(architecture), _BASE, runtime.PACKAGES)
+            tree = _tree(root, repository(architecture), _BASE)
             _complete_base(tree, architecture, parts, checkout, python)
             base = _pack(root, staged, f"nodemesh-{__version__}-{architecture}")
             progress(_describe(base))
@@ -75,13 +76,8 @@ def build(
         staged.rename(output)
 
 
-def _tree(
-    root: Path,
-    repository: Repository,
-    programs: dict[str, tuple[str, ...]],
-    more: Iterable[str] = (),
-) -> Tree:
-    tree = Tree(root, repository.fetch([*programs, *more, "base-files"]))
+def _tree(root: Path, repository: Repository, programs: dict[str, tuple[str, ...]]) -> Tree:
+    tree = Tree(root, repository.fetch([*programs, "base-files"]))
     for names in programs.values():
         for name in names:
             tree.add_program(name)
