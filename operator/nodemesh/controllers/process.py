@@ -200,3 +200,6 @@ async def run(settings: Settings) -> None:
     take_signals()
     with contextlib.suppress(asyncio.CancelledError):
         await serving
+    # A watch that was stopped in mid-event leaves nested generators, which asyncio now closes in
+    # any order. It would log the error that follows, although the operator has stopped cleanly.
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: log.debug("%s", context))
