@@ -95,10 +95,11 @@ def test_what_a_host_holds_raises_the_revision_only_past_a_forgotten_one(held, r
 @pytest.mark.parametrize("holds", [True, False, None])
 def test_the_quorums_condition_stays_as_it_was_while_its_leader_reconnects(holds):
     now, spec = datetime.now(UTC), NodeClusterSpec()
-    last = stamp([Finding("QuorumReady", holds, "R", "m")], NodeClusterStatus(), 0, now)
-    status = NodeClusterStatus(conditions=last, quorum=QuorumStatus(leader="a"))
-    cluster = NodeCluster(metadata={"name": "mesh"}, spec=spec, status=status)
+    cluster = NodeCluster(metadata={"name": "mesh"}, spec=spec)
+    status = NodeClusterStatus(quorum=QuorumStatus(leader="a"))
+    last = stamp(status, cluster, [Finding("QuorumReady", holds, "R", "m")], now)
+    cluster = cluster.but(status=last)
     desired, unheard = Desired(Position("id", 1, "d"), None), QuorumPlan(QuorumStatus(), [])
     plan = Plan(spec, False, desired, None, {}, {}, quorum=unheard)
     described = describe_cluster(cluster, plan, {}, {}, {"a"}, {"a"}, now)
-    assert described.condition("QuorumReady") == last[0]
+    assert described.condition("QuorumReady") == last.conditions[0]

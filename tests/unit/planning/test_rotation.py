@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodemesh.agent.features.wireguard.keys import DeviceKey
-from nodemesh.api.node import FailedAttempt, NodeStatus
+from nodemesh.api.node import FailedAttempt, Node, NodeStatus
 from nodemesh.planning.core.records import Membership, Traits
 from nodemesh.planning.network import rotation
 from nodemesh.planning.status.conditions import Finding, stamp
@@ -19,11 +19,10 @@ PLACE = ("c", "m", "i", IPv4Address("10.0.0.1"), IPv4Network("10.1.0.0/24"), Tra
 
 
 def status(tunnel, applied=REVISION, failed=None):
-    return NodeStatus(
-        conditions=stamp([Finding("WireGuardReady", tunnel, "R", "m")], NodeStatus(), 1, NOW),
-        applied_revision=applied,
-        failed_attempt=failed and FailedAttempt(revision=REVISION, step=failed),
-    )
+    attempt = failed and FailedAttempt(revision=REVISION, step=failed)
+    progress = NodeStatus(applied_revision=applied, failed_attempt=attempt)
+    findings = [Finding("WireGuardReady", tunnel, "R", "m")]
+    return stamp(progress, Node(metadata={"name": "a"}), findings, NOW)
 
 
 # Each state's status, and whether a host in it can take a new key.

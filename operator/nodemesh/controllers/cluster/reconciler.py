@@ -168,9 +168,7 @@ class ClusterReconciler:
         store, key, presence = self._store, cluster.key, self._agents.presence
         nodes = store.nodes.group(key)
         wait = memory.status_written + _PROGRESS_EVERY - time.monotonic()
-        if wait > 0 and still_applying(
-            cluster, plan, nodes, lambda name: presence.reachable(key.sibling(name))
-        ):
+        if wait > 0 and still_applying(cluster, plan, nodes, presence.reachable):
             return wait
         reachable = {name for name in nodes if presence.reachable(key.sibling(name))}
         reconnecting = {name for name in reachable if not self._agents.session(key.sibling(name))}

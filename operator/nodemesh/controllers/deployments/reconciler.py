@@ -73,10 +73,8 @@ class DeploymentReconciler:
         plans.listeners.append(lambda key, _old, _new: self.loop.wake(key))
         agents.presence.listeners.append(self._agent_changed)
 
-    def _deployment_changed(
-        self, key: Key, old: HostDeployment | None, new: HostDeployment | None
-    ) -> None:
-        for cluster in self._store.deployments.groups_of(key, old, new):
+    def _deployment_changed(self, key: Key, *versions: HostDeployment | None) -> None:
+        for cluster in self._store.deployments.groups_of(key, *versions):
             self.loop.wake(cluster)
 
     def _agent_changed(self, key: Key, old: Report | None, new: Report | None) -> None:

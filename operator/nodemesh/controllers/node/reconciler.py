@@ -276,7 +276,7 @@ class NodeReconciler:
             refusal=refusal,
             unsettled=asked or lacks_view,
         )
-        await self._store.nodes.write_status(node, describe_node(facts, node.status, _now()))
+        await self._store.nodes.write_status(node, describe_node(facts, _now()))
 
 
 def _member_target(key: Key, plan: Plan | None, session: Session | None, *, paused: bool) -> Target:

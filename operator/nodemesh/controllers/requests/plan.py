@@ -185,15 +185,7 @@ async def plan(
             )
     await _record(store, copy)
     remaining, rehearsed = dict(sorted(copy.clusters.items())), Agents(copy, agents.presence)
-    return [
-        *[
-            await _foresee(store, copy, rehearsed, found, plans.get(found.key))
-            for found in remaining.values()
-            if not found.deleting
-        ],
-        *(
-            _deleted(store, found)
-            for its_key, found in sorted(store.clusters.items())
-            if its_key.namespace == namespace and its_key not in remaining
-        ),
-    ]
+    staying = [found for found in remaining.values() if not found.deleting]
+    forecasts = [await _foresee(store, copy, rehearsed, c, plans.get(c.key)) for c in staying]
+    existing = [found for k, found in sorted(store.clusters.items()) if k.namespace == namespace]
+    return forecasts + [_deleted(store, found) for found in existing if found.key not in remaining]

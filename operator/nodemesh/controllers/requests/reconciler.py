@@ -60,17 +60,11 @@ class RequestReconciler:
             if expired:
                 raise NodemeshError("the request is over ten minutes old; make it again")
             answer = await self._actions[spec.action](key.sibling(spec.target), spec.arguments)
-            findings, result = (
-                ready("Done", "the request was carried out"),
-                codec.encode(answer).decode(),
-            )
+            findings = ready("Done", "the request was carried out")
+            result = codec.encode(answer).decode()
         except ApiError:
             raise
         except NodemeshError as error:
             findings = stalled("Refused", one_line(str(error)))
-        generation = request.metadata.generation
-        conditions = stamp(findings, request.status, generation, datetime.now(UTC))
-        status = NodeRequestStatus(
-            observed_generation=generation, conditions=conditions, result=result
-        )
+        status = stamp(NodeRequestStatus(result=result), request, findings, datetime.now(UTC))
         await self._store.requests.write_status(request, status)

@@ -61,13 +61,12 @@ class Monitor:
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
         await runner.setup()
         try:
-            try:
-                await web.TCPSite(runner, host, port).start()
-            except OSError as error:
-                cause = why_not_listening(error, port)
-                raise NodemeshError(
-                    f"cannot serve metrics: {cause}; choose another --metrics-port"
-                ) from None
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            cause = why_not_listening(error, port)
+            message = f"cannot serve metrics: {cause}; choose another --metrics-port"
+            raise NodemeshError(message) from None
+        else:
             yield
         finally:
             await runner.cleanup()

@@ -208,7 +208,6 @@ def describe_deployment(
     unknown_nodes: Problem | None = None,
     refusals: Sequence[str] = (),
 ) -> HostDeploymentStatus:
-    generation = deployment.metadata.generation
     chosen = [] if deployment.invalid else selected(deployment.spec, hosts)
     if problem := problem or (None if chosen else unknown_nodes):
         phase, findings = DeploymentPhase.PENDING, problem.findings()
@@ -216,9 +215,7 @@ def describe_deployment(
         phase, findings = _phase(deployment.spec, record, chosen, held_back, sorted(refusals))
     findings += references.as_findings(unknown_nodes)
     failures = sorted(record.failures.items())[:_LISTED_FAILURES]
-    return HostDeploymentStatus(
-        observed_generation=generation,
-        conditions=stamp(findings, deployment.status, generation, now),
+    status = HostDeploymentStatus(
         phase=phase,
         selected=len(chosen),
         updated=len(set(record.updated) & set(chosen)),
@@ -226,3 +223,4 @@ def describe_deployment(
         in_flight=tuple(sorted(record.in_progress)[:_LISTED_IN_PROGRESS]) or None,
         failures=tuple(HostFailure(node=node, message=text) for node, text in failures) or None,
     )
+    return stamp(status, deployment, findings, now)

@@ -170,7 +170,6 @@ def describe_service(
             choice = strategy.choose(service.spec, seen)
         for key, placed in sorted(record.instances.items(), key=lambda i: (i[1].node, i[0])):
             instances.append(_instance(key, record, reports.get(placed.node), last.get(key)))
-    generation = service.metadata.generation
     host_problem, certificates = _host_errors(service, reports, reachable)
     if unrecorded:
         findings = unrecorded.findings()
@@ -180,19 +179,16 @@ def describe_service(
     findings += certificates
     if plan and not service.invalid:
         findings += references.as_findings(plan.unknown_nodes(service.spec))
-    return NodeServiceStatus(
-        observed_generation=generation,
-        conditions=stamp(findings, previous, generation, now),
+    status = NodeServiceStatus(
         replicas=len(instances),
         ready_replicas=sum(instance.ready for instance in instances),
         instances=tuple(instances),
         strategy=choice,
         user_id=user_id(service_user(name)),
     )
+    return stamp(status, service, findings, now)
 
 
 def unplanned(service: NodeService, stall: Problem, now: datetime) -> NodeServiceStatus:
     """The status while its cluster has no plan. The instances keep running, unobserved."""
-    generation = service.metadata.generation
-    conditions = stamp(behind(stall), service.status, generation, now)
-    return NodeServiceStatus(observed_generation=generation, conditions=conditions)
+    return stamp(NodeServiceStatus(), service, behind(stall), now)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from datetime import datetime
 from enum import Enum, auto
 
+from nodemesh.api.base import Key
 from nodemesh.api.cluster import ClusterPhase, NodeCluster, NodeClusterStatus, NodeCounts
 from nodemesh.api.node import Node, NodePhase
 from nodemesh.api.quorum import QuorumStatus
@@ -62,14 +63,14 @@ def _is_counted(node: Node) -> bool:
 
 
 def still_applying(
-    cluster: NodeCluster, plan: Plan, nodes: Mapping[str, Node], reachable: Callable[[str], bool]
+    cluster: NodeCluster, plan: Plan, nodes: Mapping[str, Node], reachable: Callable[[Key], bool]
 ) -> bool:
     """A quick check that the status says that nodes are applying, and that one still is."""
     status, revision = cluster.status, plan.desired.position.revision
     said = (status.phase, status.observed_generation, status.desired_revision)
     return said == (ClusterPhase.RECONCILING, cluster.metadata.generation, revision) and any(
-        _is_counted(node) and standing(node, plan, reachable(name)) is Standing.APPLYING
-        for name, node in nodes.items()
+        _is_counted(node) and standing(node, plan, reachable(node.key)) is Standing.APPLYING
+        for node in nodes.values()
     )
 
 
@@ -141,10 +142,8 @@ def describe_cluster(
     leader = cluster.status.quorum.leader if cluster.status.quorum else None
     quorum, of_quorum = _quorum(cluster, plan, reconnecting=leader in reconnecting)
     findings = [*_readiness(cluster, plan, names, of_quorum), *of_quorum, *warnings]
-    if offline := sorted(nodes.keys() - reachable):
-        findings.append(
-            Finding("NodesReachable", False, "Unreachable", f"offline: {some(offline)}")
-        )
+    if away := sorted(nodes.keys() - reachable):
+        findings.append(Finding("NodesReachable", False, "Unreachable", f"offline: {some(away)}"))
     else:
         findings.append(Finding("NodesReachable", True, "Connected", "no member is offline"))
     if broken := list(plan.broken_references):
@@ -157,37 +156,29 @@ def describe_cluster(
         findings.append(Finding("Suspended", True, "Suspended", "no host is being changed"))
 
     converged = len(names.get(Standing.CONVERGED, ()))
-    leaves = listed(name for name, record in records.items() if record.leave)
-    generation = cluster.metadata.generation
-    return NodeClusterStatus(
-        observed_generation=generation,
-        conditions=stamp(findings, cluster.status, generation, now),
+    status = NodeClusterStatus(
         phase=cluster_phase(names.keys()),
         desired_revision=plan.desired.position.revision,
         nodes=NodeCounts(
             total=len(nodes),
             converged=converged,
-            reachable=len(nodes) - len(offline),
+            reachable=len(nodes) - len(away),
             summary=f"{converged}/{len(nodes)}",
         ),
         quorum=quorum,
-        pending_leaves=leaves,
+        pending_leaves=listed(name for name, record in records.items() if record.leave),
         absent_nodes=absent,
         trust_bundle=plan.trust_bundle,
     )
+    return stamp(status, cluster, findings, now)
 
 
 def unplanned(
     cluster: NodeCluster, problem: Problem, now: datetime, warnings: Iterable[Finding] = ()
 ) -> NodeClusterStatus:
     """The status of a cluster for which no plan can be made. Its hosts are left as they are."""
-    generation = cluster.metadata.generation
-    conditions = stamp([*problem.findings(), *warnings], cluster.status, generation, now)
     quorum = cluster.status.quorum
-    return NodeClusterStatus(
-        observed_generation=generation,
-        conditions=conditions,
-        desired_revision=cluster.status.desired_revision,
-        # This shows that the quorum had formed, in case the cluster's record is lost.
-        quorum=quorum and QuorumStatus(membership_version=quorum.membership_version),
-    )
+    # This shows that the quorum had formed, in case the cluster's record is lost.
+    formed = quorum and QuorumStatus(membership_version=quorum.membership_version)
+    status = NodeClusterStatus(desired_revision=cluster.status.desired_revision, quorum=formed)
+    return stamp(status, cluster, [*problem.findings(), *warnings], now)

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from nodemesh.api.base import Condition, Resource, Status, Truth
 from nodemesh.api.node import NodePhase, NodeStatus
+
+S = TypeVar("S", bound=Status)
 
 READY = "Ready"
 RECONCILING = "Reconciling"
@@ -61,14 +63,12 @@ def behind(stall: Problem) -> list[Finding]:
     return reconciling("ClusterStalled", stall.message)
 
 
-def stamp(
-    findings: Iterable[Finding], previous: Status, generation: int, now: datetime
-) -> tuple[Condition, ...]:
-    """Turn findings into conditions, whose transition times change only with their status."""
-    conditions = []
+def stamp(status: S, resource: Resource, findings: Iterable[Finding], now: datetime) -> S:
+    """Make `status` the object's next one. A transition time changes only with its truth."""
+    generation, conditions = resource.metadata.generation, []
     for finding in findings:
         truth = {True: Truth.TRUE, False: Truth.FALSE, None: Truth.UNKNOWN}[finding.holds]
-        before = previous.condition(finding.type)
+        before = resource.status.condition(finding.type)
         unchanged = before is not None and before.status is truth
         since = before.last_transition_time if before and unchanged else now.replace(microsecond=0)
         conditions.append(
@@ -81,14 +81,13 @@ def stamp(
                 last_transition_time=since,
             )
         )
-    return tuple(conditions)
+    return status.but(observed_generation=generation, conditions=tuple(conditions))
 
 
 def undeletable(resource: Resource, problem: Problem, now: datetime) -> Status:
     """The object's last status, with the problem that holds its deletion up."""
-    status, generation = resource.status, resource.metadata.generation
+    status = resource.status
     others = [kept(c) for c in status.conditions if c.type not in (READY, RECONCILING, STALLED)]
-    conditions = stamp([*problem.findings(), *others], status, generation, now)
     if isinstance(status, NodeStatus) and not status.pending_leave:
         status = status.but(phase=NodePhase.ERROR, error=problem.message)
-    return status.but(observed_generation=generation, conditions=conditions)
+    return stamp(status, resource, [*problem.findings(), *others], now)

@@ -106,13 +106,13 @@ def _contact(facts: NodeFacts) -> Finding:
     return Finding(REACHABLE, False, "Unreachable", "the agent is not connected")
 
 
-def _live(facts: NodeFacts, needed: Requirement, previous: NodeStatus) -> Finding | None:
+def _live(facts: NodeFacts, needed: Requirement) -> Finding | None:
     """The condition of BGP or etcd. Their health depends on peers, so no apply waits for it."""
     kind, report = needed.condition, facts.report
     if needed.step not in (steps.BGP, steps.QUORUM):
         return None
     if report is None:  # The agent is reconnecting, so the last condition is kept.
-        return kept(last) if (last := previous.condition(kind)) else None
+        return kept(last) if (last := facts.node.status.condition(kind)) else None
     if needed.step == steps.QUORUM:
         if report.quorum and report.quorum.view:
             return Finding(kind, True, "SeesLeader", "its etcd runs and sees a leader")
@@ -128,9 +128,7 @@ def _live(facts: NodeFacts, needed: Requirement, previous: NodeStatus) -> Findin
     return Finding(kind, True, ESTABLISHED, f"sessions with {some(sorted(report.sessions))}")
 
 
-def _subsystem(
-    facts: NodeFacts, needed: Requirement, revision: int, previous: NodeStatus
-) -> Finding:
+def _subsystem(facts: NodeFacts, needed: Requirement, revision: int) -> Finding:
     kind, attempt = needed.condition, facts.progress.failed_attempt
     if not facts.reachable:
         return Finding(kind, None, "Unreachable", "the agent is not connected")
@@ -147,7 +145,7 @@ def _subsystem(
     if not verified:
         return Finding(kind, None, "NotApplied", f"this step has not run for revision {revision}")
     matches = Finding(kind, True, "Verified", "the host's live state matches")
-    return _live(facts, needed, previous) or matches
+    return _live(facts, needed) or matches
 
 
 def _endpoint(member: Membership, plan: Plan) -> str | None:
@@ -157,7 +155,7 @@ def _endpoint(member: Membership, plan: Plan) -> str | None:
     return host and (f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
 
 
-def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> NodeStatus:
+def describe_node(facts: NodeFacts, now: datetime) -> NodeStatus:
     phase, findings = _standing(facts)
     error = findings[0].message if phase is NodePhase.ERROR else facts.progress.error
     hosted = facts.node.spec.external is None
@@ -166,7 +164,7 @@ def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> Node
     if facts.plan and member and hosted:
         desired = facts.plan.desired
         for needed in desired.views.of(facts.node.metadata.name).requirements.values():
-            findings.append(_subsystem(facts, needed, desired.position.revision, previous))
+            findings.append(_subsystem(facts, needed, desired.position.revision))
         if waits := facts.plan.rotations_waiting.get(facts.node.metadata.name):
             findings.append(Finding("KeyRotationPending", True, "RotationWaiting", waits))
     pending_leave = None
@@ -177,10 +175,8 @@ def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> Node
             address=str(leave.address),
             workload_cidr=str(leave.workload_cidr),
         )
-    generation, identity = facts.node.metadata.generation, facts.record.identity
-    return facts.progress.but(
-        observed_generation=generation,
-        conditions=stamp(findings, previous, generation, now),
+    identity, token_id = facts.record.identity, facts.record.token_id
+    status = facts.progress.but(
         phase=phase,
         error=error,
         address=str(member.address) if member else None,
@@ -188,7 +184,6 @@ def describe_node(facts: NodeFacts, previous: NodeStatus, now: datetime) -> Node
         public_key=member.public_key if member else None,
         endpoint=_endpoint(member, facts.plan) if member and facts.plan else None,
         pending_leave=pending_leave,
-        enrollment=Enrollment(identity=identity, token_id=facts.record.token_id)
-        if identity
-        else None,
+        enrollment=Enrollment(identity=identity, token_id=token_id) if identity else None,
     )
+    return stamp(status, facts.node, findings, now)
