@@ -119,7 +119,8 @@ def test_a_speaker_needs_a_policy_which_only_the_hosts_owner_may_add(lab, team, 
 def test_a_table_that_another_program_owns_is_named_and_not_edited(team, rack):
     a = rack.bare("a")
     firewalld.install(a)  # For its nft, which knows these flags.
-    chain = "chain in { type filter hook input priority 0; ct state established accept; drop; }"
+    rules = "iif lo accept; ct state established accept; drop;"
+    chain = f"chain in {{ type filter hook input priority 0; {rules} }}"
     table = f"table inet theirs {{ flags owner, persist; {chain}; }}"
     a.spawn("sh", "-c", f"(echo '{table}'; sleep 240) | chroot {firewalld.ROOT} nft --interactive")
     eventually(lambda: "table inet theirs" in a.tables())

@@ -130,7 +130,7 @@ def test_one_member_moves_alone_and_older_programs_are_then_refused(team, rack):
     b = rack.join("b", **CONTROL_PLANE)
     refused = "is etcd 3.4.16, which cannot open the quorum's data of etcd 3.5; put etcd 3.5 on"
     eventually(lambda: refused in complaint(team, "b"))
-    assert refused in wait_quorum(team, "a", "LearnerCatchingUp", "b")["message"]
+    eventually(lambda: refused in wait_quorum(team, "a", "LearnerCatchingUp", "b")["message"])
     team.edit_node("b", role="worker")
     wait_quorum(team, "a")
     eventually(lambda: "no client of a quorum" in b.run(*put, check=False).stderr)

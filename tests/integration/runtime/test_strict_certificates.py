@@ -52,7 +52,8 @@ def shake(server, client):
 
 syscalls.supply_missing()
 hosts = host_names(["mesh.test", "10.240.0.1"])
-gateway, agent = (hosts, [SERVER]), ([certificates.node_uri("team", "a")], [CLIENT])
+node_uri = getattr(certificates, "node_uri", None) or certificates.node_name  # As released.
+gateway, agent = (hosts, [SERVER]), ([node_uri("team", "a")], [CLIENT])
 member = [*hosts, x509.UniformResourceIdentifier("spiffe://mesh/web")], [CLIENT, SERVER]
 old = Authority.create("nodemesh gateway")
 new = replace(Authority.create("the next authority"), predecessor=old)
