@@ -90,7 +90,10 @@ def test_a_failed_join_leaves_the_server_as_it_was_and_says_why(team, rack, cont
         assert "the download failed, and nothing was changed" in pasted.stderr.read()
     assert files(server) == before
 
-    with subprocess.Popen(command, start_new_session=True) as pasted:
+    # Tests that run in the background inherit an ignored SIGINT, unlike a user's terminal.
+    with subprocess.Popen(
+        ["env", "--default-signal=INT", *command], start_new_session=True
+    ) as pasted:
         eventually(lambda: list(server.root.glob("opt/nodemesh/download/*.tar.gz")))
         os.killpg(pasted.pid, signal.SIGINT)
     eventually(lambda: files(server) == before)
