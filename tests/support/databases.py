@@ -22,7 +22,8 @@ for row in itertools.takewhile(lambda _: time.time() < end, itertools.count()):
     try: answers = dns.resolver.resolve_at(name_server, name, lifetime=2)
     except dns.exception.DNSException: continue
     address = str(answers[row % len(answers)])
-    command = [psql, f"host={address} user=postgres connect_timeout=2", "-qc"]
+    # psql would wait for ever for the answer of a server whose address has gone.
+    command = ["timeout", "5", psql, f"host={address} user=postgres connect_timeout=2", "-qc"]
     insert = f"create table if not exists rows (n int); insert into rows values ({row})"
     if subprocess.run([*command, insert], capture_output=True).returncode == 0:
         print("acknowledged", row, flush=True)
