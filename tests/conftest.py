@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from nodemesh.lab.containers.registry import Registry
 from nodemesh.lab.lab import Lab
 
 pytest.register_assert_rewrite("tests.support")
@@ -101,6 +102,15 @@ def rack(lab, team):
     for name, log in logs.items():
         print(f"--- agent of {name}\n{log[-10000:]}")
     assert not any("Traceback" in log for log in logs.values())
+
+
+@pytest.fixture
+def registry(lab, rack):
+    """The lab's registry, which outlasts the test. The rack's hosts get Podman, and trust it."""
+    registry = Registry(lab.site)
+    registry.start()
+    rack.has_podman = True
+    return registry
 
 
 class ControlPlaneSwitches:

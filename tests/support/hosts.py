@@ -54,6 +54,11 @@ class Machine(Host):
         super().__init__(site, name, **options)
         self.mesh_address = None
         self.software = Software()
+        self.has_podman = False
+
+    @property
+    def runs_containers(self):
+        return self.has_podman
 
     def command(self, command):
         return super().command(self.software.command(command))
@@ -213,6 +218,7 @@ class Rack:
         self._lab, self._team = lab, team
         self.machines, self._routers = [], []
         self.software = Software()  # For the hosts that are made from now on.
+        self.has_podman = False
 
     def nat(self, name):
         router = Nat(self._lab.site, name)
@@ -222,7 +228,7 @@ class Rack:
 
     def bare(self, name, uplink=None):
         machine = Machine(self._lab.site, name)
-        machine.software = self.software
+        machine.software, machine.has_podman = self.software, self.has_podman
         machine.agent.log.write_text("")
         machine.create(uplink)
         self.machines.append(machine)

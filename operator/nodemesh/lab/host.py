@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
-from nodemesh.lab import processes, site
+from nodemesh.lab import cgroups, processes, site
 from nodemesh.lab.cgroups import Cgroups
 from nodemesh.lab.containers import engines
 from nodemesh.protocol import codec
@@ -18,6 +18,10 @@ FIRST_NUMBER, LAST_NUMBER = 11, 250
 TOKEN_FILE = "/etc/nodemesh/token"
 ALLOWED = ("services", "host-deployments")
 _NAMESPACES = ("net", "mount", "uts", "pid")
+# A v2 cgroup that delegates controllers may hold no process, so the host's run in this child.
+OWN_CGROUP = "init"
+# The host's cgroup namespace is bind-mounted on this file, which keeps it alive.
+CGROUP_NAMESPACE = "/run/.lab/cgroup"
 
 # Overlays keep the host's writes, and our mount points, out of the machine's /etc and /var/lib.
 _BOOT = f"""
@@ -38,6 +42,19 @@ echo "nameserver {site.ROUTER}" > /etc/resolv.conf
 echo "127.0.0.1 localhost $2" > /etc/hosts
 echo "$2" > /proc/sys/kernel/hostname
 {processes.INIT}
+"""
+
+# It runs in a new cgroup namespace.
+_MOUNT_CGROUPS = """
+while mountpoint --quiet /sys; do umount --lazy /sys; done
+mount -t sysfs -o ro sysfs /sys
+{mounts}
+for top in $(findmnt --noheadings --raw --types cgroup2 --output TARGET); do
+    mkdir "$top/{own}"
+done
+touch {namespace}
+mount --bind /proc/self/ns/cgroup {namespace}
+mount -t tmpfs tmpfs /dev/shm
 """
 
 
@@ -112,6 +129,7 @@ class Host:
         boot = ["sh", "-c", _BOOT, "sh", str(self.disk), self.name]
         self.init.start([*self._site.init.enter("pid"), *unshare, *boot], forks=2)
         self.init.wait_for_init()
+        self._mount_cgroups()
         if self.runs_containers:
             self._prepare_for_containers()
         uplink = self.uplink
@@ -129,12 +147,16 @@ class Host:
             ]
         self._ip(*commands)
 
-    def _prepare_for_containers(self) -> None:
+    def _mount_cgroups(self) -> None:
         self._cgroups.create(with_limits=True)
+        mounts = cgroups.mount_script()
+        script = _MOUNT_CGROUPS.format(mounts=mounts, own=OWN_CGROUP, namespace=CGROUP_NAMESPACE)
+        processes.run([*self._cgroups.enter(), *self.init.enter(*_NAMESPACES), "sh", "-ec", script])
+
+    def _prepare_for_containers(self) -> None:
         authority = self.disk.with_name(engines.REGISTRY) / "etc/ca.crt"
         setup = engines.setup_command(site.REGISTRY_ADDRESS)
-        enter = [*self._cgroups.enter(), *self.init.enter(*_NAMESPACES)]
-        processes.run([*enter, *setup], authority.read_text())
+        processes.run(self.command(setup), authority.read_text())
 
     def _plug_in(self, namespace: str) -> list[str]:
         """The `ip` commands that connect this network namespace to the switch by a veth pair."""
@@ -199,8 +221,6 @@ class Host:
         self.agent.stop()
 
     def command(self, command: Sequence[str]) -> list[str]:
-        if not self.runs_containers:
-            return [*self.init.enter(*_NAMESPACES), *command]
-        cgroup = f"cgroup=/proc/{self.init.pid}/root{engines.CGROUP_NAMESPACE}"
-        join = self._cgroups.join(engines.OWN_CGROUP)
+        cgroup = f"cgroup=/proc/{self.init.pid}/root{CGROUP_NAMESPACE}"
+        join = self._cgroups.join(OWN_CGROUP)
         return [*join, *self.init.enter(*_NAMESPACES, cgroup), *command]

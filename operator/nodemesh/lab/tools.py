@@ -29,8 +29,8 @@ DEBIAN = {
     "wg": "wireguard-tools",
     "wireguard-go": "wireguard-go",
 }
-# These packages would start a system service, so their programs are only unpacked.
-UNPACKED = {"bird": "bird2", "serf": "serf"}
+# These are only unpacked, since some of their packages would start a system service.
+UNPACKED = {"bird": "bird2", "conmon": "conmon", "crun": "crun", "serf": "serf"}
 CONDA = {
     "caddy": "caddy=2",
     "etcd": "etcd=3.4",

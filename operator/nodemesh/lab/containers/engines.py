@@ -1,4 +1,4 @@
-"""What a lab host needs to run containers: the engines, their settings, and cgroups.
+"""What a lab host needs to run containers: the engines and their settings.
 
 The engines' packages are only unpacked, and laid over /usr on such a host. Installed, they would
 start services on the machine.
@@ -6,13 +6,9 @@ start services on the machine.
 
 from pathlib import Path
 
-from nodemesh.lab import cgroups, tools
+from nodemesh.lab import tools
 
 REGISTRY = "registry.lab.test"
-# A v2 cgroup that delegates controllers may hold no process, so the host's run in this child.
-OWN_CGROUP = "init"
-# The host's cgroup namespace is bind-mounted on this file, which keeps it alive.
-CGROUP_NAMESPACE = "/run/.lab/cgroup"
 
 _PACKAGES = [
     "busybox-static",
@@ -30,15 +26,6 @@ _PACKAGES = [
 
 # Arguments: the unpacked files, the registry's address. Its authority comes on standard input.
 _SETUP = """
-while mountpoint --quiet /sys; do umount --lazy /sys; done
-mount -t sysfs -o ro sysfs /sys
-{mount_cgroups}
-for top in $(findmnt --noheadings --raw --types cgroup2 --output TARGET); do
-    mkdir "$top/{own_cgroup}"
-done
-touch {namespace}
-mount --bind /proc/self/ns/cgroup {namespace}
-mount -t tmpfs tmpfs /dev/shm
 mount -t overlay overlay -o "lowerdir=$1/usr:/usr" /usr
 # The engines write here. /var/lib is an overlay, which cannot hold the layers of another.
 for place in lib/containerd lib/containers lib/kubelet cache log; do
@@ -90,11 +77,6 @@ def install(progress: tools.Progress) -> None:
 
 
 def setup_command(registry_address: str) -> list[str]:
-    """The command to run, in a new cgroup namespace, on a host that has just booted."""
-    script = _SETUP.format(
-        mount_cgroups=cgroups.mount_script(),
-        own_cgroup=OWN_CGROUP,
-        namespace=CGROUP_NAMESPACE,
-        registry=REGISTRY,
-    )
+    """The command to run on a host that has just booted."""
+    script = _SETUP.format(registry=REGISTRY)
     return ["sh", "-ec", script, "sh", str(files()), registry_address]
