@@ -1469,6 +1469,301 @@ spec:
           spec:
             description: The desired service.
             properties:
+              image:
+                maxLength: 512
+                pattern: ^([a-zA-Z0-9][-a-zA-Z0-9.]*(:[0-9]+)?/)?[a-z0-9][-a-z0-9._]*(/[a-z0-9][-a-z0-9._]*)*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]*)?(@sha256:[0-9a-f]{64})?$
+                type: string
+                description: A container image, by tag or digest. With none, `command` names a program
+                  of the hosts.
+              imagePullSecret:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                type: string
+                description: A Secret of the type kubernetes.io/dockerconfigjson, with the label `nodemesh.io/expose`.
+              command:
+                items:
+                  maxLength: 32768
+                  pattern: ^[^\x00]*$
+                  type: string
+                maxItems: 256
+                minItems: 1
+                type: array
+                description: The program and its arguments. No shell reads them. It replaces an image's
+                  entrypoint and its arguments, as in a Pod.
+              args:
+                items:
+                  maxLength: 32768
+                  pattern: ^[^\x00]*$
+                  type: string
+                maxItems: 256
+                type: array
+                description: Arguments that follow `command`, or that replace the image's.
+              user:
+                maxLength: 65
+                pattern: ^[a-zA-Z0-9_][-a-zA-Z0-9_.]*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]*)?$
+                type: string
+                description: USER or USER:GROUP in the image, by name or number. The default is the image's.
+              workingDir:
+                maxLength: 1024
+                pattern: ^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$
+                type: string
+                description: The default is the image's, or /tmp for a program of the host.
+              env:
+                description: The program's environment.
+                items:
+                  description: An environment variable.
+                  properties:
+                    name:
+                      description: Its name.
+                      maxLength: 253
+                      pattern: ^[ -<>-~]+$
+                      type: string
+                    value:
+                      maxLength: 32768
+                      pattern: ^[^\x00]*$
+                      type: string
+                      description: Its value, taken literally.
+                    valueFrom:
+                      description: Where the value comes from.
+                      properties:
+                        secretKeyRef:
+                          description: One key of a Secret in this namespace. The Secret needs the label
+                            `nodemesh.io/expose`.
+                          properties:
+                            name:
+                              description: The Secret.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                              type: string
+                            key:
+                              description: The key in its data.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                        configMapKeyRef:
+                          description: One key of a ConfigMap in this namespace, which needs the label
+                            `nodemesh.io/expose`.
+                          properties:
+                            name:
+                              description: The ConfigMap.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                              type: string
+                            key:
+                              description: The key in its data.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give either secretKeyRef or configMapKeyRef
+                        rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give either value or valueFrom
+                    rule: '!(has(self.value) && has(self.valueFrom))'
+                maxItems: 128
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              envFrom:
+                description: More variables. A later entry overrides an earlier one, and `env` overrides
+                  all.
+                items:
+                  description: A Secret or ConfigMap, each of whose keys becomes a variable.
+                  properties:
+                    secretRef:
+                      description: An object in this namespace, with the label `nodemesh.io/expose`.
+                      properties:
+                        name:
+                          description: Its name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    configMapRef:
+                      description: An object in this namespace, with the label `nodemesh.io/expose`.
+                      properties:
+                        name:
+                          description: Its name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    prefix:
+                      maxLength: 253
+                      pattern: ^[ -<>-~]+$
+                      type: string
+                      description: Is put before each name.
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give either secretRef or configMapRef
+                    rule: has(self.secretRef) != has(self.configMapRef)
+                maxItems: 16
+                type: array
+              capabilities:
+                description: Added Linux capabilities, as in NET_RAW. The host needs `--allow capabilities`.
+                items:
+                  maxLength: 32
+                  pattern: ^[A-Z][A-Z_]*$
+                  type: string
+                maxItems: 41
+                type: array
+              volumes:
+                description: Kept volumes, and files from ConfigMaps, Secrets and the host.
+                items:
+                  description: A folder or file of the program. With no source it is kept on its node
+                    until it is deleted with `nodemesh volume delete`.
+                  properties:
+                    name:
+                      description: Names it. A kept volume with another name is another volume.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    mountPath:
+                      description: Where the program sees it.
+                      maxLength: 1024
+                      pattern: ^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$
+                      type: string
+                    configMap:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                      type: string
+                      description: A ConfigMap with the label `nodemesh.io/expose`. Each key is a read-only
+                        file.
+                    secret:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                      type: string
+                      description: A Secret with the label `nodemesh.io/expose`. Each key is a read-only
+                        file.
+                    key:
+                      maxLength: 253
+                      pattern: ^[-._a-zA-Z0-9]+$
+                      type: string
+                      description: Mounts only this key, as the file `mountPath`.
+                    hostPath:
+                      maxLength: 1024
+                      pattern: ^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$
+                      type: string
+                      description: A file or folder of the host, whose agent must run with `--allow host-paths`.
+                    readOnly:
+                      default: false
+                      description: Keeps the program from writing to it.
+                      type: boolean
+                  required:
+                  - name
+                  - mountPath
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give at most one of configMap, secret and hostPath
+                    rule: '[has(self.configMap), has(self.secret), has(self.hostPath)].filter(x, x).size()
+                      <= 1'
+                  - message: key needs configMap or secret
+                    rule: '!has(self.key) || has(self.configMap) || has(self.secret)'
+                maxItems: 32
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              resources:
+                description: Memory, CPU and processes.
+                properties:
+                  requests:
+                    description: What placement reserves on the node.
+                    properties:
+                      memory:
+                        maxLength: 24
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,3})?)(k|M|G|T|Ki|Mi|Gi|Ti)?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be an amount of memory from 4Mi to 64Ti, such as 256Mi or 2G
+                          rule: '!quantity(string(self)).isLessThan(quantity(''4Mi'')) && !quantity(string(self)).isGreaterThan(quantity(''64Ti''))'
+                        description: As in 256Mi or 2G. The default is the limit, if there is one.
+                      cpu:
+                        maxLength: 24
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,3})?)(m)?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be from 10m to 4096 cores, such as 2, "0.5" or 500m
+                          rule: '!quantity(string(self)).isLessThan(quantity(''10m'')) && !quantity(string(self)).isGreaterThan(quantity(''4096''))'
+                        description: Cores, as in 2 or 500m.
+                    type: object
+                    default: {}
+                  limits:
+                    description: What the kernel enforces.
+                    properties:
+                      memory:
+                        maxLength: 24
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,3})?)(k|M|G|T|Ki|Mi|Gi|Ti)?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be an amount of memory from 4Mi to 64Ti, such as 256Mi or 2G
+                          rule: '!quantity(string(self)).isLessThan(quantity(''4Mi'')) && !quantity(string(self)).isGreaterThan(quantity(''64Ti''))'
+                        description: As in 256Mi or 2G. Above this the program is killed, and the status
+                          says so.
+                      cpu:
+                        maxLength: 24
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,3})?)(m)?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be from 10m to 4096 cores, such as 2, "0.5" or 500m
+                          rule: '!quantity(string(self)).isLessThan(quantity(''10m'')) && !quantity(string(self)).isGreaterThan(quantity(''4096''))'
+                        description: Cores, as in 2 or 500m.
+                      processes:
+                        maximum: 4000000
+                        minimum: 4
+                        type: integer
+                        description: How many processes and threads it may have.
+                    type: object
+                    default: {}
+                type: object
+                default:
+                  requests: {}
+                  limits: {}
+              stop:
+                description: How the program is stopped. Its network and firewall rules last until it
+                  has ended.
+                properties:
+                  signal:
+                    enum:
+                    - SIGHUP
+                    - SIGINT
+                    - SIGQUIT
+                    - SIGKILL
+                    - SIGUSR1
+                    - SIGUSR2
+                    - SIGTERM
+                    - SIGWINCH
+                    type: string
+                    description: The default is the image's stop signal, or else SIGTERM.
+                  gracePeriod:
+                    default: 10s
+                    description: How long it may take to end before it is killed.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                type: object
+                default:
+                  gracePeriod: 10s
               cluster:
                 description: The NodeCluster in this namespace. Immutable.
                 maxLength: 63
@@ -1484,6 +1779,11 @@ spec:
                 maximum: 1000
                 minimum: 0
                 type: integer
+              everyNode:
+                default: false
+                description: Runs one instance on every node that matches `placement`, unless `replicas`
+                  is 0.
+                type: boolean
               placement:
                 description: Where instances may run. By default, on every member that allows services.
                 properties:
@@ -1544,16 +1844,6 @@ spec:
                 - message: 'an empty selector is refused; write `all: true` to select every member'
                   rule: (has(self.all) || has(self.nodes) || has(self.pools) || has(self.nodeClasses)
                     || has(self.roles) || has(self.matchLabels))
-              command:
-                items:
-                  maxLength: 32768
-                  pattern: ^[^\x00]*$
-                  type: string
-                maxItems: 256
-                minItems: 1
-                type: array
-                description: The program, which must be on the hosts, and its arguments. No shell reads
-                  them.
               external:
                 description: 'Instead of `command`: the nodes on which it already runs. It is only named
                   and checked.'
@@ -1615,56 +1905,15 @@ spec:
                 - message: 'an empty selector is refused; write `all: true` to select every member'
                   rule: (has(self.all) || has(self.nodes) || has(self.pools) || has(self.nodeClasses)
                     || has(self.roles) || has(self.matchLabels))
-              env:
-                description: The program's environment.
+              aliases:
+                description: More names for it in DNS, beside its own. A service's own name outranks another's
+                  alias.
                 items:
-                  description: An environment variable.
-                  properties:
-                    name:
-                      description: Its name.
-                      maxLength: 128
-                      pattern: ^[a-zA-Z_][a-zA-Z0-9_]*$
-                      type: string
-                    value:
-                      maxLength: 32768
-                      pattern: ^[^\x00]*$
-                      type: string
-                      description: Its value, taken literally.
-                    valueFrom:
-                      description: Where the value comes from.
-                      properties:
-                        secretKeyRef:
-                          description: One key of a Secret in this namespace. The Secret needs the label
-                            `nodemesh.io/expose`.
-                          properties:
-                            name:
-                              description: The Secret.
-                              maxLength: 253
-                              pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
-                              type: string
-                            key:
-                              description: The key in its data.
-                              maxLength: 253
-                              pattern: ^[-._a-zA-Z0-9]+$
-                              type: string
-                          required:
-                          - name
-                          - key
-                          type: object
-                      required:
-                      - secretKeyRef
-                      type: object
-                  required:
-                  - name
-                  type: object
-                  x-kubernetes-validations:
-                  - message: give either value or valueFrom
-                    rule: '!(has(self.value) && has(self.valueFrom))'
-                maxItems: 128
+                  maxLength: 63
+                  pattern: ^[a-z0-9_][-a-z0-9_]*(\.[a-z0-9_][-a-z0-9_]*)*$
+                  type: string
+                maxItems: 16
                 type: array
-                x-kubernetes-list-map-keys:
-                - name
-                x-kubernetes-list-type: map
               ports:
                 description: What it listens on.
                 items:
@@ -1687,6 +1936,11 @@ spec:
                       type: string
                       default: TCP
                       description: The transport protocol.
+                    publish:
+                      maximum: 65535
+                      minimum: 1
+                      type: integer
+                      description: A port on every ingress node, open to anyone, that leads to this one.
                   required:
                   - name
                   - port
@@ -1697,9 +1951,18 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               healthCheck:
-                description: How a host judges an instance. With no TCP port, an instance is healthy while
-                  it runs.
+                description: How a host judges an instance. With no command or TCP port, it is healthy
+                  while it runs.
                 properties:
+                  command:
+                    items:
+                      maxLength: 32768
+                      pattern: ^[^\x00]*$
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    description: Runs inside the instance, which is healthy if it exits with 0.
                   httpPath:
                     maxLength: 1024
                     pattern: ^/[!-~]*$
@@ -1736,11 +1999,34 @@ spec:
                     maximum: 100
                     minimum: 1
                     type: integer
+                  startPeriod:
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                    description: How long a start may take. Without it, an instance that was never healthy
+                      keeps running.
+                  restartAfter:
+                    default: 30s
+                    description: An instance that fails every check for this long is restarted. The time
+                      counts once it has been healthy, or once `startPeriod` is over.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
                 type: object
+                x-kubernetes-validations:
+                - message: a check by command takes no httpPath or port
+                  rule: '!(has(self.command) && (has(self.httpPath) || has(self.port)))'
                 default:
                   interval: 3s
                   timeout: 2s
                   failureThreshold: 2
+                  restartAfter: 30s
               ingress:
                 description: Serves the service on every ingress node.
                 properties:
@@ -1793,6 +2079,45 @@ spec:
                 description: '`Recreate` stops an instance before its successor starts, and `RollingUpdate`
                   after that is ready. By default, an instance that writes to its host''s files, other
                   than logs, stops first.'
+              beforeRollout:
+                description: A command that runs once for each new version, with its image, settings and
+                  firewall rules, before any instance of it starts. If it fails, the earlier version goes
+                  on serving.
+                properties:
+                  command:
+                    items:
+                      maxLength: 32768
+                      pattern: ^[^\x00]*$
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    description: The default is the service's `command`, or else the image's entrypoint.
+                  args:
+                    items:
+                      maxLength: 32768
+                      pattern: ^[^\x00]*$
+                      type: string
+                    maxItems: 256
+                    type: array
+                    description: Arguments that follow the command.
+                  timeout:
+                    default: 10m
+                    description: How long it may take.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                type: object
+                x-kubernetes-validations:
+                - message: give command or args
+                  rule: has(self.command) || has(self.args)
+              rollOnChange:
+                default: false
+                description: Replaces the instances when a Secret or ConfigMap that they use changes.
+                type: boolean
               rescheduleAfter:
                 default: 5m
                 description: How long a node may be unreachable before its instance is placed elsewhere.
@@ -1816,8 +2141,18 @@ spec:
             - cluster
             type: object
             x-kubernetes-validations:
-            - message: give either command or external
-              rule: has(self.command) != has(self.external)
+            - message: imagePullSecret and user need an image
+              rule: has(self.image) || !(has(self.imagePullSecret) || has(self.user))
+            - message: give either command or external; an image stands for a command
+              rule: (has(self.command) || has(self.image)) != has(self.external)
+            - message: nodemesh does not run an external service, so it takes no args, workingDir, everyNode,
+                beforeRollout, healthCheck.command, volumes or envFrom
+              rule: '!has(self.external) || !(has(self.args) || has(self.workingDir) || self.everyNode
+                || has(self.beforeRollout) || has(self.healthCheck.command) || has(self.volumes) && size(self.volumes)
+                > 0 || has(self.envFrom) && size(self.envFrom) > 0)'
+            - message: a kept volume never has two writers, so it needs the strategy Recreate, or none
+              rule: '!has(self.strategy) || self.strategy == ''Recreate'' || !has(self.volumes) || self.volumes.all(v,
+                has(v.configMap) || has(v.secret) || has(v.hostPath))'
             - message: an external service takes no placement or env
               rule: '!has(self.external) || !(has(self.placement) || has(self.env) && size(self.env) >
                 0)'
@@ -1914,6 +2249,14 @@ spec:
                     message:
                       type: string
                       description: Why it is not ready.
+                    outdated:
+                      items:
+                        type: string
+                      type: array
+                      description: The Secrets and ConfigMaps that have changed since it started.
+                    lastExit:
+                      type: string
+                      description: Why its program last ended, such as being killed for memory.
                   required:
                   - id
                   - node
@@ -1943,6 +2286,9 @@ spec:
                 - reason
                 - message
                 type: object
+              image:
+                type: string
+                description: The image of the present spec, with the digest that all its instances run.
               userID:
                 type: integer
                 description: The user and group that instances run as, on every host.

@@ -23,7 +23,7 @@ def _type(schema: Schema) -> str:
         return f"list of {_type(schema['items'])}"
     if isinstance(schema.get("additionalProperties"), dict):
         return f"map of {_type(schema['additionalProperties'])}"
-    return "time" if schema.get("format") == "date-time" else str(schema["type"])
+    return "time" if schema.get("format") == "date-time" else str(schema.get("type", "quantity"))
 
 
 def _plain(value: object) -> str:

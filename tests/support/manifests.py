@@ -89,7 +89,7 @@ REFUSED = [
     _service("", ingress={"hosts": ["a.test"]}),
     _service(".placement", placement={}),
     _service(".replicas", replicas=-1),
-    _service(".env[0].name", env=[{"name": "1"}]),
+    _service(".env[0].name", env=[{"name": "a=b"}]),
     _service(".ports", ports=[{"name": "a", "port": 1}] * 2),
     _deployment("selector", {}),
     _deployment("revision", 42),

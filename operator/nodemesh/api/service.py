@@ -1,52 +1,31 @@
-"""The NodeService resource."""
+"""The NodeService resource. It also keeps the names that were released in this module."""
 
 from datetime import timedelta
 from enum import StrEnum
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from nodemesh.api.base import AGE, GROUP, Column, Model, Resource, Status, condition_column
 from nodemesh.api.firewall import Protocol
+from nodemesh.api.ingress import Ingress, Tls, TlsMode  # noqa: F401
+from nodemesh.api.program import (  # noqa: F401
+    EXPOSE_LABEL,
+    Arguments,
+    ProgramSpec,
+    SecretKey,
+    ValueSource,
+    Variable,
+)
 from nodemesh.api.rules import IMMUTABLE, KeyedBy, Rule
 from nodemesh.api.selector import Selector
-from nodemesh.api.values import Command, Duration, HostName, Name, ObjectName, Port, Text
+from nodemesh.api.values import Command, Duration, Name, ObjectName, Port
 
-EXPOSE_LABEL = f"{GROUP}/expose"
 RESTART_ANNOTATION = f"{GROUP}/restart-requested-at"
 
-
-class SecretKey(Model):
-    """One key of a Secret in this namespace. The Secret needs the label `nodemesh.io/expose`."""
-
-    name: HostName
-    """The Secret."""
-    key: Annotated[str, Field(pattern="^[-._a-zA-Z0-9]+$", max_length=253)]
-    """The key in its data."""
-
-
-class ValueSource(Model):
-    """Where the value comes from."""
-
-    secret_key_ref: SecretKey
-
-
-class Variable(Model):
-    """An environment variable."""
-
-    checks = (
-        Rule(
-            "!(has(self.value) && has(self.valueFrom))",
-            lambda variable: variable.value is None or variable.value_from is None,
-            "give either value or valueFrom",
-        ),
-    )
-
-    name: Annotated[str, Field(pattern="^[a-zA-Z_][a-zA-Z0-9_]*$", max_length=128)]
-    """Its name."""
-    value: Text | None = None
-    """Its value, taken literally."""
-    value_from: ValueSource | None = None
+Alias = Annotated[
+    str, Field(pattern=r"^[a-z0-9_][-a-z0-9_]*(\.[a-z0-9_][-a-z0-9_]*)*$", max_length=63)
+]
 
 
 class ServicePort(Model):
@@ -58,11 +37,23 @@ class ServicePort(Model):
     """Its number."""
     protocol: Protocol = Protocol.TCP
     """The transport protocol."""
+    publish: Port | None = None
+    """A port on every ingress node, open to anyone, that leads to this one."""
 
 
 class HealthCheck(Model):
-    """How a host judges an instance. With no TCP port, an instance is healthy while it runs."""
+    """How a host judges an instance. With no command or TCP port, it is healthy while it runs."""
 
+    checks = (
+        Rule(
+            "!(has(self.command) && (has(self.httpPath) || has(self.port)))",
+            lambda check: check.command is None or not (check.http_path or check.port),
+            "a check by command takes no httpPath or port",
+        ),
+    )
+
+    command: Command | None = None
+    """Runs inside the instance, which is healthy if it exits with 0."""
     http_path: Annotated[str, Field(pattern="^/[!-~]*$", max_length=1024)] | None = None
     """A path that must answer GET with 2xx or 3xx. By default a TCP connect is enough."""
     port: Name | None = None
@@ -73,40 +64,31 @@ class HealthCheck(Model):
     """How long one check may take."""
     failure_threshold: Annotated[int, Field(ge=1, le=100, strict=True)] = 2
     """How many checks in a row must fail before a healthy instance counts as unhealthy."""
+    start_period: Duration | None = None
+    """How long a start may take. Without it, an instance that was never healthy keeps running."""
+    restart_after: Duration = timedelta(seconds=30)
+    """An instance that fails every check for this long is restarted. The time counts once it has
+    been healthy, or once `startPeriod` is over."""
 
 
-class TlsMode(StrEnum):
-    NONE = "None"
-    INTERNAL = "Internal"
-    ACME = "ACME"
-    SECRET = "Secret"
+class BeforeRollout(Model):
+    """A command that runs once for each new version, with its image, settings and firewall rules,
+    before any instance of it starts. If it fails, the earlier version goes on serving."""
 
-
-class Tls(Model):
-    """Where the certificate for the host names comes from."""
+    command: Command | None = None
+    """The default is the service's `command`, or else the image's entrypoint."""
+    args: Arguments | None = None
+    """Arguments that follow the command."""
+    timeout: Duration = timedelta(minutes=10)
+    """How long it may take."""
 
     checks = (
         Rule(
-            "(self.mode == 'Secret') == has(self.secretName)",
-            lambda tls: (tls.mode is TlsMode.SECRET) == (tls.secret_name is not None),
-            "secretName and the mode Secret go together",
+            "has(self.command) || has(self.args)",
+            lambda hook: hook.command is not None or hook.args is not None,
+            "give command or args",
         ),
     )
-
-    mode: TlsMode = TlsMode.NONE
-    """`None` serves plain HTTP. `Internal` uses the cluster's authority."""
-    secret_name: HostName | None = None
-    """A TLS Secret in this namespace, with the label `nodemesh.io/expose`."""
-
-
-class Ingress(Model):
-    """Serves the service on every ingress node."""
-
-    hosts: Annotated[tuple[HostName, ...], Field(min_length=1, max_length=64)]
-    """The host names, in lower case. One that is claimed twice stays with the older service."""
-    port: Name | None = None
-    """The name of the port that speaks HTTP. The default is the first TCP port."""
-    tls: Tls = Tls()
 
 
 class Strategy(StrEnum):
@@ -131,14 +113,43 @@ def _names_a_port(section: str, field: str, used: str) -> Rule:
     )
 
 
-class NodeServiceSpec(Model):
+class NodeServiceSpec(ProgramSpec):
     """The desired service."""
 
     checks = (
+        *ProgramSpec.checks,
         Rule(
-            "has(self.command) != has(self.external)",
-            lambda spec: (spec.command is None) != (spec.external is None),
-            "give either command or external",
+            "(has(self.command) || has(self.image)) != has(self.external)",
+            lambda spec: bool(spec.command or spec.image) != (spec.external is not None),
+            "give either command or external; an image stands for a command",
+        ),
+        Rule(
+            "!has(self.external) || !(has(self.args) || has(self.workingDir) || self.everyNode"
+            " || has(self.beforeRollout) || has(self.healthCheck.command)"
+            " || has(self.volumes) && size(self.volumes) > 0"
+            " || has(self.envFrom) && size(self.envFrom) > 0)",
+            lambda spec: (
+                spec.external is None
+                or not any(
+                    (
+                        spec.args is not None,
+                        spec.working_dir,
+                        spec.every_node,
+                        spec.before_rollout,
+                        spec.health_check.command,
+                        spec.volumes,
+                        spec.env_from,
+                    )
+                )
+            ),
+            "nodemesh does not run an external service, so it takes no args, workingDir, "
+            "everyNode, beforeRollout, healthCheck.command, volumes or envFrom",
+        ),
+        Rule(
+            "!has(self.strategy) || self.strategy == 'Recreate' || !has(self.volumes)"
+            " || self.volumes.all(v, has(v.configMap) || has(v.secret) || has(v.hostPath))",
+            lambda spec: not (spec.kept_volumes and spec.strategy is Strategy.ROLLING_UPDATE),
+            "a kept volume never has two writers, so it needs the strategy Recreate, or none",
         ),
         Rule(
             "!has(self.external) || !(has(self.placement) || has(self.env) && size(self.env) > 0)",
@@ -163,14 +174,14 @@ class NodeServiceSpec(Model):
     """The NodeCluster in this namespace. Immutable."""
     replicas: Annotated[int, Field(ge=0, le=1000, strict=True)] = 1
     """How many instances to run, each on its own node. An external service ignores it."""
+    every_node: StrictBool = False
+    """Runs one instance on every node that matches `placement`, unless `replicas` is 0."""
     placement: Selector | None = None
     """Where instances may run. By default, on every member that allows services."""
-    command: Command | None = None
-    """The program, which must be on the hosts, and its arguments. No shell reads them."""
     external: Selector | None = None
     """Instead of `command`: the nodes on which it already runs. It is only named and checked."""
-    env: Annotated[tuple[Variable, ...], Field(max_length=128), KeyedBy("name")] = ()
-    """The program's environment."""
+    aliases: Annotated[tuple[Alias, ...], Field(max_length=16)] = ()
+    """More names for it in DNS, beside its own. A service's own name outranks another's alias."""
     ports: Annotated[tuple[ServicePort, ...], Field(max_length=16), KeyedBy("name")] = ()
     """What it listens on."""
     health_check: HealthCheck = HealthCheck()
@@ -178,6 +189,9 @@ class NodeServiceSpec(Model):
     strategy: Strategy | None = None
     """`Recreate` stops an instance before its successor starts, and `RollingUpdate` after that is
     ready. By default, an instance that writes to its host's files, other than logs, stops first."""
+    before_rollout: BeforeRollout | None = None
+    roll_on_change: StrictBool = False
+    """Replaces the instances when a Secret or ConfigMap that they use changes."""
     reschedule_after: Duration = timedelta(minutes=5)
     """How long a node may be unreachable before its instance is placed elsewhere."""
     drain_time: Duration = timedelta(seconds=8)
@@ -212,6 +226,10 @@ class InstanceStatus(Model):
     """How often it was restarted since its agent started."""
     message: str | None = None
     """Why it is not ready."""
+    outdated: tuple[str, ...] | None = None
+    """The Secrets and ConfigMaps that have changed since it started."""
+    last_exit: str | None = None
+    """Why its program last ended, such as being killed for memory."""
 
 
 class StrategyStatus(Model):
@@ -235,6 +253,8 @@ class NodeServiceStatus(Status):
     instances: tuple[InstanceStatus, ...] | None = None
     """The instances, by node."""
     strategy: StrategyStatus | None = None
+    image: str | None = None
+    """The image of the present spec, with the digest that all its instances run."""
     user_id: int | None = Field(default=None, alias="userID")
     """The user and group that instances run as, on every host."""
 

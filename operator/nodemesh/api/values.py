@@ -13,11 +13,23 @@ from nodemesh.api.rules import Rule
 LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SHORT_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _DURATION = r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$"
+_VARIABLE = "^[ -<>-~]+$"
+# No part of it is "." or "..".
+_PATH = r"^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$"
+_USER = "^[a-zA-Z0-9_][-a-zA-Z0-9_.]*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]*)?$"
+_IMAGE = (
+    "^([a-zA-Z0-9][-a-zA-Z0-9.]*(:[0-9]+)?/)?[a-z0-9][-a-z0-9._]*(/[a-z0-9][-a-z0-9._]*)*"
+    "(:[a-zA-Z0-9_][-a-zA-Z0-9_.]*)?(@sha256:[0-9a-f]{64})?$"
+)
 
 Name = Annotated[str, Field(pattern=f"^{LABEL}$", max_length=63)]
 ObjectName = Annotated[str, Field(pattern=rf"^{LABEL}(\.{LABEL})*$", max_length=63)]
 HostName = Annotated[str, Field(pattern=rf"^{_SHORT_LABEL}(\.{_SHORT_LABEL})*$", max_length=253)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32768)]
+VariableName = Annotated[str, Field(pattern=_VARIABLE, max_length=253)]
+PlainPath = Annotated[str, Field(pattern=_PATH, max_length=1024)]
+UserName = Annotated[str, Field(pattern=_USER, max_length=65)]
+ImageName = Annotated[str, Field(pattern=_IMAGE, max_length=512)]
 Command = Annotated[tuple[Text, ...], Field(min_length=1, max_length=256)]
 Port = Annotated[int, Field(ge=1, le=65535, strict=True)]
 Labels = Annotated[dict[str, Annotated[str, Field(max_length=63)]], Field(max_length=64)]
@@ -25,6 +37,10 @@ Labels = Annotated[dict[str, Annotated[str, Field(max_length=63)]], Field(max_le
 ENDS = "with a letter or digit at each end"
 # Plain descriptions, for error messages, of the patterns that users most often get wrong.
 PATTERN_WORDS = {
+    _VARIABLE: "printable ASCII characters other than '='",
+    _PATH: "a path that starts with '/' and has no part '.' or '..'",
+    _USER: "USER or USER:GROUP, by name or number",
+    _IMAGE: "an image name in lower case, as in postgres:17 or registry.example.com/shop/api:1.2",
     f"^{LABEL}$": f"lower-case letters, digits and '-', {ENDS}",
     **{
         rf"^{label}(\.{label})*$": f"lower-case letters, digits, '-' and '.', {ENDS}"

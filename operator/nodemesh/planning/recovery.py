@@ -52,7 +52,8 @@ def _membership(node: Node, mesh: KnownMesh) -> Membership:
     # A member with a host needs some uplink address. The host's next Hello brings the real ones.
     seen = parse_endpoint(status.endpoint).host if status.endpoint else ""
     uplink = seen if is_address(seen) else str(status.address)
-    capabilities = {c.partition("/")[0] for c in status.agent.capabilities} if status.agent else ()
+    listed = (entry.partition("/") for entry in (status.agent.capabilities if status.agent else ()))
+    capabilities = {name: int(version) for name, _, version in listed if version.isdecimal()}
     ready = status.condition(READY)
     return Membership(
         cluster=mesh.cluster,
@@ -65,6 +66,7 @@ def _membership(node: Node, mesh: KnownMesh) -> Membership:
         addresses=(uplink,) if status.public_key and not spec.external else (),
         endpoint=parse_endpoint(spec.endpoint) if spec.endpoint else None,
         permissions=tuple(p.value for p in Permission if p in capabilities),
+        step_versions={step: v for step, v in capabilities.items() if v > 1},
         routes=() if ready and ready.reason == "RouteTaken" else tuple(sorted(set(spec.routes))),
         via=spec.external.via if spec.external else None,
     )

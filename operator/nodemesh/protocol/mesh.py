@@ -12,11 +12,13 @@ from msgspec import field
 from msgspec.structs import replace
 
 from nodemesh.protocol.codec import Value
+from nodemesh.protocol.images import Image
 from nodemesh.protocol.names import Names
 from nodemesh.protocol.quorum import MemberConfig, MemberId, Quorum
 from nodemesh.protocol.services import Acme, Instance, KeyPair, Service, Workload
 from nodemesh.protocol.values import (
     Host,
+    ImageKey,
     InstanceId,
     Interface,
     IpText,
@@ -133,6 +135,7 @@ class Private(Value):
 
     certificates: dict[LongName, Subject] = {}
     workloads: dict[InstanceId, Workload] = field(default={}, name="duties")
+    images: dict[ImageKey, Image] = {}
     site_keys: dict[Name, KeyPair] = {}
     trial: CanarySettings | None = None
     files: dict[Name, str] = {}

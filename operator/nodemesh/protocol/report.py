@@ -6,8 +6,20 @@ from msgspec import Meta, field
 
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.deployments import Job
+from nodemesh.protocol.images import ImageState
+from nodemesh.protocol.jobs import JobState
 from nodemesh.protocol.quorum import MemberState
-from nodemesh.protocol.values import Count, InstanceId, IpText, Name, Port, PublicKey, Text, Word
+from nodemesh.protocol.values import (
+    Count,
+    ImageKey,
+    InstanceId,
+    IpText,
+    Name,
+    Port,
+    PublicKey,
+    Text,
+    Word,
+)
 
 GOSSIP_PROTOCOL = 1
 MAX_MISSING = 1000
@@ -38,6 +50,17 @@ class InstanceState(Value):
     message: Text = ""
     # A path on the host to which it writes, or "" if none. An older agent does not look.
     data: Text | None = None
+    stopped: bool = False  # It was told to stop, and none of its processes is left.
+    # The keys of its program's `sources` that have changed since it was started.
+    outdated: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
+    last_exit: Text = ""
+
+
+class Allocatable(Value):
+    """What a host's workloads may use together. The rest is left to the system and the agent."""
+
+    memory: Annotated[int, Meta(ge=0, le=2**53)]  # In bytes.
+    millicores: Count
 
 
 class Report(Value):
@@ -54,3 +77,8 @@ class Report(Value):
     held_ports: Annotated[tuple[Port, ...], Meta(max_length=MAX_HELD_PORTS)] = ()
     # For each step, the services that it had to leave out, and why.
     service_errors: Annotated[dict[Word, ServiceErrors], Meta(max_length=8)] = {}
+    allocatable: Allocatable | None = None
+    images: Annotated[dict[ImageKey, ImageState], Meta(max_length=256)] = {}
+    runs: Annotated[dict[InstanceId, JobState], Meta(max_length=256)] = {}
+    # The names of the kept volumes on its disk, by the service that owns them.
+    volumes: Annotated[dict[Name, tuple[Name, ...]], Meta(max_length=1000)] = {}

@@ -5,13 +5,13 @@ from ipaddress import IPv4Address
 from typing import Literal
 
 from nodemesh.protocol.codec import Value
-from nodemesh.protocol.values import InstanceId, LongName, Name, Port, Variable
+from nodemesh.protocol.jobs import JobTerms
+from nodemesh.protocol.programs import Program, Stop
+from nodemesh.protocol.values import InstanceId, LongName, Name, Port
 
 MTLS_PORT = 15443
 # A node's Serf tags have room for the health of this many instances.
 MAX_INSTANCES_PER_NODE = 80
-# The grace period between SIGTERM and SIGKILL.
-STOP_SECONDS = 10
 PROXY_USER = "proxy"
 INGRESS_CERTIFICATE = "ingress"
 
@@ -80,11 +80,9 @@ class Check(Value):
     failures: int
     port: Port | None = None  # Without one, an instance is healthy while it runs.
     path: str | None = None
-
-
-class Program(Value):
-    command: tuple[str, ...]
-    environment: dict[Variable, str] = {}
+    command: tuple[str, ...] = ()  # Instead of the port.
+    start_period: float | None = None
+    restart_after: float = 30
 
 
 class Workload(Value):
@@ -96,6 +94,12 @@ class Workload(Value):
     # An agent may ignore this, since the operator also follows the strategy in what it sends.
     strategy: Literal["Recreate", "RollingUpdate"] | None = None
     drain_time: float = 8  # In seconds. It applies when the host shuts down.
+    stop: Stop = Stop()
+    # The host is to stop it, to keep its network and rules, and to report it as `stopped`.
+    stopping: bool = False
+    # The kept volumes that this host is known to have. It must not make an empty one for these.
+    existing_volumes: tuple[Name, ...] = ()
+    job: JobTerms | None = None  # The step `jobs` runs it then, and it is never in DNS.
 
 
 class KeyPair(Value):

@@ -25,7 +25,7 @@ from nodemesh.planning.core.records import NodeRecord, ServiceRecord
 from nodemesh.planning.core.selectors import select
 from nodemesh.planning.preview import forecast
 from nodemesh.planning.preview.forecast import effect
-from nodemesh.planning.services.exposed import program
+from nodemesh.planning.services import program
 from nodemesh.planning.services.record import with_spec
 from nodemesh.planning.services.view import specs_of
 from nodemesh.planning.status.conditions import Problem
@@ -150,7 +150,7 @@ async def _foresee(
     settled |= {
         name: running.get(name, ServiceRecord())
         for name, record in services.items()
-        if isinstance(program(specs_of(record)[record.version], secrets), Problem)
+        if isinstance(program.build(specs_of(record)[record.version], secrets), Problem)
     }
     effects += [
         *_of_members(store, copy, key),

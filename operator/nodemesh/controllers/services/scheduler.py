@@ -10,7 +10,8 @@ from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.client import RETRY_REFUSED
 from nodemesh.planning.core.records import ServiceRecord
-from nodemesh.planning.services.exposed import Secrets, secrets_named
+from nodemesh.planning.services.exposed import Secrets
+from nodemesh.planning.services.program import sources
 from nodemesh.planning.services.scheduling import HostView, Schedule
 from nodemesh.planning.services.view import schedule_all, specs_of
 
@@ -19,7 +20,7 @@ async def read_secrets(
     store: Store, cluster: Key, services: Mapping[str, ServiceRecord]
 ) -> Secrets:
     specs = [spec for service in services.values() for spec in specs_of(service).values()]
-    return await store.secrets.of(cluster, set().union(*map(secrets_named, specs)))
+    return await store.secrets.of(cluster, set().union(*map(sources, specs)))
 
 
 async def schedule(

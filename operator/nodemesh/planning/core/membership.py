@@ -46,6 +46,7 @@ def with_hello(member: Membership, hello: Hello) -> Membership:
         addresses=addresses,
         seen_from=None if report.seen_from in addresses else report.seen_from,
         permissions=tuple(p.value for p in Permission if p in hello.capabilities),
+        step_versions={step: v for step, v in hello.capabilities.items() if v > 1},
     )
 
 

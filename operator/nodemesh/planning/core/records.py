@@ -51,6 +51,11 @@ class Membership(Value):
     via: str | None = None  # Set for an external node, which has a key and no host.
     key_since: datetime | None = None
     rotation_request: str | None = None  # The last one that was acted on.
+    # The agent's steps that have a version above 1. Older agents are sent only what they know.
+    step_versions: dict[str, int] = {}
+
+    def has_step(self, step: str, version: int) -> bool:
+        return self.step_versions.get(step, 1) >= version
 
 
 class NodeRecord(Value):
@@ -179,6 +184,8 @@ class ServiceRecord(Value):
     versions: dict[str, dict[str, Any]] = {}  # The present spec, and those that still run.
     instances: dict[str, InstanceRecord] = {}
     data_nodes: tuple[str, ...] = ()  # Where it last ran with data. It goes back there if it can.
+    digests: dict[str, str] = {}  # What each image key's tag meant when it was first pulled.
+    volumes: dict[str, tuple[str, ...]] = {}  # The kept volumes that each node is known to have.
 
 
 class TokenRecord(Value):

@@ -8,7 +8,7 @@ from nodemesh.planning.core.records import CLIENT_AUTHORITY, PEER_AUTHORITY, Quo
 from nodemesh.planning.core.selectors import select
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.files import cluster_state
-from nodemesh.planning.services.view import certify
+from nodemesh.planning.services.certificates import certify
 from nodemesh.protocol import quorum as wire
 from nodemesh.protocol import steps
 from nodemesh.protocol.documents import ETCDCTL_FILE

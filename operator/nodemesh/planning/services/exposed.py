@@ -1,18 +1,28 @@
-"""What services take from users' Secrets, and why they sometimes cannot."""
+"""Users' Secrets and ConfigMaps, and why a host sometimes cannot be given one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from nodemesh.api.service import EXPOSE_LABEL, NodeServiceSpec
+from nodemesh.api.program import EXPOSE_LABEL
 from nodemesh.planning.status.conditions import Problem
-from nodemesh.protocol.services import KeyPair, Program
+from nodemesh.protocol.services import KeyPair
 
-MAX_VALUE_BYTES = 64 * 1024
+
+class Source(NamedTuple):
+    kind: Literal["Secret", "ConfigMap"]
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+    def unusable(self, why: str) -> Problem:
+        return Problem(f"{self.kind}Unavailable", f"the {self} {why}", lasting=False)
 
 
 @dataclass(frozen=True)
-class Secret:
-    """A Secret. Its data is read only if it has the label."""
+class Exposed:
+    """A Secret or a ConfigMap. Its data is read only if it has the label."""
 
     labelled: bool
     data: dict[str, bytes] = field(default_factory=dict, repr=False)
@@ -20,67 +30,35 @@ class Secret:
     refusal: str | None = None  # Why Kubernetes no longer gives it. The rest was read earlier.
 
 
-Secrets = Mapping[str, Secret | None]
+# A ConfigMap is treated as a Secret is. None stands for an object that does not exist.
+Secrets = Mapping[Source, Exposed | None]
 
 
-def secrets_named(spec: NodeServiceSpec) -> set[str]:
-    names = {v.value_from.secret_key_ref.name for v in spec.env if v.value_from}
-    tls = spec.ingress.tls.secret_name if spec.ingress else None
-    return names | {tls} if tls else names
-
-
-def _unusable(name: str, why: str) -> Problem:
-    return Problem("SecretUnavailable", f"the Secret {name} {why}", lasting=False)
-
-
-def refusal(names: Iterable[str], secrets: Secrets) -> Problem | None:
-    for name in sorted(names):
-        if (secret := secrets.get(name)) and secret.refusal:
-            return _unusable(name, f"cannot be read; let the operator get it: {secret.refusal}")
+def refusal(sources: Iterable[Source], secrets: Secrets) -> Problem | None:
+    for source in sorted(sources):
+        if (found := secrets.get(source)) and found.refusal:
+            return source.unusable(f"cannot be read; let the operator get it: {found.refusal}")
     return None
 
 
-def _open(secrets: Secrets, name: str) -> Secret | Problem:
-    secret = secrets.get(name)
-    if secret is None:
-        return _unusable(name, "does not exist in this namespace")
-    if not secret.labelled:
-        remedy = f"kubectl label secret {name} {EXPOSE_LABEL}=true"
-        unlabelled = _unusable(name, f"may not leave Kubernetes; allow it with `{remedy}`")
-        return refusal([name], secrets) or unlabelled
-    return secret
-
-
-def _value(secrets: Secrets, name: str, key: str) -> str | Problem:
-    secret = _open(secrets, name)
-    if isinstance(secret, Problem):
-        return secret
-    if key not in secret.data:
-        return _unusable(name, f"has no key {key}")
-    data = secret.data[key]
-    text = data.decode(errors="replace")
-    if text.encode() != data or "\0" in text or len(data) > MAX_VALUE_BYTES:
-        return _unusable(name, f"must hold at most 64 KiB of UTF-8 text in {key}")
-    return text
-
-
-def program(spec: NodeServiceSpec, secrets: Secrets) -> Program | Problem | None:
-    environment = {}
-    for variable in spec.env:
-        source = variable.value_from and variable.value_from.secret_key_ref
-        value = _value(secrets, source.name, source.key) if source else variable.value or ""
-        if isinstance(value, Problem):
-            return value
-        environment[variable.name] = value
-    return Program(spec.command, environment) if spec.command else None
+def read(secrets: Secrets, source: Source) -> Exposed | Problem:
+    found = secrets.get(source)
+    if found is None:
+        return source.unusable("does not exist in this namespace")
+    if not found.labelled:
+        remedy = f"kubectl label {source.kind.lower()} {source.name} {EXPOSE_LABEL}=true"
+        unlabelled = source.unusable(f"may not leave Kubernetes; allow it with `{remedy}`")
+        return refusal([source], secrets) or unlabelled
+    return found
 
 
 def key_pair(secrets: Secrets, name: str) -> KeyPair | Problem:
-    secret = _open(secrets, name)
+    source = Source("Secret", name)
+    secret = read(secrets, source)
     if isinstance(secret, Problem):
         return secret
     if isinstance(secret.key_pair, str):
-        return _unusable(
-            name, f"needs a certificate in tls.crt and its key in tls.key: {secret.key_pair}"
+        return source.unusable(
+            f"needs a certificate in tls.crt and its key in tls.key: {secret.key_pair}"
         )
     return secret.key_pair

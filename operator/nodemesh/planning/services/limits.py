@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from cryptography import x509
 
-from nodemesh.api.service import NodeServiceSpec, TlsMode
+from nodemesh.api.ingress import TlsMode
+from nodemesh.api.service import NodeServiceSpec
 from nodemesh.api.traffic import Acme
 from nodemesh.planning.core.references import Broken
 from nodemesh.protocol import codec

@@ -18,8 +18,9 @@ from nodemesh.planning.services.strategy import observed, stops_first
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec, steps
 from nodemesh.protocol.codec import Value
+from nodemesh.protocol.programs import STOP_SECONDS
 from nodemesh.protocol.report import InstanceState, Liveness, Report
-from nodemesh.protocol.services import MAX_INSTANCES_PER_NODE, STOP_SECONDS
+from nodemesh.protocol.services import MAX_INSTANCES_PER_NODE
 from nodemesh.protocol.steps import Permission
 
 _REPLACING = {"command", "env", "ports", "health_check"}

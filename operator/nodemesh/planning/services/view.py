@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
-from nodemesh.api.service import NodeServiceSpec, Strategy, TlsMode
+from nodemesh.api.service import NodeServiceSpec, Strategy
 from nodemesh.api.traffic import MtlsMode
 from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Feature, Sources
@@ -18,10 +18,12 @@ from nodemesh.planning.core.records import (
     ServiceRecord,
 )
 from nodemesh.planning.core.views import Views
-from nodemesh.planning.services import exposed, limits, scheduling
+from nodemesh.planning.services import exposed, program, scheduling
+from nodemesh.planning.services.certificates import certify
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.record import pruned
 from nodemesh.planning.services.scheduling import Capacity, Hosts, Schedule
+from nodemesh.planning.services.sites import Sites
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import services as wire
 from nodemesh.protocol import steps
@@ -74,7 +76,7 @@ def schedule_all(
         if spec.external:
             result = scheduling.schedule_external(name, record, spec.external, capacity)
         else:
-            may_start = not isinstance(exposed.program(spec, secrets), Problem)
+            may_start = not isinstance(program.build(spec, secrets), Problem)
             routers = _routers(name, spec, cluster, records, ingress_nodes)
             result = scheduling.schedule(name, record, spec, capacity, routers, may_start=may_start)
         schedules[name] = replace(result, record=pruned(result.record))
@@ -89,17 +91,22 @@ def _instance(placed: InstanceRecord, spec: NodeServiceSpec) -> wire.Instance:
 def _workload(
     name: str, spec: NodeServiceSpec, secrets: Secrets, strategy: Strategy | None
 ) -> wire.Workload:
-    health, program = spec.health_check, exposed.program(spec, secrets)
+    health, built = spec.health_check, program.build(spec, secrets)
     check = wire.Check(
         interval=health.interval.total_seconds(),
         timeout=health.timeout.total_seconds(),
         failures=health.failure_threshold,
-        port=spec.tcp_port(health.port),
+        port=None if health.command else spec.tcp_port(health.port),
         path=health.http_path,
+        command=health.command or (),
+        start_period=health.start_period.total_seconds() if health.start_period else None,
+        restart_after=health.restart_after.total_seconds(),
     )
-    runnable = None if isinstance(program, Problem) else program
+    runnable = None if isinstance(built, Problem) else built
     drain_time = spec.drain_time.total_seconds()
-    return wire.Workload(name, check, runnable, strategy.value if strategy else None, drain_time)
+    return wire.Workload(
+        name, check, runnable, strategy.value if strategy else None, drain_time, program.stop(spec)
+    )
 
 
 def _policy(name: str, cluster: NodeClusterSpec) -> wire.Policy | None:
@@ -109,26 +116,20 @@ def _policy(name: str, cluster: NodeClusterSpec) -> wire.Policy | None:
     return wire.Policy(callers, strict) if policies else None
 
 
-def certify(views: Views, name: str, subject: Subject, nodes: Collection[str]) -> None:
-    """Have each of these hosts obtain a certificate, for a key that it makes itself."""
-    views.add(f"private/certificates/{name}", subject, nodes)
-    views.require(steps.CERTIFICATES, "CertificatesReady", nodes)
-
-
 class _Builder:
     def __init__(self, sources: Sources, views: Views) -> None:
         self._cluster, self._secrets, self._views = sources.spec, sources.secrets, views
         self.ingress_nodes = [name for name, m in sources.hosts.items() if m.traits.ingress]
         self._problems = views.service_problems
         self._names = Names(sources.spec.dns.domain)
-        self._claims: dict[str, str] = {}
+        self._sites = Sites(sources, views, self.ingress_nodes)
 
     def add(self, name: str, record: ServiceRecord, instances: dict[str, InstanceRecord]) -> None:
         views, specs = self._views, specs_of(record)
         spec, policy = specs[record.version], _policy(name, self._cluster)
-        if isinstance(problem := exposed.program(spec, self._secrets), Problem):
+        if isinstance(problem := program.build(spec, self._secrets), Problem):
             self._problems[name] = problem
-        if refusal := exposed.refusal(exposed.secrets_named(spec), self._secrets):
+        if refusal := exposed.refusal(program.sources(spec), self._secrets):
             self._problems[name] = refusal
         if broken := references.as_problem(references.to_groups(spec, self._cluster)):
             self._problems.setdefault(name, broken)
@@ -145,58 +146,13 @@ class _Builder:
         hosts, uris = (self._names.service(name),), (self._names.service_identity(name),)
         certify(views, user, Subject(WORKLOAD_AUTHORITY, name, user, hosts, uris), nodes)
 
-        site = self._site(name, spec)
-        ingress_nodes = self.ingress_nodes if site else []
-        views.add(f"services/{name}/site", site, [*nodes, *ingress_nodes] if site else ())
+        ingress_nodes = self._sites.add(name, spec, nodes)
         if policy:
             views.add(f"services/{name}/policy", policy, [*nodes, *ingress_nodes])
             views.require(steps.MTLS, "MTLSReady", nodes)
             identity = (self._names.ingress_identity,)
             subject = Subject(WORKLOAD_AUTHORITY, "ingress", wire.PROXY_USER, uris=identity)
             certify(views, wire.INGRESS_CERTIFICATE, subject, ingress_nodes)
-
-    def _claim_hosts(self, name: str, asked: Collection[str]) -> tuple[str, ...]:
-        """Return those that are valid, and that no older service has."""
-        hosts = []
-        for host in sorted(set(asked)):
-            if error := limits.host_error(host):
-                self._problems.setdefault(name, Problem("InvalidHostName", error))
-            elif (owner := self._claims.setdefault(host, name)) != name:
-                message = f"the host name {host} belongs to the older {owner}"
-                self._problems.setdefault(name, Problem("HostNameTaken", message))
-            else:
-                hosts.append(host)
-        return tuple(hosts)
-
-    def _site(self, name: str, spec: NodeServiceSpec) -> wire.Site | None:
-        if spec.ingress is None:
-            return None
-        tls, hosts = spec.ingress.tls, self._claim_hosts(name, spec.ingress.hosts)
-        if error := limits.certificate_error(spec):
-            self._problems.setdefault(name, Problem("InvalidHostName", error))
-            return None
-        if not self.ingress_nodes:
-            message = "no member serves ingress; set `ingress: true` on a Node, pool or class"
-            self._problems.setdefault(name, Problem("NoIngressNode", message, lasting=False))
-        if not hosts:
-            return None
-        if tls.secret_name:
-            pair = exposed.key_pair(self._secrets, tls.secret_name)
-            if isinstance(pair, Problem):
-                self._problems.setdefault(name, pair)
-                return None
-            self._views.add(f"private/siteKeys/{name}", pair, self.ingress_nodes)
-        if tls.mode is TlsMode.INTERNAL:
-            subject = Subject(WORKLOAD_AUTHORITY, name, hosts=hosts)
-            certify(self._views, wire.site_certificate(name), subject, self.ingress_nodes)
-        if tls.mode is TlsMode.ACME:
-            acme = self._cluster.acme
-            for field, error in limits.acme_errors(acme):
-                message = f"the NodeCluster's {field} {error}"
-                self._problems.setdefault(name, Problem("InvalidAcme", message, lasting=False))
-            settings = wire.Acme(acme.server, acme.email, limits.usable_bundle(acme))
-            self._views.add("acme", settings, self.ingress_nodes)
-        return wire.Site(hosts, tls.mode.value)
 
 
 def _build(sources: Sources, views: Views) -> None:

@@ -10,7 +10,8 @@ from nodemesh.agent.linux import daemons, links, programs
 from nodemesh.agent.linux.links import Route, Topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.services import Program, Workload, service_user
+from nodemesh.protocol.programs import Program
+from nodemesh.protocol.services import Workload, service_user
 
 # Names both an instance's namespace and the host's end of its veth pair. "nm-" is NetworkManager's.
 PREFIX = "nmi-"

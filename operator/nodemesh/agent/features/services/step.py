@@ -15,7 +15,7 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.messages import MAX_LOG_BYTES, LogText, ReadLog
-from nodemesh.protocol.services import STOP_SECONDS
+from nodemesh.protocol.programs import STOP_SECONDS
 from nodemesh.waiting import wait_for_event
 
 log = logging.getLogger(__name__)

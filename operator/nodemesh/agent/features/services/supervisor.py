@@ -14,8 +14,9 @@ from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.programs import STOP_SECONDS
 from nodemesh.protocol.report import InstanceState
-from nodemesh.protocol.services import STOP_SECONDS, Workload, service_user
+from nodemesh.protocol.services import Workload, service_user
 from nodemesh.protocol.steps import Permission
 from nodemesh.waiting import wait_for_event
 
