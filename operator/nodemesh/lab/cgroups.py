@@ -43,6 +43,12 @@ def _hierarchies() -> list[_Hierarchy]:
     return found
 
 
+def writable() -> bool:
+    """They are not in some containers, in which a lab can still run its plain hosts."""
+    found = _hierarchies()
+    return bool(found) and all(os.access(hierarchy.own, os.W_OK) for hierarchy in found)
+
+
 def mount_script() -> str:
     """Shell lines that mount the hierarchies as the machine has them.
 
@@ -81,6 +87,10 @@ class Cgroups:
             if "cpuset" in hierarchy.controllers.split(","):  # It starts with no CPUs or memory.
                 for setting in ("cpuset.cpus", "cpuset.mems"):
                     (group / setting).write_text((group.parent / setting).read_text())
+
+    @property
+    def created(self) -> bool:
+        return self._record.exists()
 
     def enter(self) -> list[str]:
         """A command prefix that runs the command in these cgroups, in a new cgroup namespace.

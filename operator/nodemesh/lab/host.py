@@ -129,7 +129,8 @@ class Host:
         boot = ["sh", "-c", _BOOT, "sh", str(self.disk), self.name]
         self.init.start([*self._site.init.enter("pid"), *unshare, *boot], forks=2)
         self.init.wait_for_init()
-        self._mount_cgroups()
+        if cgroups.writable():
+            self._mount_cgroups()
         if self.runs_containers:
             self._prepare_for_containers()
         uplink = self.uplink
@@ -221,6 +222,8 @@ class Host:
         self.agent.stop()
 
     def command(self, command: Sequence[str]) -> list[str]:
+        if not self._cgroups.created:
+            return [*self.init.enter(*_NAMESPACES), *command]
         cgroup = f"cgroup=/proc/{self.init.pid}/root{CGROUP_NAMESPACE}"
         join = self._cgroups.join(OWN_CGROUP)
         return [*join, *self.init.enter(*_NAMESPACES, cgroup), *command]

@@ -58,6 +58,8 @@ class Lab:
         fresh = not (self.running and (self.folder / "complete").exists())
         if not fresh:
             self._require(*features)
+        elif features:
+            engines.check_machine()
         try:
             if fresh:
                 self._create(progress, features)

@@ -6,7 +6,8 @@ start services on the machine.
 
 from pathlib import Path
 
-from nodemesh.lab import tools
+from nodemesh.errors import NodemeshError, one_line
+from nodemesh.lab import cgroups, tools
 
 REGISTRY = "registry.lab.test"
 
@@ -62,6 +63,19 @@ END
 
 def files() -> Path:
     return tools.folder() / "containers"
+
+
+def check_machine() -> None:
+    """It needs root."""
+    if not cgroups.writable():
+        cause = "its cgroups are missing or read-only"
+    elif (tried := tools.attempt(["unshare", "--user", "true"])).returncode:
+        cause = f"it has no user namespaces ({one_line(tried.stderr, 200)})"
+    else:
+        return
+    raise NodemeshError(
+        f"this machine cannot run containers, since {cause}; leave out --registry and --kubelet"
+    )
 
 
 def install(progress: tools.Progress) -> None:
