@@ -15,6 +15,8 @@ MAX_INSTANCES_PER_NODE = 80
 PROXY_USER = "proxy"
 INGRESS_CERTIFICATE = "ingress"
 
+# The host's numbers for the users 0 to 65535 of every container, so that its root is nobody here.
+CONTAINER_IDS = range(1_800_000_000, 1_800_065_536)
 _FIRST_USER_ID = 1_900_000_000
 
 

@@ -1,0 +1,1 @@
+"""What instances and jobs are made of: a process, its image and its mounts."""

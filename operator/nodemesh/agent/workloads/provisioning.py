@@ -1,0 +1,124 @@
+"""Making a kept volume, and giving its files to the user who is to run on it."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.workloads import kept
+from nodemesh.agent.workloads.kept import Volume
+from nodemesh.protocol.services import CONTAINER_IDS
+
+CONTAINER_ROOT = CONTAINER_IDS.start
+_MOST_LINKS = 40
+
+
+def host_id(inside: int) -> int:
+    """The host's number for a user or group of a container. One that it cannot have is root's."""
+    return CONTAINER_IDS[inside] if 0 <= inside < len(CONTAINER_IDS) else CONTAINER_ROOT
+
+
+def draft_of(volume: Volume) -> Path:
+    """Where its content is put together, before one rename makes it the volume."""
+    return volume.path.with_name(f".{volume.name}.draft")
+
+
+def discard(path: Path) -> None:
+    if path.exists():
+        kept.run("rm", "-rf", "--one-file-system", "--", path)
+
+
+def is_new(volume: Volume) -> bool:
+    """Whether it is yet to be made. An admin may have prepared an empty place or disk for it."""
+    return not volume.record_file.exists() and volume.is_empty()
+
+
+def create(volume: Volume, owner: tuple[int, int], image_root: Path | None, path: str) -> None:
+    """Make it with what the image has at this path. A power cut leaves all of it or nothing."""
+    template = _within(image_root, path) if image_root else None
+    if template and template.exists() and not template.is_dir():
+        raise HostError(
+            f"the image has a file at {path}, and the volume {volume} is a folder; "
+            "mount it at the folder that holds the file"
+        )
+    if volume.path.exists():
+        # It may be a mount point, which no rename replaces. Its few files can be copied again.
+        _fill(volume.path, owner, template)
+    else:
+        draft = draft_of(volume)
+        discard(draft)
+        try:
+            draft.mkdir(mode=0o700)
+            _fill(draft, owner, template)
+            draft.rename(volume.path)
+        finally:
+            discard(draft)
+        kept.sync_folder(volume.path.parent)
+    volume.remember(volume.path.stat().st_uid)
+
+
+def _fill(place: Path, owner: tuple[int, int], template: Path | None) -> None:
+    lost = place / kept.LOST_AND_FOUND
+    if lost.is_dir() and not any(lost.iterdir()):
+        lost.rmdir()  # Databases refuse a folder that is not empty, and fsck makes it again.
+    if template is None or not template.is_dir():
+        os.chown(place, *owner)
+        place.chmod(0o755)
+        kept.sync_folder(place)
+        return
+    kept.run("cp", "-dRT", "--preserve=mode,ownership,timestamps,links", "--", template, place)
+    copied = list(_tree(place))
+    for entry in copied:
+        facts = entry.lstat()
+        if stat.S_ISBLK(facts.st_mode) or stat.S_ISCHR(facts.st_mode):
+            entry.unlink()
+        elif facts.st_uid not in CONTAINER_IDS:  # A hard link is met more than once.
+            os.lchown(entry, host_id(facts.st_uid), host_id(facts.st_gid))
+            if not entry.is_symlink():
+                entry.chmod(stat.S_IMODE(facts.st_mode))  # A new owner clears the set-ID bits.
+    if len(copied) > 1:
+        kept.run("sync", "-f", place)
+    kept.sync_folder(place)
+
+
+def _tree(top: Path) -> Iterator[Path]:
+    yield top
+    for parent, folders, files in os.walk(top):
+        yield from (Path(parent, name) for name in (*folders, *files))
+
+
+def _within(root: Path, path: str) -> Path:
+    """Follow the image's symbolic links as its program would, and so never out of the image."""
+    here, rest, links = PurePosixPath(), path.split("/"), 0
+    while rest:
+        part = rest.pop(0)
+        step = here.parent if part == ".." else here / part
+        if not (root / step).is_symlink():
+            here = step
+            continue
+        if (links := links + 1) > _MOST_LINKS:
+            raise HostError(f"the image has a loop of symbolic links at {path}")
+        target = str((root / step).readlink())
+        here, rest = PurePosixPath() if target[0] == "/" else here, target.split("/") + rest
+    return root / here
+
+
+def hand_over(volume: Volume, owner: tuple[int, int]) -> None:
+    """Keep it writable for a program that runs as another user than the last one did."""
+    record, user = volume.record(), owner[0]
+    unchanged = record is not None and record.user == user
+    # Root in a container can write the files of all its users, and often runs a server as one.
+    last = record.user if record and record.user else volume.path.stat().st_uid
+    within_reach = user == CONTAINER_ROOT and last in CONTAINER_IDS
+    if not (unchanged or within_reach):
+        volume.remember(None)  # If this is cut short, the next user takes over whoever it is.
+        try:
+            kept.run("chown", "-hRP", "--", f"+{user}:+{owner[1]}", volume.path.resolve())
+        except HostError as error:
+            raise HostError(
+                f"the volume {volume} cannot be given to the program's user, so its disk must be "
+                f"writable and let root change owners: {error}"
+            ) from None
+        kept.run("sync", "-f", volume.path)
+    volume.remember(user)
