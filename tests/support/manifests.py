@@ -20,6 +20,10 @@ def _service(field, **changes):
     return "NodeService", {"cluster": "mesh", "command": ["x"], **changes}, f"spec{field}"
 
 
+def _volume(field, **changes):
+    return _service(f".volumes[0]{field}", volumes=[{"name": "v", "mountPath": "/v", **changes}])
+
+
 def _deployment(field, value):
     spec = {"cluster": "mesh", "selector": ALL, "revision": "1", "apply": ["x"], field: value}
     return "HostDeployment", spec, f"spec.{field}"
@@ -90,6 +94,22 @@ REFUSED = [
     _service(".placement", placement={}),
     _service(".replicas", replicas=-1),
     _service(".env[0].name", env=[{"name": "a=b"}]),
+    _service(".env[0].valueFrom", env=[{"name": "A", "valueFrom": {}}]),
+    _service(".envFrom[0]", envFrom=[{"prefix": "A"}]),
+    _service(".image", image="Shop/API"),
+    _service(".image", image="--privileged"),
+    _service("", user="root"),
+    _service(".resources.limits.memory", resources={"limits": {"memory": 512}}),
+    _service(".resources.limits.memory", resources={"limits": {"memory": "512m"}}),
+    _service(".resources.requests.cpu", resources={"requests": {"cpu": "1m"}}),
+    _service(".resources.limits.cpu", resources={"limits": {"cpu": 0.5}}),
+    _volume(".mountPath", mountPath="data"),
+    _volume(".mountPath", mountPath="/a/../etc"),
+    _volume("", secret="a", hostPath="/a"),
+    _volume("", key="a"),
+    _service("", strategy="RollingUpdate", volumes=[{"name": "v", "mountPath": "/v"}]),
+    _service(".healthCheck", healthCheck={"command": ["x"], "httpPath": "/"}),
+    _service(".beforeRollout", beforeRollout={"timeout": "1m"}),
     _service(".ports", ports=[{"name": "a", "port": 1}] * 2),
     _deployment("selector", {}),
     _deployment("revision", 42),

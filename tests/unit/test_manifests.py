@@ -43,7 +43,10 @@ def fields(*bodies):
 
 @pytest.mark.parametrize("example", sorted(DEPLOY.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_the_examples_are_valid(example):
-    assert faults_in(example.read_bytes()) == []
+    text = example.read_text()
+    if "kind: NodeCluster" not in text:
+        text += f"---\n{example.with_name('services.yaml').read_text()}"
+    assert faults_in(text) == []
 
 
 @pytest.mark.parametrize(("kind", "spec", "field"), REFUSED)

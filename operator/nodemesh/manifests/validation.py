@@ -133,6 +133,8 @@ class Validation:
 
     def _well_typed(self, value: Any, schema: Schema, path: FieldPath) -> Any:
         """Copy a value, dropping each part that does not have the schema's type."""
+        if schema.get("x-kubernetes-int-or-string"):
+            return value  # The model says what it takes.
         if "type" not in schema:
             return _DROPPED
         wanted = _TYPES[schema["type"]]
