@@ -55,6 +55,7 @@ class OperatorPod:
             "KUBERNETES_SERVICE_PORT": str(API_PORT),
             "NODEMESH_GATEWAY_NAME": f"{GATEWAY_HOST} {GATEWAY_HOST_6} 127.0.0.1",
             "NODEMESH_GATEWAY_URL": GATEWAY_URL,
+            "NODEMESH_GATEWAY_USER_URL": f"https://{self._site.forwarded('gateway')}",
             "NODEMESH_BUNDLES": str(BUNDLES),
             **(settings or {}),
         }

@@ -48,13 +48,13 @@ def download(progress: tools.Progress) -> None:
             (wheels / "pip.conf").write_text(_PIP_SETTINGS)
 
 
-def prepare(registry: Registry) -> list[str]:
+def prepare(registry: Registry, wheels: Path | None = None) -> list[str]:
     """Make the base image, and return the options with which Podman builds on it offline."""
     registry.import_root(_base(), _BASE_IMAGE)
     return [
         "--pull-never",
         "--layers=false",
-        f"--volume={_wheels()}:/wheels:ro",
+        f"--volume={wheels or _wheels()}:/wheels:ro",
         f"--volume={_wheels() / 'pip.conf'}:/etc/pip.conf:ro",
     ]
 
