@@ -2714,3 +2714,150 @@ spec:
             type: object
             default:
               observedGeneration: -1
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodestreams.nodemesh.io
+spec:
+  group: nodemesh.io
+  scope: Namespaced
+  names:
+    kind: NodeStream
+    plural: nodestreams
+    singular: nodestream
+    categories:
+    - nodemesh
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Action
+      type: string
+      jsonPath: .spec.action
+    - name: Service
+      type: string
+      jsonPath: .spec.service
+    - name: User
+      type: string
+      jsonPath: .spec.user
+    - name: Answer
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: A one-time ticket for a connection to a host. `nodemesh` creates and deletes these.
+        type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: metadata.name must be at most 63 characters
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What is asked, and by whom.
+            properties:
+              action:
+                enum:
+                - Exec
+                - ExportVolume
+                - ImportVolume
+                type: string
+                description: '`Exec` runs a command in an instance. The others read or fill a kept volume.'
+              service:
+                description: The name of the NodeService that it concerns, in this namespace.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+              arguments:
+                default: '{}'
+                description: The action's own arguments, as JSON. Those of a command line are not among
+                  them.
+                maxLength: 8192
+                type: string
+              user:
+                description: Who asks. An admission policy refuses any name but that of the object's creator.
+                maxLength: 512
+                minLength: 1
+                type: string
+              secretHash:
+                description: The SHA-256 of a secret that the command shows to the gateway, once.
+                maxLength: 64
+                pattern: ^[0-9a-f]{64}$
+                type: string
+            required:
+            - action
+            - service
+            - user
+            - secretHash
+            type: object
+            x-kubernetes-validations:
+            - message: is immutable; create a new object to change it
+              rule: self == oldSelf
+          status:
+            description: The answer.
+            properties:
+              observedGeneration:
+                default: -1
+                description: The generation of the spec that this status describes; -1 until the operator
+                  has seen it.
+                type: integer
+              conditions:
+                description: '`Ready` always; `Reconciling` and `Stalled` while they are true; and the
+                  kind''s own.'
+                items:
+                  description: One observation about the object.
+                  properties:
+                    type:
+                      description: What is observed.
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                      description: Whether it holds.
+                    reason:
+                      description: Why, as one CamelCase word.
+                      type: string
+                    message:
+                      description: Why, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              result:
+                type: string
+                description: Where to dial and which authority to trust, as JSON.
+            type: object
+            default:
+              observedGeneration: -1

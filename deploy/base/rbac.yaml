@@ -10,7 +10,7 @@ metadata:
   name: nodemesh-operator
 rules:
   - apiGroups: [nodemesh.io]
-    resources: [nodeclusters, nodes, nodeservices, hostdeployments, noderequests]
+    resources: [nodeclusters, nodes, nodeservices, hostdeployments, noderequests, nodestreams]
     verbs: [list, watch, patch] # It patches only finalizers.
   - apiGroups: [nodemesh.io]
     resources:
@@ -19,6 +19,7 @@ rules:
       - nodeservices/status
       - hostdeployments/status
       - noderequests/status
+      - nodestreams/status
     verbs: [patch]
   - apiGroups: [nodemesh.io]
     resources: [nodes]
@@ -27,7 +28,7 @@ rules:
     resources: [nodeclusters]
     verbs: [get] # Its enrollment rules.
   - apiGroups: [nodemesh.io]
-    resources: [noderequests]
+    resources: [noderequests, nodestreams]
     verbs: [delete] # Those that a killed command left behind.
   - apiGroups: [""]
     resources: [configmaps]
@@ -124,4 +125,27 @@ metadata:
   name: nodemesh-state-only
 spec:
   policyName: nodemesh-state-only
+  validationActions: [Deny]
+---
+# The operator records a stream under the name in its spec, so that must be its creator's.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: nodemesh-stream-user
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [nodemesh.io], apiVersions: ["*"], resources: [nodestreams], operations: [CREATE]}
+  validations:
+    - expression: object.spec.user == request.userInfo.username
+      message: spec.user must be your own name, as `kubectl auth whoami` shows it
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: nodemesh-stream-user
+spec:
+  policyName: nodemesh-stream-user
   validationActions: [Deny]

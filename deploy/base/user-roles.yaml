@@ -23,6 +23,9 @@ rules:
   - apiGroups: [nodemesh.io]
     resources: [hostdeployments]
     verbs: [get, list, watch] # Writing one is root on the hosts.
+  - apiGroups: [nodemesh.io]
+    resources: [nodestreams]
+    verbs: [get, list, watch, create, delete] # As Kubernetes' edit role may exec.
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -32,5 +35,15 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
   - apiGroups: [nodemesh.io]
-    resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, hostdeployments, noderequests]
+    resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, hostdeployments, noderequests, nodestreams]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+---
+# For `nodemesh exec`, and for exporting and importing volumes. It is aggregated into no role.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: nodemesh-exec
+rules:
+  - apiGroups: [nodemesh.io]
+    resources: [nodestreams]
+    verbs: [get, create, delete]

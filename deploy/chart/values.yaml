@@ -16,6 +16,8 @@ gateway:
   # More names and addresses for the certificate. When you change `url`, list the old host here
   # for as long as a server dials it.
   names: []
+  # Where users' machines reach the gateway for `nodemesh exec`, if not at `url`.
+  userUrl: ""
   # Whatever stands in front of the gateway must pass TLS through.
   service:
     # LoadBalancer, NodePort, or ClusterIP for a Service that you expose yourself.

@@ -4,6 +4,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 LEADER = Gauge("nodemesh_leader", "1 while this replica holds the Lease.")
 AGENTS = Gauge("nodemesh_agents_connected", "Agents with an open connection.")
+STREAMS = Gauge("nodemesh_streams_open", "Open streams, such as those of `nodemesh exec`.")
 REFUSALS = Counter(
     "nodemesh_gateway_refusals_total", "Requests that the gateway refused.", ["route"]
 )

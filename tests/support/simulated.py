@@ -13,6 +13,7 @@ import aiohttp
 from nodemesh import mergepatch
 from nodemesh.agent.connection.gateway import GatewayClient, parse_url
 from nodemesh.agent.connection.identity import Credentials
+from nodemesh.agent.connection.streams import open_stream
 from nodemesh.errors import NodemeshError
 from nodemesh.protocol import codec, messages, parts
 from nodemesh.protocol.messages import Applied, Apply, Inspect, Leave, Ping, StepResult
@@ -60,6 +61,7 @@ class SimulatedAgent:
         self.data = lambda workload: (
             ""
         )  # The path that it writes to. None is an older agent's answer.
+        self.streams = {}  # The handlers of its streams, by purpose.
         self.failing = {}  # Step, or "leave": its error.
         self.tamper = lambda answer: answer  # May return a message, bytes, or None for silence.
         self.answering = threading.Event()
@@ -153,7 +155,7 @@ class SimulatedAgent:
             node=self.name,
             version="0.0.0+simulated",
             run_id=self.run_id,
-            capabilities=self.capabilities,
+            capabilities=self.capabilities | dict.fromkeys(self.streams, 1),
             public_key=self.public_key,
             address="192.0.2.200",
             holds=self.holds,
@@ -197,6 +199,10 @@ class SimulatedAgent:
                 answer = messages.Inspected(command.id, self.drift)
             case Ping():
                 answer = messages.Pong(command.id)
+            case messages.OpenStream():
+                handler, tls = self.streams[command.purpose], self.credentials.identity.tls
+                await open_stream(self.gateway, tls, command, handler, _LOOP)
+                answer = messages.Done(command.id)
         if answer is not None:
             await self._send(socket, answer)
 

@@ -59,6 +59,7 @@ system:serviceaccount:{{ .Release.Namespace }}:nodemesh
 {{- $settings := dict
   "NODEMESH_GATEWAY_NAME" (join "," .Values.gateway.names | default $ownName)
   "NODEMESH_GATEWAY_URL" .Values.gateway.url
+  "NODEMESH_GATEWAY_USER_URL" .Values.gateway.userUrl
   "NODEMESH_WATCH_NAMESPACE" (join "," .Values.watchNamespaces)
   "NODEMESH_AUTHORITY_SECRET" .Values.authoritySecret
   "NODEMESH_CERTIFICATE_LIFETIME" .Values.certificateLifetime

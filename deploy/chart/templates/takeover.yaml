@@ -17,6 +17,7 @@ and the port that they dial, and the operator's settings. This file makes no obj
 {{- range .Values.extraEnv }}{{ $_ := set $new .name true }}{{ end }}
 {{- $values := dict
   "NODEMESH_GATEWAY_URL" "gateway.url"
+  "NODEMESH_GATEWAY_USER_URL" "gateway.userUrl"
   "NODEMESH_WATCH_NAMESPACE" "watchNamespaces"
   "NODEMESH_AUTHORITY_SECRET" "authoritySecret"
   "NODEMESH_CERTIFICATE_LIFETIME" "certificateLifetime"

@@ -26,7 +26,7 @@ from nodemesh.agent.connection.machine import Machine
 from nodemesh.agent.core.host import Host
 from nodemesh.agent.core.last_good import Store
 from nodemesh.agent.core.repair import Repairer
-from nodemesh.agent.core.subsystem import AgentContext
+from nodemesh.agent.core.subsystem import AgentContext, StreamHandler
 from nodemesh.agent.doctor import checkup
 from nodemesh.agent.features import registry
 from nodemesh.agent.install.engines import Engines
@@ -127,10 +127,12 @@ class Agent:
         self._context.start(repairer.run)
         self._context.start(self._stay_certified)
         handlers = dict(checkup.handlers(STATE_FOLDER))
+        streams: dict[str, StreamHandler] = {}
         for subsystem in self.host.subsystems:
             handlers.update(subsystem.requests())
+            streams.update(subsystem.streams())
             self._context.start(partial(subsystem.watch, self._context.repair_requested))
-        link = Link(self._gateway, self.host, repairer, self._context, handlers)
+        link = Link(self._gateway, self.host, repairer, self._context, handlers, streams)
         await self._stay_connected(link)
 
     async def _reaches_gateway(self, seconds: float, *, or_refuses: bool = False) -> bool:

@@ -13,8 +13,16 @@ from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
 from nodemesh.api.request import NodeRequest
 from nodemesh.api.service import NodeService
+from nodemesh.api.stream import NodeStream
 
-KINDS: tuple[type[Resource], ...] = (NodeCluster, Node, NodeService, HostDeployment, NodeRequest)
+KINDS: tuple[type[Resource], ...] = (
+    NodeCluster,
+    Node,
+    NodeService,
+    HostDeployment,
+    NodeRequest,
+    NodeStream,
+)
 
 Schema = dict[str, Any]
 

@@ -47,6 +47,14 @@ def run(
             "the gateway's certificate too.",
         ),
     ] = None,
+    gateway_user_url: Annotated[
+        str | None,
+        typer.Option(
+            envvar="NODEMESH_GATEWAY_USER_URL",
+            help="Where users' machines reach the gateway, for `nodemesh exec` and `nodemesh "
+            "volume`. Default: --gateway-url.",
+        ),
+    ] = None,
     bundles: Annotated[
         Path,
         typer.Option(envvar="NODEMESH_BUNDLES", help="The agent's bundles, from `make bundle`."),
@@ -113,6 +121,8 @@ def run(
         gateway_port=gateway_port,
         gateway_names=tuple(dict.fromkeys(map(_check_name, names))) or ("localhost",),
         gateway_url=url,
+        gateway_user_url=gateway_user_url
+        and join_line.gateway_url(gateway_user_url, "--gateway-user-url"),
         bundles=bundles,
         metrics_port=metrics_port,
         authority_secret=authority_secret,

@@ -23,7 +23,9 @@ from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.controllers.services import handlers as service_handlers
 from nodemesh.controllers.services.reconciler import ServiceReconciler
+from nodemesh.controllers.streams.reconciler import StreamReconciler
 from nodemesh.gateway.presence import STARTUP_GRACE, Presence
+from nodemesh.gateway.streams import Streams
 from nodemesh.kube.client import ApiError
 from nodemesh.planning.core.records import TokenRecord
 from nodemesh.planning.status.conditions import REACHABLE
@@ -39,7 +41,9 @@ _RECHECK_RECORDS = 5
 class Controllers:
     """The store must be loaded first, so that nothing seems absent."""
 
-    def __init__(self, store: Store, presence: Presence, command_timeout: float) -> None:
+    def __init__(
+        self, store: Store, presence: Presence, streams: Streams, command_timeout: float
+    ) -> None:
         rebuild_from_statuses(store)
         agents, plans = Agents(store, presence), Plans()
         self._store, self._plans = store, plans
@@ -53,6 +57,7 @@ class Controllers:
             deployments.loop,
             QuorumDriver(store, agents, plans, clusters.replan, deployments.loop.lock).loop,
             RequestReconciler(store, agents, plans).loop,
+            StreamReconciler(store, agents, streams).loop,
         ]
         self.handlers = kopf.OperatorRegistry()
         cluster_handlers.register(self.handlers, store, clusters, nodes)
@@ -62,7 +67,7 @@ class Controllers:
             if node.status.holds(REACHABLE):
                 presence.expect(key, STARTUP_GRACE)
         # kopf starts no daemon for these, nor for a cluster that is already being deleted.
-        for cache in (store.deployments, store.requests, store.clusters):
+        for cache in (store.deployments, store.requests, store.streams, store.clusters):
             cache.announce_all()
 
     async def run(self, namespaces: Sequence[str | None], repair_interval: float) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from prometheus_client import REGISTRY
+from yarl import URL
 
 from nodemesh import __version__, metrics
 from nodemesh.controllers.assembly import Controllers
@@ -28,12 +29,14 @@ from nodemesh.gateway.downloads import Downloads
 from nodemesh.gateway.enrollment import Registrar
 from nodemesh.gateway.presence import Presence
 from nodemesh.gateway.server import Gateway
+from nodemesh.gateway.streams import Streams
 from nodemesh.kube import authority as authority_store
 from nodemesh.kube import client, leader_label, preflight
 from nodemesh.kube.client import Api, ApiError
 from nodemesh.kube.lease import REQUEST_TIMEOUT, Lease
 from nodemesh.logs import ProblemLog
 from nodemesh.pki.authority import Authority
+from nodemesh.protocol.streams import Directions
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class Settings:
     gateway_port: int
     gateway_names: tuple[str, ...]
     gateway_url: str | None
+    gateway_user_url: str | None
     bundles: Path
     metrics_port: int
     authority_secret: str | None
@@ -122,6 +126,13 @@ async def _wait_for_crds(api: Api, monitor: Monitor) -> None:
         await asyncio.sleep(1)
 
 
+def _directions(settings: Settings, authority: Authority) -> Directions:
+    name = settings.gateway_names[0].replace("*", "gateway")
+    by_name = str(URL.build(scheme="https", host=name, port=settings.gateway_port))
+    url = settings.gateway_user_url or settings.gateway_url or by_name
+    return Directions(url, name, authority.pem, "", settings.namespace)
+
+
 async def _lead(
     api: Api, authority: Authority, settings: Settings, take_signals: Callable[[], None]
 ) -> None:
@@ -142,9 +153,11 @@ async def _lead(
     lifetime, interval = settings.certificate_lifetime, settings.repair_interval.total_seconds()
     registrar = Registrar(api, store.records, authority, lifetime, settings.watched)
     names, downloads = settings.gateway_names, Downloads(settings.bundles)
-    gateway = Gateway(authority, registrar, presence, names, lifetime, downloads)
+    streams = Streams(_directions(settings, authority))
+    gateway = Gateway(authority, registrar, presence, names, lifetime, downloads, streams)
     async with asyncio.TaskGroup() as tasks:
-        controllers = Controllers(store, presence, settings.command_timeout.total_seconds())
+        timeout = settings.command_timeout.total_seconds()
+        controllers = Controllers(store, presence, streams, timeout)
         tasks.create_task(controllers.run(settings.scopes, interval))
         tasks.create_task(gateway.serve(settings.bind, settings.gateway_port))
         tasks.create_task(store.events.run())

@@ -22,11 +22,12 @@ from nodemesh.gateway.downloads import Downloads
 from nodemesh.gateway.enrollment import Registrar
 from nodemesh.gateway.presence import Presence
 from nodemesh.gateway.session import DisconnectedError, ProtocolError, Session, receive
+from nodemesh.gateway.streams import Streams
 from nodemesh.kube.client import ApiError
 from nodemesh.listeners import why_not_listening
 from nodemesh.pki import certificates, tls
 from nodemesh.pki.authority import SERVER, Authority, host_names
-from nodemesh.protocol import bundles, codec, messages
+from nodemesh.protocol import bundles, codec, messages, streams
 from nodemesh.protocol.messages import CertifyRequest, EnrollRequest, Hello, RenewRequest
 from nodemesh.ratelimit import RateLimit
 
@@ -91,6 +92,7 @@ class Gateway:
     names: Sequence[str]
     lifetime: timedelta
     downloads: Downloads
+    streams: Streams
 
     def __post_init__(self) -> None:
         self._names = host_names(self.names)
@@ -108,6 +110,8 @@ class Gateway:
         app.router.add_post(messages.RENEW_PATH, self._renew)
         app.router.add_post(messages.CERTIFY_PATH, self._certify_host)
         app.router.add_get(messages.CONNECT_PATH, self._connect)
+        app.router.add_get(streams.USER_PATH, self.streams.serve_user, allow_head=False)
+        app.router.add_get(streams.AGENT_PATH, self._stream, allow_head=False)
         app.router.add_get(f"{bundles.DOWNLOAD_PATH}/{{name}}", self._download, allow_head=False)
         logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         runner = web.AppRunner(
@@ -179,6 +183,10 @@ class Gateway:
         asked = codec.decode(await request.read(), CertifyRequest)
         key = certificates.requested_key(asked.signing_request)
         return _json(self.presence.on_certify(node, asked.name, key))
+
+    async def _stream(self, request: web.Request) -> web.WebSocketResponse:
+        node = self.registrar.recognise(_client_certificate(request))
+        return await self.streams.serve_agent(request, node)
 
     async def _connect(self, request: web.Request) -> web.WebSocketResponse:
         certificate, transport = _client_certificate(request), request.transport

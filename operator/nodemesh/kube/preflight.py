@@ -9,6 +9,7 @@ from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.crds import KINDS
 from nodemesh.api.node import Node
 from nodemesh.api.request import NodeRequest
+from nodemesh.api.stream import NodeStream
 from nodemesh.errors import NodemeshError, some
 from nodemesh.kube import client
 from nodemesh.kube.client import Api, Kind, NotFoundError
@@ -30,6 +31,7 @@ def _rights(
         (Kind.of(Node), "get create", watched),
         (Kind.of(NodeCluster), "get", watched),
         (Kind.of(NodeRequest), "delete", watched),
+        (Kind.of(NodeStream), "delete", watched),
     ]
     for kind in map(Kind.of, KINDS):
         table.append((kind, "list watch patch", watched))

@@ -1,4 +1,4 @@
-"""Asking the operator for something through a NodeRequest, under the user's own rights."""
+"""Asking the operator through a NodeRequest or a NodeStream, under the user's own rights."""
 
 import asyncio
 import contextlib
@@ -11,18 +11,20 @@ from urllib.parse import quote
 from nodemesh.api.base import API_VERSION, Key, Resource
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.request import NodeRequest, RequestAction
+from nodemesh.api.stream import NodeStream, StreamAction
 from nodemesh.errors import NodemeshError, some
 from nodemesh.kube import client, preflight
 from nodemesh.kube.client import Api, ApiError, Kind
 from nodemesh.planning.status.conditions import READY
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
+from nodemesh.protocol.streams import Directions
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Resource)
 
 _ANSWER_TIMEOUT = 30
-_REQUESTS = Kind.of(NodeRequest)
+_SELF_REVIEWS = Kind("authentication.k8s.io/v1", "selfsubjectreviews")
 _REMEDIES: dict[int | None, str] = {
     None: "check the network, and the server that the kubeconfig names",
     HTTPStatus.UNAUTHORIZED: "log in again, or pass another --context",
@@ -76,23 +78,49 @@ async def ask(
     api: Api, action: RequestAction, target: str, result: type[T], arguments: Value | None = None
 ) -> T:
     """Return the operator's answer, or raise its refusal."""
+    spec = {
+        "action": action.value,
+        "target": target,
+        "arguments": codec.encode(arguments or {}).decode(),
+    }
+    return codec.decode(await _answer(api, NodeRequest, spec), result)
+
+
+async def ask_for_stream(
+    api: Api, action: StreamAction, service: str, arguments: Value, secret_hash: str
+) -> Directions:
+    if not await api.allows("create", Kind.of(NodeStream), api.namespace):
+        raise NodemeshError(
+            f"you may not create nodestreams in {api.namespace}; "
+            "ask for the role nodemesh-exec or nodemesh-editor there"
+        )
+    review = await api.create(_SELF_REVIEWS, {"metadata": {}})
+    spec = {
+        "action": action.value,
+        "service": service,
+        "arguments": codec.encode(arguments).decode(),
+        "user": review["status"]["userInfo"]["username"],
+        "secretHash": secret_hash,
+    }
+    return codec.decode(await _answer(api, NodeStream, spec), Directions)
+
+
+async def _answer(api: Api, model: type[NodeRequest | NodeStream], spec: dict[str, str]) -> str:
+    """Create the object, wait for the operator's answer in its status, and delete it."""
+    kind = Kind.of(model)
     body = {
         "apiVersion": API_VERSION,
-        "kind": NodeRequest.__name__,
-        "metadata": {"namespace": api.namespace, "generateName": f"{action.lower()}-"},
-        "spec": {
-            "action": action.value,
-            "target": target,
-            "arguments": codec.encode(arguments or {}).decode(),
-        },
+        "kind": model.__name__,
+        "metadata": {"namespace": api.namespace, "generateName": f"{spec['action'].lower()}-"},
+        "spec": spec,
     }
-    request = NodeRequest.read(await api.create(_REQUESTS, body))
+    request = model.read(await api.create(kind, body))
     pause = 0.01
     try:
         async with asyncio.timeout(_ANSWER_TIMEOUT):
             while (answer := request.status.condition(READY)) is None:
                 await asyncio.sleep(pause := min(0.5, pause * 1.5))
-                request = NodeRequest.read(await api.request("GET", _REQUESTS.item(request.key)))
+                request = model.read(await api.request("GET", kind.item(request.key)))
     except TimeoutError:
         raise NodemeshError(
             f"the operator did not answer within {_ANSWER_TIMEOUT} s; "
@@ -100,7 +128,7 @@ async def ask(
         ) from None
     finally:
         with contextlib.suppress(ApiError):
-            await api.delete(_REQUESTS, request.key)
+            await api.delete(kind, request.key)
     if not request.status.holds(READY):
         raise NodemeshError(answer.message)
-    return codec.decode(request.status.result or "", result)
+    return request.status.result or ""

@@ -230,6 +230,16 @@ class Examined(Answer):
     findings: Annotated[tuple[Verdict, ...], Meta(max_length=MAX_FINDINGS)]
 
 
+class OpenStream(Command):
+    """Dial the gateway a second time, and serve a user's stream there."""
+
+    word: Word  # It tells the gateway which stream the connection is for.
+    name: Text  # Of the NodeStream, by which the logs of the operator and the host are matched.
+    purpose: Word
+    arguments: str  # As JSON.
+    description: Text  # Who does what, for the host's log.
+
+
 class Done(Answer):
     pass
 

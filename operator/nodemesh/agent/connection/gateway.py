@@ -12,7 +12,7 @@ from yarl import URL
 from nodemesh.agent.connection import proxy
 from nodemesh.agent.connection.route import Connector, Route
 from nodemesh.errors import NodemeshError, one_line
-from nodemesh.protocol import bundles, codec, messages, parts
+from nodemesh.protocol import bundles, codec, messages, parts, streams
 from nodemesh.protocol.codec import Value
 
 _TIMEOUT = 10
@@ -169,4 +169,20 @@ class GatewayClient:
         ):
             local = None if self.route.proxied else socket.get_extra_info("sockname")
             self.source = local[0] if local else None
+            yield socket
+
+    @contextlib.asynccontextmanager
+    async def connect_stream(
+        self, tls: ssl.SSLContext, word: str
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        async with (
+            self._session(tls) as http,
+            http.ws_connect(
+                streams.AGENT_PATH,
+                headers={"Authorization": f"Bearer {word}"},
+                heartbeat=messages.HEARTBEAT_SECONDS + 2,
+                max_msg_size=streams.MAX_FRAME,
+                timeout=aiohttp.ClientWSTimeout(ws_close=1),
+            ) as socket,
+        ):
             yield socket

@@ -14,11 +14,12 @@ from nodemesh import __version__
 from nodemesh.agent.connection import gateway
 from nodemesh.agent.connection.gateway import GatewayClient, UnreachableError
 from nodemesh.agent.connection.identity import Identity
+from nodemesh.agent.connection.streams import open_stream
 from nodemesh.agent.connection.uplinks import uplink_addresses
 from nodemesh.agent.core.failures import explain
 from nodemesh.agent.core.host import Host, RolledBackError
 from nodemesh.agent.core.repair import Repairer
-from nodemesh.agent.core.subsystem import AgentContext, Handlers
+from nodemesh.agent.core.subsystem import AgentContext, Handlers, StreamHandlers
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.protocol import codec, messages, parts
@@ -61,6 +62,7 @@ class Link:
     repairer: Repairer
     context: AgentContext
     handlers: Handlers
+    streams: StreamHandlers = field(default_factory=dict)
     _sent_report: Report = field(default_factory=Report)
     _run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -99,7 +101,8 @@ class Link:
             version=__version__,
             run_id=self._run_id,
             capabilities={subsystem.name: subsystem.version for subsystem in host.subsystems}
-            | {permission.value: 1 for permission in self.context.allowed},
+            | {permission.value: 1 for permission in self.context.allowed}
+            | dict.fromkeys(self.streams, 1),
             public_key=self.context.reporter.report.keys[0],
             address=local[0].partition("%")[0],
             holds=state.holds.position if state.holds else None,
@@ -159,6 +162,10 @@ class Link:
                 return messages.Inspected(command.id, await self.host.inspect())
             case messages.Leave():
                 return await self._leave(command)
+            case messages.OpenStream():
+                handler = self.streams[command.purpose]
+                await open_stream(self.gateway, identity.tls, command, handler, self.context.tasks)
+                return None
         return await self.handlers[type(command)](command)
 
     async def _leave(self, command: messages.Leave) -> messages.Left:

@@ -67,6 +67,12 @@ def settings(environment: Mapping[str, str] = os.environ, file: Path = FILE) -> 
     """What the environment names, or else what was kept. An empty variable means no proxy."""
     loss = "run `nodemesh agent install` again with HTTPS_PROXY set"
     kept = versioned_files.salvage(file, ProxySettings, FORMAT_VERSION, loss)
+    return from_environment(environment, kept)
+
+
+def from_environment(
+    environment: Mapping[str, str], kept: ProxySettings | None = None
+) -> ProxySettings:
     kept = kept or ProxySettings(FORMAT_VERSION)
     return ProxySettings(
         FORMAT_VERSION,

@@ -13,11 +13,16 @@ from nodemesh.agent.core.reporter import Reporter
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux.ports import PortGuard
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.messages import Answer, CertifyRequest, Command, Issued
+from nodemesh.protocol.messages import Answer, CertifyRequest, Command, Issued, OpenStream
 from nodemesh.protocol.steps import Permission
+from nodemesh.protocol.streams import Outcome
+from nodemesh.streams import Stream
 
 # A handler for each kind of request. One that returns None is answered with Done.
 Handlers = Mapping[type[Command], Callable[[Any], Awaitable[Answer | None]]]
+# It is cancelled if the user goes. What it raises is shown to the user.
+StreamHandler = Callable[[Stream, OpenStream], Awaitable[Outcome]]
+StreamHandlers = Mapping[str, StreamHandler]
 
 
 class ReachablePeers:
@@ -83,6 +88,10 @@ class Subsystem(ABC):
 
     def requests(self) -> Handlers:
         """The requests that it answers. They run beside an apply, and never wait for one."""
+        return {}
+
+    def streams(self) -> StreamHandlers:
+        """The streams that it serves, by their purpose. They too run beside an apply."""
         return {}
 
     def could_cut_off(self, held: Assignment | None, wanted: Assignment) -> bool:

@@ -6,6 +6,7 @@ from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
 from nodemesh.api.request import NodeRequest
 from nodemesh.api.service import NodeService
+from nodemesh.api.stream import NodeStream
 from nodemesh.kube.cache import Cache
 from nodemesh.kube.client import Api
 from nodemesh.kube.events import Events
@@ -26,9 +27,17 @@ class Store:
         self.clusters = Cache(api, NodeCluster)
         self.nodes = Cache(api, Node, group_by=wanted_cluster)
         self.requests = Cache(api, NodeRequest)
+        self.streams = Cache(api, NodeStream)
         self.services = Cache(api, NodeService, group_by=lambda service: service.spec.cluster)
         self.deployments = Cache(api, HostDeployment, group_by=lambda found: found.spec.cluster)
-        self.caches = (self.clusters, self.nodes, self.services, self.deployments, self.requests)
+        self.caches = (
+            self.clusters,
+            self.nodes,
+            self.services,
+            self.deployments,
+            self.requests,
+            self.streams,
+        )
         self.keyrings = Keyrings(api)
         self.secrets = SecretCache(api)
         self.records = Records(api)

@@ -1,0 +1,1 @@
+"""Answering NodeStreams, and recording the streams that follow."""
