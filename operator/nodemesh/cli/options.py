@@ -20,6 +20,14 @@ LineGateway = Annotated[
         metavar="URL", help="Where the server reaches the gateway. Default: the operator's setting."
     ),
 ]
+StreamGateway = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        envvar="NODEMESH_GATEWAY_USER_URL",
+        help="Where this machine reaches the gateway. Default: the operator's setting.",
+    ),
+]
 Kubeconfig = Annotated[
     Path | None, typer.Option(help="The kubeconfig file. Default: as for kubectl.")
 ]

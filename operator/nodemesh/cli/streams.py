@@ -5,10 +5,9 @@ import os
 import secrets
 from collections.abc import AsyncIterator
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import aiohttp
-import typer
 from yarl import URL
 
 from nodemesh.agent.connection import proxy
@@ -24,15 +23,6 @@ from nodemesh.streams import Stream
 if TYPE_CHECKING:
     from nodemesh.api.stream import StreamAction
     from nodemesh.kube.client import Api
-
-Gateway = Annotated[
-    str | None,
-    typer.Option(
-        metavar="URL",
-        envvar="NODEMESH_GATEWAY_USER_URL",
-        help="Where this machine reaches the gateway. Default: the operator's setting.",
-    ),
-]
 
 
 @contextlib.asynccontextmanager
