@@ -41,6 +41,7 @@ class OperatorRelease:
         if new:
             chart = str((MANIFESTS / "deploy/chart").resolve())
             install = ["install", RELEASE, chart, "--create-namespace", "--values=-"]
+            install.append(f"--set=gateway.userUrl=https://{self._site.forwarded('gateway')}")
             processes.run([*self.helm_command(), *install], json.dumps(_VALUES))
         else:
             self._kubectl("scale", _DEPLOYMENT, f"--replicas={_REPLICAS}")
