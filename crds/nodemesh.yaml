@@ -297,6 +297,16 @@ spec:
                               type: array
                               description: The instances of these services. For an external one, its nodes
                                 and its ports.
+                            jobs:
+                              items:
+                                maxLength: 63
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                type: string
+                              maxItems: 256
+                              minItems: 1
+                              type: array
+                              description: 'In `from`: these NodeJobs. One that has a `service` gets that
+                                service''s rules instead.'
                             cidrs:
                               items:
                                 maxLength: 18
@@ -312,11 +322,11 @@ spec:
                                 `to`: parts of Nodes'' routes.'
                           type: object
                           x-kubernetes-validations:
-                          - message: 'give one of a selector, services or cidrs; `all: true` selects every
-                              member'
+                          - message: 'give one of a selector, services or cidrs; jobs count as services,
+                              and `all: true` selects every member'
                             rule: '[(has(self.all) || has(self.nodes) || has(self.pools) || has(self.nodeClasses)
-                              || has(self.roles) || has(self.matchLabels)), has(self.services), has(self.cidrs)].exists_one(given,
-                              given)'
+                              || has(self.roles) || has(self.matchLabels)), has(self.services) || has(self.jobs),
+                              has(self.cidrs)].exists_one(given, given)'
                         to:
                           description: Whom they may connect to.
                           properties:
@@ -382,6 +392,16 @@ spec:
                               type: array
                               description: The instances of these services. For an external one, its nodes
                                 and its ports.
+                            jobs:
+                              items:
+                                maxLength: 63
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                type: string
+                              maxItems: 256
+                              minItems: 1
+                              type: array
+                              description: 'In `from`: these NodeJobs. One that has a `service` gets that
+                                service''s rules instead.'
                             cidrs:
                               items:
                                 maxLength: 18
@@ -397,11 +417,11 @@ spec:
                                 `to`: parts of Nodes'' routes.'
                           type: object
                           x-kubernetes-validations:
-                          - message: 'give one of a selector, services or cidrs; `all: true` selects every
-                              member'
+                          - message: 'give one of a selector, services or cidrs; jobs count as services,
+                              and `all: true` selects every member'
                             rule: '[(has(self.all) || has(self.nodes) || has(self.pools) || has(self.nodeClasses)
-                              || has(self.roles) || has(self.matchLabels)), has(self.services), has(self.cidrs)].exists_one(given,
-                              given)'
+                              || has(self.roles) || has(self.matchLabels)), has(self.services) || has(self.jobs),
+                              has(self.cidrs)].exists_one(given, given)'
                         ports:
                           items:
                             description: A port, or a range of ports, as the client dials it.
@@ -442,6 +462,8 @@ spec:
                       x-kubernetes-validations:
                       - message: only one of from and to may give cidrs
                         rule: '!(has(self.from.cidrs) && has(self.to.cidrs))'
+                      - message: a job takes no connections, so only from may give jobs
+                        rule: '!has(self.to.jobs)'
                     maxItems: 256
                     type: array
                     x-kubernetes-list-map-keys:
@@ -2292,6 +2314,659 @@ spec:
               userID:
                 type: integer
                 description: The user and group that instances run as, on every host.
+            type: object
+            default:
+              observedGeneration: -1
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodejobs.nodemesh.io
+spec:
+  group: nodemesh.io
+  scope: Namespaced
+  names:
+    kind: NodeJob
+    plural: nodejobs
+    singular: nodejob
+    categories:
+    - nodemesh
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Cluster
+      type: string
+      jsonPath: .spec.cluster
+    - name: Schedule
+      type: string
+      jsonPath: .spec.schedule
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Succeeded
+      type: date
+      jsonPath: .status.lastSuccessTime
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Node
+      type: string
+      jsonPath: .status.history[0].node
+      priority: 1
+    - name: Next
+      type: string
+      jsonPath: .status.nextScheduleTime
+      priority: 1
+    - name: Status
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+    schema:
+      openAPIV3Schema:
+        description: A program that runs to its end on one of a cluster's nodes, once or on a schedule.
+        type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: metadata.name must be at most 63 characters
+        - rule: '!self.metadata.name.contains(''.'')'
+          message: metadata.name must have no dot, since it is one label of a DNS name
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: The desired job. With no schedule, it runs once for each change of any field
+              but `suspend`.
+            properties:
+              image:
+                maxLength: 512
+                pattern: ^([a-zA-Z0-9][-a-zA-Z0-9.]*(:[0-9]+)?/)?[a-z0-9][-a-z0-9._]*(/[a-z0-9][-a-z0-9._]*)*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]*)?(@sha256:[0-9a-f]{64})?$
+                type: string
+                description: A container image, by tag or digest. With none, `command` names a program
+                  of the hosts.
+              imagePullSecret:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                type: string
+                description: A Secret of the type kubernetes.io/dockerconfigjson, with the label `nodemesh.io/expose`.
+              command:
+                items:
+                  maxLength: 32768
+                  pattern: ^[^\x00]*$
+                  type: string
+                maxItems: 256
+                minItems: 1
+                type: array
+                description: The program and its arguments. No shell reads them. It replaces an image's
+                  entrypoint and its arguments, as in a Pod.
+              args:
+                items:
+                  maxLength: 32768
+                  pattern: ^[^\x00]*$
+                  type: string
+                maxItems: 256
+                type: array
+                description: Arguments that follow `command`, or that replace the image's.
+              user:
+                maxLength: 65
+                pattern: ^[a-zA-Z0-9_][-a-zA-Z0-9_.]*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]*)?$
+                type: string
+                description: USER or USER:GROUP in the image, by name or number. The default is the image's.
+              workingDir:
+                maxLength: 1024
+                pattern: ^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$
+                type: string
+                description: The default is the image's, or /tmp for a program of the host.
+              env:
+                description: The program's environment.
+                items:
+                  description: An environment variable.
+                  properties:
+                    name:
+                      description: Its name.
+                      maxLength: 253
+                      pattern: ^[ -<>-~]+$
+                      type: string
+                    value:
+                      maxLength: 32768
+                      pattern: ^[^\x00]*$
+                      type: string
+                      description: Its value, taken literally.
+                    valueFrom:
+                      description: Where the value comes from.
+                      properties:
+                        secretKeyRef:
+                          description: One key of a Secret in this namespace. The Secret needs the label
+                            `nodemesh.io/expose`.
+                          properties:
+                            name:
+                              description: The Secret.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                              type: string
+                            key:
+                              description: The key in its data.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                        configMapKeyRef:
+                          description: One key of a ConfigMap in this namespace, which needs the label
+                            `nodemesh.io/expose`.
+                          properties:
+                            name:
+                              description: The ConfigMap.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                              type: string
+                            key:
+                              description: The key in its data.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give either secretKeyRef or configMapKeyRef
+                        rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give either value or valueFrom
+                    rule: '!(has(self.value) && has(self.valueFrom))'
+                maxItems: 128
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              envFrom:
+                description: More variables. A later entry overrides an earlier one, and `env` overrides
+                  all.
+                items:
+                  description: A Secret or ConfigMap, each of whose keys becomes a variable.
+                  properties:
+                    secretRef:
+                      description: An object in this namespace, with the label `nodemesh.io/expose`.
+                      properties:
+                        name:
+                          description: Its name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    configMapRef:
+                      description: An object in this namespace, with the label `nodemesh.io/expose`.
+                      properties:
+                        name:
+                          description: Its name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    prefix:
+                      maxLength: 253
+                      pattern: ^[ -<>-~]+$
+                      type: string
+                      description: Is put before each name.
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give either secretRef or configMapRef
+                    rule: has(self.secretRef) != has(self.configMapRef)
+                maxItems: 16
+                type: array
+              capabilities:
+                description: Added Linux capabilities, as in NET_RAW. The host needs `--allow capabilities`.
+                items:
+                  maxLength: 32
+                  pattern: ^[A-Z][A-Z_]*$
+                  type: string
+                maxItems: 41
+                type: array
+              volumes:
+                description: Kept volumes, and files from ConfigMaps, Secrets and the host.
+                items:
+                  description: A folder or file of the program. With no source it is kept on its node
+                    until it is deleted with `nodemesh volume delete`.
+                  properties:
+                    name:
+                      description: Names it. A kept volume with another name is another volume.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    mountPath:
+                      description: Where the program sees it.
+                      maxLength: 1024
+                      pattern: ^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$
+                      type: string
+                    configMap:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                      type: string
+                      description: A ConfigMap with the label `nodemesh.io/expose`. Each key is a read-only
+                        file.
+                    secret:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                      type: string
+                      description: A Secret with the label `nodemesh.io/expose`. Each key is a read-only
+                        file.
+                    key:
+                      maxLength: 253
+                      pattern: ^[-._a-zA-Z0-9]+$
+                      type: string
+                      description: Mounts only this key, as the file `mountPath`.
+                    hostPath:
+                      maxLength: 1024
+                      pattern: ^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$
+                      type: string
+                      description: A file or folder of the host, whose agent must run with `--allow host-paths`.
+                    readOnly:
+                      default: false
+                      description: Keeps the program from writing to it.
+                      type: boolean
+                  required:
+                  - name
+                  - mountPath
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give at most one of configMap, secret and hostPath
+                    rule: '[has(self.configMap), has(self.secret), has(self.hostPath)].filter(x, x).size()
+                      <= 1'
+                  - message: key needs configMap or secret
+                    rule: '!has(self.key) || has(self.configMap) || has(self.secret)'
+                maxItems: 32
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              resources:
+                description: Memory, CPU and processes.
+                properties:
+                  requests:
+                    description: What placement reserves on the node.
+                    properties:
+                      memory:
+                        maxLength: 24
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,3})?)(k|M|G|T|Ki|Mi|Gi|Ti)?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be an amount of memory from 4Mi to 64Ti, such as 256Mi or 2G
+                          rule: '!quantity(string(self)).isLessThan(quantity(''4Mi'')) && !quantity(string(self)).isGreaterThan(quantity(''64Ti''))'
+                        description: As in 256Mi or 2G. The default is the limit, if there is one.
+                      cpu:
+                        maxLength: 24
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,3})?)(m)?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be from 10m to 4096 cores, such as 2, "0.5" or 500m
+                          rule: '!quantity(string(self)).isLessThan(quantity(''10m'')) && !quantity(string(self)).isGreaterThan(quantity(''4096''))'
+                        description: Cores, as in 2 or 500m.
+                    type: object
+                    default: {}
+                  limits:
+                    description: What the kernel enforces.
+                    properties:
+                      memory:
+                        maxLength: 24
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,3})?)(k|M|G|T|Ki|Mi|Gi|Ti)?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be an amount of memory from 4Mi to 64Ti, such as 256Mi or 2G
+                          rule: '!quantity(string(self)).isLessThan(quantity(''4Mi'')) && !quantity(string(self)).isGreaterThan(quantity(''64Ti''))'
+                        description: As in 256Mi or 2G. Above this the program is killed, and the status
+                          says so.
+                      cpu:
+                        maxLength: 24
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,3})?)(m)?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be from 10m to 4096 cores, such as 2, "0.5" or 500m
+                          rule: '!quantity(string(self)).isLessThan(quantity(''10m'')) && !quantity(string(self)).isGreaterThan(quantity(''4096''))'
+                        description: Cores, as in 2 or 500m.
+                      processes:
+                        maximum: 4000000
+                        minimum: 4
+                        type: integer
+                        description: How many processes and threads it may have.
+                    type: object
+                    default: {}
+                type: object
+                default:
+                  requests: {}
+                  limits: {}
+              stop:
+                description: How the program is stopped. Its network and firewall rules last until it
+                  has ended.
+                properties:
+                  signal:
+                    enum:
+                    - SIGHUP
+                    - SIGINT
+                    - SIGQUIT
+                    - SIGKILL
+                    - SIGUSR1
+                    - SIGUSR2
+                    - SIGTERM
+                    - SIGWINCH
+                    type: string
+                    description: The default is the image's stop signal, or else SIGTERM.
+                  gracePeriod:
+                    default: 10s
+                    description: How long it may take to end before it is killed.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                type: object
+                default:
+                  gracePeriod: 10s
+              cluster:
+                description: The NodeCluster in this namespace. Immutable.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                x-kubernetes-validations:
+                - message: is immutable; create a new object to change it
+                  rule: self == oldSelf
+              service:
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
+                description: A NodeService. The job runs on one of its nodes, with its image, user, variables,
+                  volumes and firewall rules, to which the job's own variables and volumes are added.
+              placement:
+                description: Where it may run. By default, on any member that allows services.
+                properties:
+                  all:
+                    type: boolean
+                    x-kubernetes-validations:
+                    - message: must be true, or left out
+                      rule: self
+                    description: Every member.
+                  nodes:
+                    items:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    maxItems: 1024
+                    minItems: 1
+                    type: array
+                    description: Nodes with one of these names.
+                  pools:
+                    items:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    description: Nodes in one of these pools.
+                  nodeClasses:
+                    items:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    description: Nodes of one of these classes.
+                  roles:
+                    items:
+                      enum:
+                      - control-plane
+                      - worker
+                      type: string
+                    maxItems: 2
+                    minItems: 1
+                    type: array
+                    description: Nodes with one of these roles.
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    maxProperties: 64
+                    minProperties: 1
+                    type: object
+                    description: 'Nodes with all of these labels: their own, over their pool''s and their
+                      class''s.'
+                type: object
+                x-kubernetes-validations:
+                - message: 'an empty selector is refused; write `all: true` to select every member'
+                  rule: (has(self.all) || has(self.nodes) || has(self.pools) || has(self.nodeClasses)
+                    || has(self.roles) || has(self.matchLabels))
+              schedule:
+                maxLength: 256
+                type: string
+                description: When it runs, in cron's five fields, as in "0 3 * * *", or as in @daily.
+              timeZone:
+                maxLength: 64
+                type: string
+                description: The time zone of the schedule, as in Europe/Paris. The default is UTC.
+              timeout:
+                default: 1h
+                description: How long each attempt may take.
+                maxLength: 32
+                pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                  rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+              retries:
+                default: 0
+                description: How many more attempts a run gets after one has failed.
+                maximum: 100
+                minimum: 0
+                type: integer
+              suspend:
+                default: false
+                description: Starts no run but those of `nodemesh job run`. A run that is under way goes
+                  on.
+                type: boolean
+            required:
+            - cluster
+            type: object
+            x-kubernetes-validations:
+            - message: imagePullSecret and user need an image
+              rule: has(self.image) || !(has(self.imagePullSecret) || has(self.user))
+            - message: give command or image; with service, give command or args
+              rule: has(self.command) || has(self.image) || has(self.service) && has(self.args)
+            - message: a job with a service runs that service's image; give either service or image
+              rule: '!(has(self.service) && has(self.image))'
+            - message: timeZone needs a schedule
+              rule: has(self.schedule) || !has(self.timeZone)
+          status:
+            description: What the operator observed.
+            properties:
+              observedGeneration:
+                default: -1
+                description: The generation of the spec that this status describes; -1 until the operator
+                  has seen it.
+                type: integer
+              conditions:
+                description: '`Ready` always; `Reconciling` and `Stalled` while they are true; and the
+                  kind''s own.'
+                items:
+                  description: One observation about the object.
+                  properties:
+                    type:
+                      description: What is observed.
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                      description: Whether it holds.
+                    reason:
+                      description: Why, as one CamelCase word.
+                      type: string
+                    message:
+                      description: Why, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              phase:
+                enum:
+                - Pending
+                - Running
+                - Succeeded
+                - Failed
+                type: string
+                description: That of the last run, or `Pending` before the first and while a run waits
+                  to start.
+              exitStatus:
+                type: integer
+                description: Of the last run that ended.
+              output:
+                type: string
+                description: The end of what that run printed.
+              history:
+                items:
+                  description: One run.
+                  properties:
+                    id:
+                      description: The time for which it was scheduled, or a name that starts with `spec`
+                        or `manual`.
+                      type: string
+                    node:
+                      description: Where it ran.
+                      type: string
+                    instance:
+                      description: The ID under which that node had the job.
+                      type: string
+                    phase:
+                      enum:
+                      - Pending
+                      - Running
+                      - Succeeded
+                      - Failed
+                      type: string
+                      description: How it ended, or `Running`.
+                    startTime:
+                      description: When its first attempt began.
+                      format: date-time
+                      type: string
+                    finishTime:
+                      format: date-time
+                      type: string
+                      description: When its last attempt ended.
+                    attempts:
+                      description: How many attempts it has had.
+                      type: integer
+                    exitStatus:
+                      type: integer
+                      description: Of its last attempt, if that is known.
+                    message:
+                      type: string
+                      description: Why its last attempt failed.
+                    output:
+                      type: string
+                      description: The end of what it printed.
+                  required:
+                  - id
+                  - node
+                  - instance
+                  - phase
+                  - startTime
+                  - attempts
+                  type: object
+                type: array
+                description: The last 10 runs, the newest first.
+              pendingRuns:
+                items:
+                  type: string
+                type: array
+                description: The runs that were asked for and have not ended.
+              nextScheduleTime:
+                format: date-time
+                type: string
+                description: When the next run is due. It lies in the past if that run is late.
+              lastScheduleTime:
+                format: date-time
+                type: string
+                description: The time for which the last scheduled run was due.
+              lastSuccessTime:
+                format: date-time
+                type: string
+                description: When a run last succeeded.
+              instance:
+                description: The job's place, for as long as it has a schedule or a run to make.
+                properties:
+                  id:
+                    description: Names it on its host.
+                    type: string
+                  node:
+                    description: Where it runs.
+                    type: string
+                  address:
+                    description: Its address.
+                    type: string
+                  service:
+                    type: string
+                    description: The service whose firewall rules it has.
+                  leaving:
+                    type: boolean
+                    description: Whether it starts no further run there.
+                required:
+                - id
+                - node
+                - address
+                type: object
+              image:
+                type: string
+                description: The image of the next run, with its digest.
+              volumes:
+                additionalProperties:
+                  items:
+                    type: string
+                  type: array
+                type: object
+                description: The job's own kept volumes, by node.
+              specDigest:
+                type: string
+                description: Identifies the spec that was last taken up, so that it is not run twice.
             type: object
             default:
               observedGeneration: -1

@@ -10,13 +10,14 @@ metadata:
   name: nodemesh-operator
 rules:
   - apiGroups: [nodemesh.io]
-    resources: [nodeclusters, nodes, nodeservices, hostdeployments, noderequests, nodestreams]
+    resources: [nodeclusters, nodes, nodeservices, nodejobs, hostdeployments, noderequests, nodestreams]
     verbs: [list, watch, patch] # It patches only finalizers.
   - apiGroups: [nodemesh.io]
     resources:
       - nodeclusters/status
       - nodes/status
       - nodeservices/status
+      - nodejobs/status
       - hostdeployments/status
       - noderequests/status
       - nodestreams/status

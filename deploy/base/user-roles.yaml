@@ -7,7 +7,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [nodemesh.io]
-    resources: [nodeclusters, nodes, nodeservices, hostdeployments] # An answer to a request may be secret.
+    resources: [nodeclusters, nodes, nodeservices, nodejobs, hostdeployments] # An answer to a request may be secret.
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -18,7 +18,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [nodemesh.io]
-    resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, noderequests]
+    resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, nodejobs, noderequests]
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [nodemesh.io]
     resources: [hostdeployments]
@@ -35,7 +35,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
   - apiGroups: [nodemesh.io]
-    resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, hostdeployments, noderequests, nodestreams]
+    resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, nodejobs, hostdeployments, noderequests, nodestreams]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 ---
 # For `nodemesh exec`, and for exporting and importing volumes. It is aggregated into no role.

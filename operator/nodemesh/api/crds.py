@@ -10,6 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from nodemesh.api.base import GROUP, VERSION, Model, Resource
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
+from nodemesh.api.job import NodeJob
 from nodemesh.api.node import Node
 from nodemesh.api.request import NodeRequest
 from nodemesh.api.service import NodeService
@@ -19,6 +20,7 @@ KINDS: tuple[type[Resource], ...] = (
     NodeCluster,
     Node,
     NodeService,
+    NodeJob,
     HostDeployment,
     NodeRequest,
     NodeStream,

@@ -45,18 +45,22 @@ class PortRange(Model):
 
 
 class Side(Selector):
-    """Nodes by a selector, the instances of services, or addresses outside the mesh."""
+    """Nodes by a selector, the instances of services and jobs, or addresses outside the mesh."""
 
     checks = (
         Rule(
-            f"[{SELECTS_NODES}, has(self.services), has(self.cidrs)].exists_one(given, given)",
-            lambda side: side.selects_nodes + bool(side.services) + bool(side.cidrs) == 1,
-            "give one of a selector, services or cidrs; `all: true` selects every member",
+            f"[{SELECTS_NODES}, has(self.services) || has(self.jobs), has(self.cidrs)]"
+            ".exists_one(given, given)",
+            lambda s: s.selects_nodes + bool(s.services or s.jobs) + bool(s.cidrs) == 1,
+            "give one of a selector, services or cidrs; jobs count as services, "
+            "and `all: true` selects every member",
         ),
     )
 
     services: Names | None = None
     """The instances of these services. For an external one, its nodes and its ports."""
+    jobs: Names | None = None
+    """In `from`: these NodeJobs. One that has a `service` gets that service's rules instead."""
     cidrs: Annotated[tuple[Range, ...], Field(min_length=1, max_length=32)] | None = None
     """In `from`: clients that come in through a BGP speaker. In `to`: parts of Nodes' routes."""
 
@@ -69,6 +73,11 @@ class FirewallRule(Model):
             "!(has(self.from.cidrs) && has(self.to.cidrs))",
             lambda rule: not (rule.source.cidrs and rule.target.cidrs),
             "only one of from and to may give cidrs",
+        ),
+        Rule(
+            "!has(self.to.jobs)",
+            lambda rule: not rule.target.jobs,
+            "a job takes no connections, so only from may give jobs",
         ),
     )
 

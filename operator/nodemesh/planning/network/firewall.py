@@ -9,12 +9,13 @@ from nodemesh.planning.core.selectors import select
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.network import bgp
 from nodemesh.protocol import steps
+from nodemesh.protocol.jobs import job_service
 from nodemesh.protocol.mesh import Bgp, Firewall, Group, PortRange, Rule
 
 
 def _group(side: api.Side, traits: Mapping[str, Traits]) -> Group:
-    if side.services:
-        return Group(services=tuple(sorted(set(side.services))))
+    if services := {*(side.services or ()), *map(job_service, side.jobs or ())}:
+        return Group(services=tuple(sorted(services)))
     if side.cidrs:
         return Group(cidrs=tuple(sorted(set(side.cidrs))))
     if side.document() == {"all": True}:
