@@ -8,6 +8,8 @@ from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.values import Text
 
+MAX_IMAGES = 256  # A report has room for this many.
+
 Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 PullFailure = Literal[
     "ImageNotFound",
@@ -23,6 +25,11 @@ class Image(Value):
     name: str  # As the spec gives it.
     digest: Digest | None = None  # Without one, the host asks the registry what the tag means.
     login: str | None = None  # The pull Secret's `.dockerconfigjson`.
+
+    @property
+    def pinned(self) -> str | None:
+        """The digest that it must have, if that is settled."""
+        return self.digest or self.name.partition("@")[2] or None
 
 
 class ImageState(Value):

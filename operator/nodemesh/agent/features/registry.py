@@ -10,6 +10,7 @@ from nodemesh.agent.features.files import Files
 from nodemesh.agent.features.firewall.foreign import ForeignFirewalls
 from nodemesh.agent.features.firewall.forwarding import Forwarding
 from nodemesh.agent.features.firewall.step import Firewall
+from nodemesh.agent.features.images.step import Images
 from nodemesh.agent.features.proxy.step import Ingress, MtlsProxy
 from nodemesh.agent.features.quorum.step import Quorum
 from nodemesh.agent.features.services.step import Instances
@@ -30,6 +31,7 @@ def subsystems(context: AgentContext) -> list[Subsystem]:
         Certificates(context),
         Quorum(context),
         Speaker(context),
+        Images(context),
         Instances(context),
         MtlsProxy(context),
         Ingress(context),

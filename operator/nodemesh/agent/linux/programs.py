@@ -23,7 +23,8 @@ _PACKAGES = {
     "wireguard-go": "wireguard-go",
 }
 # Their packages would start services of their own, which the installer prevents.
-_BY_INSTALLER = {"serf": "", **{name: f" --with {name}" for name in ("bird", "caddy", "etcd")}}
+_OPTIONAL = ("bird", "caddy", "etcd", "podman")
+_BY_INSTALLER = {"serf": "", **{name: f" --with {name}" for name in _OPTIONAL}}
 _BY_INSTALLER["etcdctl"] = _BY_INSTALLER["etcd"]
 USE_BUNDLE = "move the host to the agent's bundle with `nodemesh node upgrade-command`"
 

@@ -11,8 +11,11 @@ from nodemesh.agent.linux.programs import HostError
 _REQUIREMENTS: dict[str, tuple[str, str, tuple[int, ...]]] = {
     "bird": ("BIRD", "--version", (2, 0)),  # It has channels.
     "caddy": ("Caddy", "version", (2, 8)),  # It has inline trust pools.
+    "conmon": ("conmon", "--version", (2, 1)),  # This is the oldest that is tested.
+    "crun": ("crun", "--version", (1, 8)),  # This is the oldest that is tested.
     "etcd": ("etcd", "--version", (3, 4)),  # It has learners.
     "nft": ("nftables", "--version", (0, 9, 3)),  # It has --terse.
+    "podman": ("Podman", "--version", (4, 3)),  # It lets the kernel map an image's owners.
     "serf": ("Serf", "version", (0, 7)),  # It has disable_coordinates.
 }
 _known: dict[tuple[str, int, int], tuple[int, ...]] = {}

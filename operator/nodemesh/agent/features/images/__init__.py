@@ -1,0 +1,1 @@
+"""Container images: pulling them in the background, and collecting the unused."""
