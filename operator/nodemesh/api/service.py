@@ -182,6 +182,9 @@ class NodeServiceSpec(ProgramSpec):
     """Instead of `command`: the nodes on which it already runs. It is only named and checked."""
     aliases: Annotated[tuple[Alias, ...], Field(max_length=16)] = ()
     """More names for it in DNS, beside its own. A service's own name outranks another's alias."""
+    resolve_when_unhealthy: StrictBool = False
+    """While no instance is healthy, its names lead to those that are starting or unhealthy. This
+    is for programs that cannot start until their own name, or each other's, resolves."""
     ports: Annotated[tuple[ServicePort, ...], Field(max_length=16), KeyedBy("name")] = ()
     """What it listens on."""
     health_check: HealthCheck = HealthCheck()
@@ -238,9 +241,19 @@ class StrategyStatus(Model):
     type: Strategy
     """The strategy that is used."""
     reason: str
-    """`Specified`, `SpecifiedDespiteData`, `HoldsData`, `NoDataSeen` or `AgentTooOld`."""
+    """`Specified`, `SpecifiedDespiteData`, `KeptVolume`, `HoldsData`, `NoDataSeen` or
+    `AgentTooOld`."""
     message: str
     """The same, as a sentence."""
+
+
+class VolumeStatus(Model):
+    """The service's kept volumes on one node, whether or not an instance uses them."""
+
+    node: str
+    """The node."""
+    names: tuple[str, ...]
+    """The volumes."""
 
 
 class NodeServiceStatus(Status):
@@ -255,6 +268,8 @@ class NodeServiceStatus(Status):
     strategy: StrategyStatus | None = None
     image: str | None = None
     """The image of the present spec, with the digest that all its instances run."""
+    volumes: tuple[VolumeStatus, ...] | None = None
+    """Where its kept volumes are."""
     user_id: int | None = Field(default=None, alias="userID")
     """The user and group that instances run as, on every host."""
 

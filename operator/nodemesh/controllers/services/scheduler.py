@@ -1,6 +1,6 @@
 """The stage of a cluster's plan that places instances, and records where."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -10,6 +10,7 @@ from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.client import RETRY_REFUSED
 from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.planning.services.capacity import Claim
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.program import sources
 from nodemesh.planning.services.scheduling import HostView, Schedule
@@ -30,10 +31,13 @@ async def schedule(
     services: Mapping[str, ServiceRecord],
     hosts: Mapping[str, HostView],
     secrets: Secrets,
+    jobs: Collection[Claim] = (),
 ) -> dict[str, Schedule]:
     """A service whose record cannot be written stays as it is, and holds up no other."""
     now, next_revision = datetime.now(UTC), store.records.clusters[cluster].revision + 1
-    schedules = await compute(schedule_all, services, hosts, secrets, now, spec, next_revision)
+    schedules = await compute(
+        schedule_all, services, hosts, secrets, now, spec, next_revision, jobs
+    )
 
     def save(name: str, record: ServiceRecord) -> ServiceRecord:
         if record != services[name]:

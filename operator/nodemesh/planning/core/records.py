@@ -170,6 +170,7 @@ class InstanceRecord(Value):
     waiting: bool = False  # It has a node and an address, but its host is not told yet.
     # The revision that brought it, until the nodes that send it requests have applied that.
     pending_revision: int = 0
+    outdated: bool = False  # `rollOnChange` replaces it, since a Secret or ConfigMap has changed.
 
     @property
     def assigned(self) -> bool:
@@ -177,7 +178,25 @@ class InstanceRecord(Value):
         return not (self.waiting or self.dismissed)
 
 
+class HookRecord(Value):
+    """The latest run of a service's `beforeRollout`."""
+
+    id: str  # Of its workload, as an instance has one.
+    node: str
+    address: IPv4Address
+    version: str
+    spec: dict[str, Any]  # The `beforeRollout` that it runs, which an edit does not change.
+    succeeded: bool = False
+    failure: str | None = None
+
+    @property
+    def running(self) -> bool:
+        return not (self.succeeded or self.failure)
+
+
 class ServiceRecord(Value):
+    """Once its service is deleted it has no cluster and no version, and holds only the volumes."""
+
     cluster: str | None = None
     since: tuple[datetime, ...] = ()  # When it was created and first seen, to rank by age.
     version: str = ""
@@ -186,6 +205,16 @@ class ServiceRecord(Value):
     data_nodes: tuple[str, ...] = ()  # Where it last ran with data. It goes back there if it can.
     digests: dict[str, str] = {}  # What each image key's tag meant when it was first pulled.
     volumes: dict[str, tuple[str, ...]] = {}  # The kept volumes that each node is known to have.
+    # Those that a host may have made, and has not reported yet.
+    unconfirmed_volumes: dict[str, tuple[str, ...]] = {}
+    # The nodes whose volumes its replicas have used. Scaling down keeps the first ones running.
+    volume_order: tuple[str, ...] = ()
+    images: dict[str, str] = {}  # The image key of each version that has an image.
+    pulling: tuple[str, ...] = ()  # The nodes that get the present image ahead of an instance.
+    hook: HookRecord | None = None
+    cleared: tuple[str, ...] = ()  # The versions that need no `beforeRollout` any more.
+    fallback: str | None = None  # The version that runs if the present `beforeRollout` fails.
+    deleting: bool = False  # Its NodeService is deleted once its instances have stopped.
 
 
 class TokenRecord(Value):

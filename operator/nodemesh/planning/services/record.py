@@ -4,12 +4,14 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from nodemesh.api.service import RESTART_ANNOTATION, NodeService
+from nodemesh.api.service import RESTART_ANNOTATION, NodeService, NodeServiceSpec
 from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.planning.services import volumes
 from nodemesh.planning.services.limits import MAX_SPEC_BYTES, SHRINK
 from nodemesh.planning.services.scheduling import version_of
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec
+from nodemesh.protocol.images import image_key
 
 # The rest of the MiB is left for the instances' marks during a rollout.
 _MAX_RECORD_BYTES = 1_040_000
@@ -23,17 +25,41 @@ def present_version(service: NodeService) -> str:
 def pruned(record: ServiceRecord) -> ServiceRecord:
     """Drop the earlier specs that no instance runs."""
     in_use = {record.version, *(placed.version for placed in record.instances.values())}
-    return replace(record, versions={v: s for v, s in record.versions.items() if v in in_use})
+    images = {version: key for version, key in record.images.items() if version in in_use}
+    return replace(
+        record,
+        versions={version: s for version, s in record.versions.items() if version in in_use},
+        images=images,
+        digests={key: digest for key, digest in record.digests.items() if key in images.values()},
+    )
+
+
+def with_version(
+    record: ServiceRecord, name: str, spec: NodeServiceSpec, restart: str | None
+) -> ServiceRecord:
+    """Make the spec the present one. `restart` is the value of the restart annotation."""
+    version = version_of(spec, restart)
+    image = {version: image_key(name, spec.image, restart)} if spec.image else {}
+    new = replace(
+        record,
+        version=version,
+        versions=record.versions | {version: spec.document()},
+        images=record.images | image,
+        deleting=False,
+    )
+    # Nodes that pull one image are not all to ask the registry for the next.
+    same_image = new.images.get(version) == record.images.get(record.version)
+    return pruned(new if same_image else replace(new, pulling=()))
 
 
 def with_spec(record: ServiceRecord, service: NodeService, now: datetime) -> ServiceRecord:
     """A spec for which there is no room gives only its `replicas`, so scaling down makes room."""
-    spec, version, base = service.spec, present_version(service), record
+    spec, base = service.spec, record
     if record.cluster != spec.cluster:
-        base = ServiceRecord(spec.cluster, (service.metadata.creation_timestamp or now, now))
-    new = pruned(
-        replace(base, version=version, versions=base.versions | {version: spec.document()})
-    )
+        since = (service.metadata.creation_timestamp or now, now)
+        base = replace(volumes.remains(record), cluster=spec.cluster, since=since)
+    restart = service.metadata.annotations.get(RESTART_ANNOTATION)
+    new = with_version(base, service.metadata.name, spec, restart)
     room = _MAX_RECORD_BYTES - _INSTANCE_BYTES * max(spec.replicas - len(new.instances), 0)
     if len(codec.encode(new)) <= max(room, len(codec.encode(record))):
         return new

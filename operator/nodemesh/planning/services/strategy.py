@@ -33,6 +33,8 @@ def observed(placed: InstanceRecord, report: Report | None, key: str) -> Instanc
 
 
 def stops_first(spec: NodeServiceSpec, placed: InstanceRecord) -> bool:
+    if spec.kept_volumes:
+        return True
     return spec.strategy is Strategy.RECREATE if spec.strategy else bool(placed.data)
 
 

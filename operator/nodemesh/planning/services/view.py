@@ -1,7 +1,7 @@
 """A cluster's services: scheduling them all, and their part of the views."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -18,11 +18,13 @@ from nodemesh.planning.core.records import (
     ServiceRecord,
 )
 from nodemesh.planning.core.views import Views
-from nodemesh.planning.services import exposed, program, scheduling
+from nodemesh.planning.services import exposed, images, program
+from nodemesh.planning.services.capacity import Capacity, Claim
 from nodemesh.planning.services.certificates import certify
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.record import pruned
-from nodemesh.planning.services.scheduling import Capacity, Hosts, Schedule
+from nodemesh.planning.services.rollout import scheduler
+from nodemesh.planning.services.scheduling import Hosts, Schedule
 from nodemesh.planning.services.sites import Sites
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import services as wire
@@ -51,6 +53,20 @@ def _routers(
     return routers
 
 
+def claims_of(records: Mapping[str, ServiceRecord]) -> Iterator[Claim]:
+    for record in records.values():
+        specs = specs_of(record)
+        for placed in record.instances.values():
+            yield Claim.of(placed.node, placed.address, specs[placed.version])
+
+
+def _is_hosted(placed: InstanceRecord, hosts: Hosts) -> bool:
+    host = hosts.get(placed.node)
+    return host is not None and (
+        placed.address in host.member.workload_cidr or placed.address == host.member.address
+    )
+
+
 def schedule_all(
     records: Mapping[str, ServiceRecord],
     hosts: Hosts,
@@ -58,27 +74,27 @@ def schedule_all(
     now: datetime,
     cluster: NodeClusterSpec,
     next_revision: int = 0,
+    jobs: Iterable[Claim] = (),
 ) -> dict[str, Schedule]:
     """A service whose selector names a pool or class that `cluster` lacks stays as it is."""
-    capacity = Capacity(hosts, now, next_revision)
+    capacity = Capacity(hosts, [*claims_of(records), *jobs])
     ingress_nodes = [name for name, host in hosts.items() if host.member.traits.ingress]
-    for record in records.values():
-        for placed in record.instances.values():
-            capacity.occupy(placed)
     schedules = {}
     for name, record in sorted(records.items()):
         spec = specs_of(record)[record.version]
         if any(references.to_groups(spec, cluster)):
             schedules[name] = Schedule(record)
             continue
-        hosted = {key: p for key, p in record.instances.items() if capacity.has_host_of(p)}
+        hosted = {key: p for key, p in record.instances.items() if _is_hosted(p, hosts)}
         record = replace(record, instances=hosted)
         if spec.external:
-            result = scheduling.schedule_external(name, record, spec.external, capacity)
+            result = scheduler.schedule_external(name, record, spec.external, capacity)
         else:
             may_start = not isinstance(program.build(spec, secrets), Problem)
             routers = _routers(name, spec, cluster, records, ingress_nodes)
-            result = scheduling.schedule(name, record, spec, capacity, routers, may_start=may_start)
+            result = scheduler.schedule(
+                name, record, spec, capacity, routers, now, next_revision, may_start=may_start
+            )
         schedules[name] = replace(result, record=pruned(result.record))
     return schedules
 
@@ -89,9 +105,9 @@ def _instance(placed: InstanceRecord, spec: NodeServiceSpec) -> wire.Instance:
 
 
 def _workload(
-    name: str, spec: NodeServiceSpec, secrets: Secrets, strategy: Strategy | None
+    name: str, spec: NodeServiceSpec, secrets: Secrets, strategy: Strategy | None, image: str | None
 ) -> wire.Workload:
-    health, built = spec.health_check, program.build(spec, secrets)
+    health, built = spec.health_check, program.build(spec, secrets, image)
     check = wire.Check(
         interval=health.interval.total_seconds(),
         timeout=health.timeout.total_seconds(),
@@ -137,11 +153,15 @@ class _Builder:
         listed = {key: _instance(p, specs[p.version]) for key, p in instances.items()}
         views.add(f"services/{name}", wire.Service(listed, spec.external is not None))
 
-        workloads = {v: _workload(name, s, self._secrets, spec.strategy) for v, s in specs.items()}
+        workloads = {
+            v: _workload(name, s, self._secrets, spec.strategy, record.images.get(v))
+            for v, s in specs.items()
+        }
         if UNKNOWN_VERSION in workloads:  # It keeps running if it runs, and is never started.
             workloads[UNKNOWN_VERSION] = replace(workloads[UNKNOWN_VERSION], program=None)
         for key, placed in instances.items():
             views.add(f"private/duties/{key}", workloads[placed.version], [placed.node])
+        images.add_to_views(views, record, specs, self._secrets)
         nodes, user = {placed.node for placed in instances.values()}, wire.service_user(name)
         hosts, uris = (self._names.service(name),), (self._names.service_identity(name),)
         certify(views, user, Subject(WORKLOAD_AUTHORITY, name, user, hosts, uris), nodes)
@@ -171,7 +191,8 @@ FEATURE = Feature(
     reads=lambda inputs: inputs.services,
     reads_of_node=lambda inputs: (
         inputs.contact,
-        inputs.report and (inputs.report.instances, inputs.report.service_errors),
+        inputs.report
+        and (inputs.report.instances, inputs.report.service_errors, inputs.report.images),
     ),
     in_use=lambda inputs: inputs.services,
 )

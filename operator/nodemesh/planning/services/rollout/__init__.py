@@ -1,0 +1,1 @@
+"""The next step for each service: where it runs, and what starts and stops."""

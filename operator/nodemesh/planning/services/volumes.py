@@ -1,0 +1,63 @@
+"""Which nodes have a service's kept volumes. This part of its record outlives the service."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from nodemesh.planning.core.records import ServiceRecord
+
+_ByNode = Mapping[str, tuple[str, ...]]
+
+
+def _changed(
+    volumes: _ByNode, node: str, added: Iterable[str] = (), removed: Iterable[str] = ()
+) -> dict[str, tuple[str, ...]]:
+    names = tuple(sorted({*volumes.get(node, ()), *added} - set(removed)))
+    return {n: held for n, held in {**volumes, node: names}.items() if held}
+
+
+def held(record: ServiceRecord) -> dict[str, set[str]]:
+    """The volumes that each node has, or may have."""
+    known, unconfirmed = record.volumes, record.unconfirmed_volumes
+    return {n: {*known.get(n, ()), *unconfirmed.get(n, ())} for n in sorted(known | unconfirmed)}
+
+
+def with_reported(record: ServiceRecord, node: str, names: Iterable[str]) -> ServiceRecord:
+    """A volume that a host no longer reports stays on record, so that its loss is noticed."""
+    names = tuple(names)
+    return replace(
+        record,
+        volumes=_changed(record.volumes, node, added=names),
+        unconfirmed_volumes=_changed(record.unconfirmed_volumes, node, removed=names),
+    )
+
+
+def with_unconfirmed(record: ServiceRecord, node: str, names: Iterable[str]) -> ServiceRecord:
+    """Record a node before its host is told anything that makes these volumes."""
+    new = set(names) - set(record.volumes.get(node, ()))
+    return replace(record, unconfirmed_volumes=_changed(record.unconfirmed_volumes, node, new))
+
+
+def with_imported(record: ServiceRecord, node: str, name: str) -> ServiceRecord:
+    """The copy is no replica's own, so the user chooses if there are more copies than replicas."""
+    order = tuple(other for other in record.volume_order if other != node)
+    return replace(with_reported(record, node, [name]), volume_order=order)
+
+
+def without_volume(record: ServiceRecord, node: str, name: str) -> ServiceRecord:
+    record = replace(
+        record,
+        volumes=_changed(record.volumes, node, removed=[name]),
+        unconfirmed_volumes=_changed(record.unconfirmed_volumes, node, removed=[name]),
+    )
+    holders = held(record)
+    return replace(record, volume_order=tuple(n for n in record.volume_order if n in holders))
+
+
+def remains(record: ServiceRecord) -> ServiceRecord:
+    """What is left of a record when its service or its cluster is deleted."""
+    return ServiceRecord(
+        volumes=record.volumes,
+        unconfirmed_volumes=record.unconfirmed_volumes,
+        volume_order=record.volume_order,
+    )
