@@ -1936,6 +1936,12 @@ spec:
                   type: string
                 maxItems: 16
                 type: array
+              resolveWhenUnhealthy:
+                default: false
+                description: While no instance is healthy, its names lead to those that are starting or
+                  unhealthy. This is for programs that cannot start until their own name, or each other's,
+                  resolves.
+                type: boolean
               ports:
                 description: What it listens on.
                 items:
@@ -2298,7 +2304,8 @@ spec:
                     type: string
                     description: The strategy that is used.
                   reason:
-                    description: '`Specified`, `SpecifiedDespiteData`, `HoldsData`, `NoDataSeen` or `AgentTooOld`.'
+                    description: '`Specified`, `SpecifiedDespiteData`, `KeptVolume`, `HoldsData`, `NoDataSeen`
+                      or `AgentTooOld`.'
                     type: string
                   message:
                     description: The same, as a sentence.
@@ -2311,6 +2318,25 @@ spec:
               image:
                 type: string
                 description: The image of the present spec, with the digest that all its instances run.
+              volumes:
+                items:
+                  description: The service's kept volumes on one node, whether or not an instance uses
+                    them.
+                  properties:
+                    node:
+                      description: The node.
+                      type: string
+                    names:
+                      description: The volumes.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - node
+                  - names
+                  type: object
+                type: array
+                description: Where its kept volumes are.
               userID:
                 type: integer
                 description: The user and group that instances run as, on every host.
