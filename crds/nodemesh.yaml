@@ -2059,13 +2059,26 @@ spec:
                 description: Serves the service on every ingress node.
                 properties:
                   hosts:
-                    description: The host names, in lower case. One that is claimed twice stays with the
-                      older service.
+                    description: The host names, in lower case. In `*.example.com` the star stands for
+                      one label, and an exact name outranks it. A name and path that are claimed twice
+                      stay with the older service.
                     items:
                       maxLength: 253
-                      pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                      pattern: ^(\*\.)?[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
                       type: string
                     maxItems: 64
+                    minItems: 1
+                    type: array
+                  paths:
+                    default:
+                    - /
+                    description: The path prefixes that it serves on each name. The longest wins, by whole
+                      segments.
+                    items:
+                      maxLength: 256
+                      pattern: ^/$|^(/\.*[-a-zA-Z0-9_~@:+,=][-a-zA-Z0-9_~@:+,=.]*)+/?$
+                      type: string
+                    maxItems: 16
                     minItems: 1
                     type: array
                   port:
@@ -2099,6 +2112,10 @@ spec:
                 required:
                 - hosts
                 type: object
+                x-kubernetes-validations:
+                - message: ACME's HTTP challenge cannot certify a wildcard; list each name, or use the
+                    TLS mode Secret or Internal
+                  rule: '!has(self.tls) || self.tls.mode != ''ACME'' || self.hosts.all(h, !h.startsWith(''*''))'
               strategy:
                 enum:
                 - Recreate

@@ -7,7 +7,22 @@ from pydantic import Field
 
 from nodemesh.api.base import Model
 from nodemesh.api.rules import Rule
-from nodemesh.api.values import HostName, Name
+from nodemesh.api.values import PATTERN_WORDS, HostName, Name
+
+_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_HOST = rf"^(\*\.)?{_LABEL}(\.{_LABEL})*$"
+# No segment is made of dots alone.
+_PREFIX = r"^/$|^(/\.*[-a-zA-Z0-9_~@:+,=][-a-zA-Z0-9_~@:+,=.]*)+/?$"
+PATTERN_WORDS[_HOST] = (
+    "lower-case letters, digits, '-' and '.', with a letter or digit at each end, "
+    "as in example.com or *.example.com"
+)
+PATTERN_WORDS[_PREFIX] = (
+    "a path such as /api/v1, of letters, digits and -._~@:+,= with no '*'; it covers all below it"
+)
+
+HostPattern = Annotated[str, Field(pattern=_HOST, max_length=253)]
+PathPrefix = Annotated[str, Field(pattern=_PREFIX, max_length=256)]
 
 
 class TlsMode(StrEnum):
@@ -37,8 +52,23 @@ class Tls(Model):
 class Ingress(Model):
     """Serves the service on every ingress node."""
 
-    hosts: Annotated[tuple[HostName, ...], Field(min_length=1, max_length=64)]
-    """The host names, in lower case. One that is claimed twice stays with the older service."""
+    checks = (
+        Rule(
+            "!has(self.tls) || self.tls.mode != 'ACME' || self.hosts.all(h, !h.startsWith('*'))",
+            lambda ingress: (
+                ingress.tls.mode is not TlsMode.ACME
+                or not any(host.startswith("*") for host in ingress.hosts)
+            ),
+            "ACME's HTTP challenge cannot certify a wildcard; list each name, or use the TLS mode "
+            "Secret or Internal",
+        ),
+    )
+
+    hosts: Annotated[tuple[HostPattern, ...], Field(min_length=1, max_length=64)]
+    """The host names, in lower case. In `*.example.com` the star stands for one label, and an
+    exact name outranks it. A name and path that are claimed twice stay with the older service."""
+    paths: Annotated[tuple[PathPrefix, ...], Field(min_length=1, max_length=16)] = ("/",)
+    """The path prefixes that it serves on each name. The longest wins, by whole segments."""
     port: Name | None = None
     """The name of the port that speaks HTTP. The default is the first TCP port."""
     tls: Tls = Tls()

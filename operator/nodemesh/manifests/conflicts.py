@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
-from nodemesh.api.cluster import Network
+from nodemesh.api.cluster import Network, NodeClusterSpec
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.planning.core.addresses import allocate
 from nodemesh.planning.core.references import Broken
+from nodemesh.planning.services import claims
 
 
 def of_nodes(nodes: Mapping[str, Node], network: Network) -> Iterator[tuple[str, Broken]]:
@@ -34,8 +35,24 @@ def of_vias(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Broken]]:
 
 
 def of_services(services: Mapping[str, NodeService]) -> Iterator[tuple[str, Broken]]:
-    owners: dict[str, str] = {}
-    for name, service in services.items():
-        for position, host in enumerate(service.spec.ingress.hosts if service.spec.ingress else ()):
-            if (owner := owners.setdefault(host, name)) != name:
-                yield name, (f"spec.ingress.hosts[{position}]", f"{owner} serves {host} too")
+    claimed = claims.HostClaims()
+    for name, ingress in ((n, s.spec.ingress) for n, s in services.items() if s.spec.ingress):
+        for position, host in enumerate(ingress.hosts):
+            texts = {}
+            for route in claims.routes_of(ingress, host):
+                if refusal := claimed.claim(name, ingress, route):
+                    owner, problem = refusal
+                    taken = problem.reason == "HostNameTaken"
+                    texts[problem.reason] = (
+                        f"{owner} serves {route} too" if taken else problem.message
+                    )
+            yield from ((name, (f"spec.ingress.hosts[{position}]", t)) for t in texts.values())
+
+
+def of_published_ports(
+    services: Mapping[str, NodeService], cluster: NodeClusterSpec
+) -> Iterator[tuple[str, Broken]]:
+    specs = {name: service.spec for name, service in services.items()}
+    for name, port, problem in claims.published_ports(specs, cluster):
+        if problem:
+            yield name, (f"spec.ports[{specs[name].ports.index(port)}].publish", problem.message)

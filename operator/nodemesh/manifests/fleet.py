@@ -102,6 +102,7 @@ def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
     if intact("spec", "network"):
         yield from _member_faults(cluster, Node, conflicts.of_nodes(nodes, spec.network))
     yield from _member_faults(cluster, NodeService, conflicts.of_services(services))
+    yield from _member_faults(cluster, NodeService, conflicts.of_published_ports(services, spec))
     errors = ((n, error) for n, s in services.items() for error in limits.spec_errors(s.spec))
     yield from _member_faults(cluster, NodeService, errors)
     yield from _as_faults(manifest, limits.acme_errors(spec.acme))

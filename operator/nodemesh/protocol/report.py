@@ -28,6 +28,8 @@ MAX_HELD_PORTS = 32
 MAX_SERVICE_ERRORS = 100
 # A key of `service_errors` that is no step: the certificates that Caddy is still to obtain.
 ACME = "acme"
+# Nor is this: the services for whose published ports gossip has named no healthy instance yet.
+UNROUTED = "unrouted"
 ESTABLISHED = "Established"
 
 GossipState = Literal["inactive", "joining", "converged"]

@@ -7,7 +7,7 @@ from typing import Literal
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.jobs import JobTerms
 from nodemesh.protocol.programs import Program, Stop
-from nodemesh.protocol.values import InstanceId, LongName, Name, Port
+from nodemesh.protocol.values import HostPattern, InstanceId, LongName, Name, PathPrefix, Port
 
 MTLS_PORT = 15443
 # A node's Serf tags have room for the health of this many instances.
@@ -48,9 +48,38 @@ class Instance(Value):
     retiring: bool = False  # It still runs, but gets no new callers.
 
 
+class Route(Value, order=True):
+    host: HostPattern
+    path: PathPrefix = "/"
+
+    @property
+    def wildcard(self) -> bool:
+        return self.host.startswith("*")
+
+    def __str__(self) -> str:
+        return self.host + self.path.removesuffix("/")
+
+
 class Site(Value):
-    hosts: tuple[LongName, ...]
+    hosts: tuple[LongName, ...]  # Exact names, each with every path.
     tls: Literal["None", "Internal", "ACME", "Secret"]
+    routes: tuple[Route, ...] = ()  # Wildcards and path prefixes, which an older agent ignores.
+
+    @property
+    def all_routes(self) -> list[Route]:
+        return [*map(Route, self.hosts), *self.routes]
+
+    @property
+    def all_hosts(self) -> list[str]:
+        return sorted({route.host for route in self.all_routes})
+
+
+class Publication(Value):
+    """A port of every ingress node, and the port to which it leads on each instance."""
+
+    protocol: Literal["tcp", "udp"]
+    port: Port
+    targets: dict[InstanceId, Port] = {}
 
 
 class Policy(Value):
@@ -63,6 +92,7 @@ class Service(Value):
     external: bool = False
     site: Site | None = None
     policy: Policy | None = None
+    published: tuple[Publication, ...] = ()
 
     @property
     def http_ports(self) -> list[int]:

@@ -20,6 +20,7 @@ VOLUMES = "volumes"
 JOBS = "jobs"
 MTLS = "mtls"
 INGRESS = "ingress"
+PUBLISH = "publish"
 
 
 class Permission(StrEnum):

@@ -6,6 +6,8 @@ from msgspec import Meta
 
 Name = Annotated[str, Meta(pattern=r"\A[a-z0-9][-a-z0-9.]*\Z", max_length=63)]
 LongName = Annotated[str, Meta(pattern=r"\A[a-z0-9][-a-z0-9.]*\Z", max_length=253)]
+HostPattern = Annotated[str, Meta(pattern=r"\A(\*\.)?[a-z0-9][-a-z0-9.]*\Z", max_length=253)]
+PathPrefix = Annotated[str, Meta(pattern=r"\A/[-a-zA-Z0-9_~@:+,=./]*\Z", max_length=256)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Host = Annotated[str, Meta(pattern=r"\A[a-zA-Z0-9:][-a-zA-Z0-9.:]*\Z", max_length=260)]
 IpText = Annotated[str, Meta(pattern=r"\A[0-9a-f.:]+\Z", max_length=45)]

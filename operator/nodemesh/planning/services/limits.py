@@ -12,10 +12,20 @@ from nodemesh.api.service import NodeServiceSpec
 from nodemesh.api.traffic import Acme
 from nodemesh.planning.core.references import Broken
 from nodemesh.protocol import codec
+from nodemesh.protocol.mesh import GOSSIP_PORT, NAME_SERVER_PORT
+from nodemesh.protocol.services import MTLS_PORT
 
 # Two versions of this size fit in a record, as a rollout needs.
 MAX_SPEC_BYTES = 500_000
 SHRINK = "move large values from env and command to Secrets, or to files on the hosts"
+# These can never be published. Each has its use beside it.
+RESERVED_PORTS: dict[tuple[str, int], str] = {
+    ("tcp", GOSSIP_PORT): "gossip",
+    ("udp", GOSSIP_PORT): "gossip",
+    ("tcp", NAME_SERVER_PORT): "its name server",
+    ("udp", NAME_SERVER_PORT): "its name server",
+    ("tcp", MTLS_PORT): "mutual TLS",
+}
 # The protocol carries a certificate of at most 16 KiB in PEM.
 _MAX_CERTIFIED_CHARACTERS = 11_000
 _CERTIFICATE = re.compile(r"^-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----", re.M)
