@@ -3358,11 +3358,12 @@ spec:
                 - Doctor
                 - Graph
                 - Plan
+                - Top
                 type: string
                 description: '`Forget` drops what is recorded for a node that is gone for good. `Logs`
                   reads a service''s output. `Snapshot` and `Restore` each carry one chunk of a quorum''s
                   data. `Doctor` examines a node, and `Graph` a cluster''s links. `Plan` says what some
-                  objects would change.'
+                  objects would change. `Top` measures what a cluster''s instances use.'
               target:
                 description: The name of what the action concerns, in this namespace.
                 maxLength: 63

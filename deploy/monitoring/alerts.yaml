@@ -39,6 +39,15 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Hosts have yet to leave {{ $labels.namespace }}/{{ $labels.cluster }}.
+      - alert: NodemeshOutOfMemory
+        # The second part finds a kill that came before the instance's first scrape.
+        expr: >-
+          max by (namespace, service, instance_id) (increase(nodemesh_workload_out_of_memory_kills_total[15m])) > 0
+          or max by (namespace, service, instance_id) (nodemesh_workload_out_of_memory_kills_total) > 0
+          unless max by (namespace, service, instance_id) (last_over_time(nodemesh_workload_out_of_memory_kills_total[1d] offset 15m))
+        labels: {severity: warning}
+        annotations:
+          summary: An instance of {{ $labels.namespace }}/{{ $labels.service }} ran out of memory.
       - alert: NodemeshRepeatedDrift
         expr: sum(increase(nodemesh_drifts_total[1h])) > 10
         labels: {severity: info}

@@ -1,4 +1,4 @@
-"""The operator's Prometheus metrics. No label holds a node's name or anything a host chose."""
+"""The operator's Prometheus metrics. No label holds anything that a host chose."""
 
 from prometheus_client import Counter, Gauge, Histogram
 

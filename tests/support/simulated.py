@@ -62,6 +62,9 @@ class SimulatedAgent:
             ""
         )  # The path that it writes to. None is an older agent's answer.
         self.streams = {}  # The handlers of its streams, by purpose.
+        self.usage = {}  # What it measures, by instance.
+        self.ended = {}  # Its ended instances, by service.
+        self.logs = {}  # Their text, by instance.
         self.failing = {}  # Step, or "leave": its error.
         self.tamper = lambda answer: answer  # May return a message, bytes, or None for silence.
         self.answering = threading.Event()
@@ -199,6 +202,15 @@ class SimulatedAgent:
                 answer = messages.Inspected(command.id, self.drift)
             case Ping():
                 answer = messages.Pong(command.id)
+            case messages.Measure():
+                answer = messages.Measured(command.id, time.monotonic(), self.usage)
+            case messages.ListEnded():
+                answer = messages.EndedListed(command.id, self.ended.get(command.service, ()))
+            case messages.ReadLog():
+                text = self.logs.get(command.instance, "")
+                answer = messages.LogText(
+                    command.id, text[int(command.after or 0) :], str(len(text))
+                )
             case messages.OpenStream():
                 handler, tls = self.streams[command.purpose], self.credentials.identity.tls
                 await open_stream(self.gateway, tls, command, handler, _LOOP)

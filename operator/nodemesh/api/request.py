@@ -19,6 +19,7 @@ class RequestAction(StrEnum):
     DOCTOR = "Doctor"
     GRAPH = "Graph"
     PLAN = "Plan"
+    TOP = "Top"
 
 
 class NodeRequestSpec(Model):
@@ -27,7 +28,8 @@ class NodeRequestSpec(Model):
     action: RequestAction
     """`Forget` drops what is recorded for a node that is gone for good. `Logs` reads a service's
     output. `Snapshot` and `Restore` each carry one chunk of a quorum's data. `Doctor` examines a
-    node, and `Graph` a cluster's links. `Plan` says what some objects would change."""
+    node, and `Graph` a cluster's links. `Plan` says what some objects would change. `Top`
+    measures what a cluster's instances use."""
     target: ObjectName
     """The name of what the action concerns, in this namespace."""
     arguments: Annotated[str, Field(max_length=MAX_ARGUMENTS)] = "{}"

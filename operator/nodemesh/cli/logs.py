@@ -25,6 +25,13 @@ async def logs(
     kube: kubectl.Flags,
     service: Annotated[str, typer.Argument(help="A NodeService.")],
     node: Annotated[str | None, typer.Option(help="Only the instance on this node.")] = None,
+    instance: Annotated[str | None, typer.Option(help="Only the instance with this ID.")] = None,
+    previous: Annotated[
+        bool, typer.Option("--previous", "-p", help="The instances that have ended instead.")
+    ] = False,
+    before_rollout: Annotated[
+        bool, typer.Option("--before-rollout", help="The latest run of beforeRollout instead.")
+    ] = False,
     tail: Annotated[int | None, typer.Option(min=0, help="Only this many lines of each.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
 ) -> None:
@@ -32,18 +39,26 @@ async def logs(
     from nodemesh.api.request import RequestAction
     from nodemesh.kube import requests
 
+    if previous and (follow or before_rollout):
+        raise NodemeshError("--previous goes with neither --follow nor --before-rollout")
     cursors: dict[str, str] = {}
+    followed: dict[str, str] | None = None
     failed: set[str] = set()
     async with kube.connect() as api:
         while True:
-            query = LogQuery(node, cursors)
+            query = LogQuery(node, cursors, instance, previous, before_rollout, followed)
             found = await requests.ask(api, RequestAction.LOGS, service, list[InstanceLog], query)
             for log in found:
+                if log.note and log.instance not in (followed or {}):
+                    heading = f"{log.node}/{log.instance} is {log.note}"
+                    print(f"nodemesh: {one_line(heading)}", file=sys.stderr)
                 _show(log, None if log.instance in cursors else tail)
                 cursors |= {log.instance: log.cursor} if log.cursor else {}
                 if log.error and log.instance not in failed:
                     print(f"nodemesh: {one_line(log.error)}", file=sys.stderr)
             failed = {log.instance for log in found if log.error}
+            followed = {log.instance: log.node for log in found if not log.ended}
+            cursors = {name: cursor for name, cursor in cursors.items() if name in followed}
             if not follow:
                 break
             await asyncio.sleep(_FOLLOW_EVERY)

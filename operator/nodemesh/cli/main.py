@@ -11,6 +11,7 @@ from nodemesh.agent.install import bundle
 from nodemesh.cli import (
     agent,
     doctor,
+    execute,
     graph,
     lab,
     logs,
@@ -24,6 +25,7 @@ from nodemesh.cli import (
     reconcile,
     status,
     token,
+    top,
 )
 from nodemesh.errors import NodemeshError, exit_on_error
 
@@ -38,6 +40,8 @@ app.command("doctor")(doctor.doctor)
 app.command("graph")(graph.graph)
 app.command("reconcile")(reconcile.reconcile)
 app.command("logs")(logs.logs)
+app.command("top")(top.top)
+app.command("exec")(execute.execute)
 app.command("peer-config")(peer_config.peer_config)
 app.add_typer(agent.app, name="agent")
 app.add_typer(token.app, name="token")

@@ -7,11 +7,15 @@ _NO_FILES, _FILES = ":4", ":0"  # Cobra's directives: whether the shell also can
 
 
 def move_global_options(arguments: list[str]) -> list[str]:
-    """Move options such as `-n` from before the command to after it, where Typer expects them."""
+    """Move options such as `-n` from before the command to after it, where Typer expects them.
+
+    What follows `--` is another program's, so they go before that.
+    """
     count = 0
     while count < len(arguments) and arguments[count].startswith(_GLOBAL_OPTIONS):
         count += 2 if arguments[count] in _GLOBAL_OPTIONS else 1
-    return arguments[count:] + arguments[:count]
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return arguments[count:end] + arguments[:count] + arguments[end:]
 
 
 def completions(command: Any, arguments: list[str]) -> list[str]:

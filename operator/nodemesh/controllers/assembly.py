@@ -21,6 +21,7 @@ from nodemesh.controllers.runtime import departures
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
+from nodemesh.controllers.runtime.usage import UsageMetrics
 from nodemesh.controllers.services import handlers as service_handlers
 from nodemesh.controllers.services.reconciler import ServiceReconciler
 from nodemesh.controllers.streams.reconciler import StreamReconciler
@@ -59,6 +60,7 @@ class Controllers:
             RequestReconciler(store, agents, plans).loop,
             StreamReconciler(store, agents, streams).loop,
         ]
+        self.usage = UsageMetrics(agents, plans)
         self.handlers = kopf.OperatorRegistry()
         cluster_handlers.register(self.handlers, store, clusters, nodes)
         node_handlers.register(self.handlers, store, nodes)

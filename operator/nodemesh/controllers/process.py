@@ -134,7 +134,11 @@ def _directions(settings: Settings, authority: Authority) -> Directions:
 
 
 async def _lead(
-    api: Api, authority: Authority, settings: Settings, take_signals: Callable[[], None]
+    api: Api,
+    authority: Authority,
+    settings: Settings,
+    monitor: Monitor,
+    take_signals: Callable[[], None],
 ) -> None:
     store, presence = Store(api), Presence()
     credible = await api.is_ready()
@@ -158,6 +162,8 @@ async def _lead(
     async with asyncio.TaskGroup() as tasks:
         timeout = settings.command_timeout.total_seconds()
         controllers = Controllers(store, presence, streams, timeout)
+        REGISTRY.register(controllers.usage)
+        monitor.before_scrape.append(controllers.usage.refresh)
         tasks.create_task(controllers.run(settings.scopes, interval))
         tasks.create_task(gateway.serve(settings.bind, settings.gateway_port))
         tasks.create_task(store.events.run())
@@ -189,7 +195,7 @@ async def _serve(settings: Settings, take_signals: Callable[[], None]) -> None:
                 log.info("this replica leads")
                 metrics.LEADER.set(1)
                 tasks.create_task(lease.keep())
-                await _lead(api, authority, settings, take_signals)
+                await _lead(api, authority, settings, monitor, take_signals)
         except* preflight.MissingCrdError:
             metrics.LEADER.set(0)
         finally:

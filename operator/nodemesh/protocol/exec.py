@@ -7,6 +7,9 @@ from msgspec import Meta
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.values import InstanceId, Text
 
+# The arguments as JSON, which must fit in one frame.
+MAX_COMMAND_BYTES = 60_000
+
 Cells = Annotated[int, Meta(ge=0, le=65535)]
 
 

@@ -11,8 +11,10 @@ from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.deployments import Order
 from nodemesh.protocol.diagnosis import Dial, Links, Verdict
+from nodemesh.protocol.logs import EndedInstance
 from nodemesh.protocol.quorum import Change, Chunk, RaftView
 from nodemesh.protocol.report import Report
+from nodemesh.protocol.usage import Usage
 from nodemesh.protocol.values import Host, InstanceId, LongName, Name, Pem, PublicKey, Text, Word
 
 # From version 2 on, an agent refuses a command that it does not know, and stays connected.
@@ -183,6 +185,26 @@ class ReadLog(Protocol1Command):
 class LogText(Answer):
     text: str
     cursor: Word | None = None
+
+
+class ListEnded(Command):
+    """Asks for the ended instances of a service whose logs the host has kept."""
+
+    service: Name
+
+
+class EndedListed(Answer):
+    instances: Annotated[tuple[EndedInstance, ...], Meta(max_length=32)] = ()
+
+
+class Measure(Command):
+    instances: tuple[InstanceId, ...] = ()
+    jobs: tuple[InstanceId, ...] = ()
+
+
+class Measured(Answer):
+    time: Annotated[float, Meta(ge=0, le=2**40)]  # By the host's monotonic clock.
+    usage: Annotated[dict[InstanceId, Usage], Meta(max_length=512)] = {}
 
 
 class ChangeMembers(Protocol1Command):

@@ -2,19 +2,13 @@
 
 import json
 import re
-import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.metrics import scrape
 from tests.support.project import DEPLOY, ROOT, run
 from tests.support.team import CLUSTER
 from tests.support.waiting import eventually
-
-
-def scrape(lab):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{lab.site.forwarded('metrics')}/metrics", timeout=30) as answer:
-        return answer.read().decode()
 
 
 def test_metrics_follow_a_cluster_and_never_name_a_node(lab, team):

@@ -29,3 +29,15 @@ tests:
       - {series: nodemesh_certificate_expiry_timestamp_seconds, values: 500000x1500}
     promql_expr_test:
       - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 25h, exp_samples: [{value: 9}]}
+  - interval: 1m
+    input_series:
+      - {series: 'nodemesh_workload_out_of_memory_kills_total{instance_id="later"}', values: 0x29 1x60}
+      - {series: 'nodemesh_workload_out_of_memory_kills_total{instance_id="at-once"}', values: _x30 1x60}
+      - {series: 'nodemesh_workload_out_of_memory_kills_total{instance_id="long-ago"}', values: 1x5 _x25 1x60}
+    promql_expr_test:
+      - expr: count by (instance_id) (ALERTS{alertname="NodemeshOutOfMemory"})
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{instance_id="later"}', value: 1}
+          - {labels: '{instance_id="at-once"}', value: 1}
+      - {expr: 'ALERTS{alertname="NodemeshOutOfMemory"}', eval_time: 60m, exp_samples: []}

@@ -166,6 +166,8 @@ class Link:
                 handler = self.streams[command.purpose]
                 await open_stream(self.gateway, identity.tls, command, handler, self.context.tasks)
                 return None
+        if type(command) not in self.handlers:
+            return messages.Failed(command.id, _UNKNOWN.format(type(command).__name__))
         return await self.handlers[type(command)](command)
 
     async def _leave(self, command: messages.Leave) -> messages.Left:

@@ -12,6 +12,7 @@ from nodemesh.controllers.requests.graph import graph
 from nodemesh.controllers.requests.logs import logs
 from nodemesh.controllers.requests.plan import plan
 from nodemesh.controllers.requests.snapshots import restore, snapshot
+from nodemesh.controllers.requests.top import top
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
@@ -36,6 +37,7 @@ class RequestReconciler:
             RequestAction.RESTORE: partial(restore, store, agents, plans),
             RequestAction.DOCTOR: partial(doctor, store, agents, plans),
             RequestAction.GRAPH: partial(graph, store, agents, plans),
+            RequestAction.TOP: partial(top, agents, plans),
             RequestAction.PLAN: partial(plan, store, agents, plans),
         }
         store.requests.listeners.append(lambda key, _old, _new: self.loop.wake(key))

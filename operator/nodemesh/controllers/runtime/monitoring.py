@@ -1,7 +1,7 @@
 """The probe and metrics endpoints, and the metrics that are read off the clusters' statuses."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -51,13 +51,15 @@ class ClusterMetrics(Collector):
 class Monitor:
     def __init__(self) -> None:
         self.unready: str | None = "waiting for the Kubernetes API"
+        self.before_scrape: list[Callable[[], Awaitable[None]]] = []
+        self._show_metrics = make_aiohttp_handler()
 
     @asynccontextmanager
     async def serving(self, host: str | None, port: int) -> AsyncIterator[None]:
         app = web.Application()
         app.router.add_get("/healthz", self._alive)
         app.router.add_get("/readyz", self._ready)
-        app.router.add_get("/metrics", make_aiohttp_handler())
+        app.router.add_get("/metrics", self._metrics)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
         await runner.setup()
         try:
@@ -70,6 +72,11 @@ class Monitor:
             yield
         finally:
             await runner.cleanup()
+
+    async def _metrics(self, request: web.Request) -> web.StreamResponse:
+        for refresh in self.before_scrape:
+            await refresh()
+        return await self._show_metrics(request)
 
     async def _alive(self, _: web.Request) -> web.Response:
         return web.Response(text="ok")

@@ -17,7 +17,8 @@ async def choose_instance(store: Store, agents: Agents, key: Key, arguments: str
         raise NodemeshError(f"there is no NodeService {key}; see `kubectl get nodeservices`")
     if service.spec.external:
         raise NodemeshError(f"{key} is external, so nodemesh runs no instance of it")
-    nodes = {name: placed.node for name, placed in store.records.services[key].instances.items()}
+    placed = store.records.services[key].instances
+    nodes = {name: one.node for name, one in placed.items() if not one.waiting}
     if not nodes:
         raise NodemeshError(f"{key} has no instance; see `kubectl get nodeservices`")
     matching = [n for n in nodes if query.node in (None, nodes[n]) and query.instance in (None, n)]
