@@ -69,6 +69,10 @@ spec:
                 pattern: ^[a-zA-Z0-9][-a-zA-Z0-9_.]*$
                 type: string
                 description: Exported in the generated documents.
+              createOnly:
+                type: boolean
+                description: The API server takes this spec for a new cluster, but lets it replace no
+                  other spec.
               suspend:
                 default: false
                 description: Observe and report, but change nothing on any host.
@@ -930,6 +934,9 @@ spec:
             - message: each pool in enrollmentRules must be a key of pools
               rule: '!has(self.enrollmentRules) || self.enrollmentRules.all(name, !has(self.enrollmentRules[name].pool)
                 || has(self.pools) && self.enrollmentRules[name].pool in self.pools)'
+            - message: this NodeCluster exists, and a spec with createOnly does not replace it; add the
+                rules to its own file (nodemesh import compose --merge-into), or remove createOnly
+              rule: '!has(self.createOnly) || !self.createOnly || self == oldSelf'
             default:
               suspend: false
               deletionPolicy: Leave

@@ -126,12 +126,20 @@ class NodeClusterSpec(Model):
         _must_name_a_key("pools", "nodeClass", "nodeClasses"),
         _must_name_a_key("enrollmentRules", "nodeClass", "nodeClasses"),
         _must_name_a_key("enrollmentRules", "pool", "pools"),
+        Rule(
+            "!has(self.createOnly) || !self.createOnly || self == oldSelf",
+            lambda _: True,  # Only the API server sees the previous spec.
+            "this NodeCluster exists, and a spec with createOnly does not replace it; add the "
+            "rules to its own file (nodemesh import compose --merge-into), or remove createOnly",
+        ),
     )
 
     cluster_id: Label | None = Field(default=None, alias="clusterID")
     """Exported in the generated documents. The default is the object's name."""
     environment: Label | None = None
     """Exported in the generated documents."""
+    create_only: StrictBool | None = None
+    """The API server takes this spec for a new cluster, but lets it replace no other spec."""
     suspend: StrictBool = False
     """Observe and report, but change nothing on any host."""
     deletion_policy: DeletionPolicy = DeletionPolicy.LEAVE

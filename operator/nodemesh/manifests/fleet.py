@@ -19,7 +19,7 @@ from nodemesh.planning.core import documents, references, traits
 from nodemesh.planning.core.documents import Described, Json
 from nodemesh.planning.core.records import Traits
 from nodemesh.planning.core.references import Broken
-from nodemesh.planning.services import limits
+from nodemesh.planning.services import aliases, limits
 
 R = TypeVar("R", bound=Resource)
 _WITH_SELECTORS = (NodeCluster, NodeService, HostDeployment)
@@ -103,6 +103,8 @@ def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
         yield from _member_faults(cluster, Node, conflicts.of_nodes(nodes, spec.network))
     yield from _member_faults(cluster, NodeService, conflicts.of_services(services))
     yield from _member_faults(cluster, NodeService, conflicts.of_published_ports(services, spec))
+    specs = {name: service.spec for name, service in services.items()}
+    yield from _member_faults(cluster, NodeService, aliases.conflicts(specs))
     errors = ((n, error) for n, s in services.items() for error in limits.spec_errors(s.spec))
     yield from _member_faults(cluster, NodeService, errors)
     yield from _as_faults(manifest, limits.acme_errors(spec.acme))

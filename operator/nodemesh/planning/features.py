@@ -6,7 +6,7 @@ from nodemesh.planning.core.feature import ClusterInputs, NodeInputs, Sources, e
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.network import bgp, discovery, dns, firewall, wireguard
 from nodemesh.planning.quorum import view as quorum
-from nodemesh.planning.services import published
+from nodemesh.planning.services import aliases, published
 from nodemesh.planning.services import view as services
 
 FEATURES = [
@@ -20,6 +20,7 @@ FEATURES = [
     bgp.FEATURE,
     services.FEATURE,
     services.ROLLOUTS,
+    aliases.FEATURE,
     published.FEATURE,
 ]
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.images import Image
-from nodemesh.protocol.names import Names
+from nodemesh.protocol.names import Names, Naming
 from nodemesh.protocol.quorum import MemberConfig, MemberId, Quorum
 from nodemesh.protocol.services import Acme, Instance, KeyPair, Service, Workload
 from nodemesh.protocol.values import (
@@ -155,6 +155,7 @@ class Mesh(Value):
     quorum: Quorum | None = None
     bgp: Bgp | None = None
     private: Private = Private()
+    naming: dict[Name, Naming] = {}  # By service.
 
     def as_tried(self) -> "Mesh":
         """With a canary's own settings in place."""

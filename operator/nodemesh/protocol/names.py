@@ -1,6 +1,20 @@
 """The DNS and SPIFFE names in a mesh's domain."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from nodemesh.protocol.codec import Value
+
+Alias = Annotated[str, Meta(pattern=r"\A[a-z0-9_][-a-z0-9_.]*\Z", max_length=63)]
+
+
+class Naming(Value):
+    """What a service asks of DNS beyond its own name."""
+
+    aliases: tuple[Alias, ...] = ()
+    when_unhealthy: bool = False  # With no healthy instance, its names lead to the others.
 
 
 @dataclass(frozen=True)

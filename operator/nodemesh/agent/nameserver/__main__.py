@@ -89,7 +89,9 @@ class Server(asyncio.DatagramProtocol):
         if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
             response = _refusal(query, dns.rcode.NOTIMP)
         else:
-            response = self._records.answer(query) or await self._forward(query, client)
+            response = self._records.answer(query, IPv4Address(client)) or await self._forward(
+                query, client
+            )
         size = 65535 if stream else min(max(query.payload, 512), _LARGEST_DATAGRAM)
         return response.to_wire(max_size=size, prefer_truncation=True, prepend_length=stream)
 

@@ -14,7 +14,7 @@ import dns.rrset
 
 from nodemesh.agent.features.discovery import serf
 from nodemesh.agent.nameserver.zone import Zone, digest_name
-from nodemesh.protocol.names import Names
+from nodemesh.protocol.names import Names, Naming
 from nodemesh.protocol.services import Instance
 
 TTL = 2
@@ -41,14 +41,18 @@ class Records:
                 if instance.http_port:
                     local = self._names.backends(service, instance.http_port, local=True)
                     self._add(local, "A", str(instance.address))
+        self._aliases: dict[str, str] = {}  # The service that each leads to.
+        for service, naming in zone.naming.items():
+            self._add_naming(service, naming)
+
+    def _member(self, instance: Instance) -> serf.GossipMember | None:
+        return self._members.get(serf.member_name(instance.node, self._zone.nodes[instance.node]))
 
     def _usable(self, instances: Mapping[str, Instance]) -> list[str]:
         """Healthy instances. One that is draining serves only while no other is known to."""
         serving, draining = [], []
         for key, instance in instances.items():
-            member = self._members.get(
-                serf.member_name(instance.node, self._zone.nodes[instance.node])
-            )
+            member = self._member(instance)
             if member and member.has_healthy(key) and not instance.retiring:
                 serving.append(key)
             elif member and (member.has_healthy(key) or member.has_healthy(key, retiring=True)):
@@ -76,6 +80,20 @@ class Records:
             backends = self._names.backends(service, instance.http_port, local=False)
             self._add(backends, "A", str(instance.address))
 
+    def _add_naming(self, service: str, naming: Naming) -> None:
+        name = self._names.service(service)
+        self._add(name, "A")
+        if naming.when_unhealthy and not self._table[name]["A"]:
+            for instance in self._zone.services.get(service, {}).values():
+                if (member := self._member(instance)) and member.alive and not instance.retiring:
+                    self._add(name, "A", str(instance.address))
+        for alias in naming.aliases:
+            self._aliases[alias] = service
+            # An alias with a dot could be spelt like the name of another service's instance.
+            if not self._table.get(full := self._names.service(alias)):
+                for kind, values in self._table[name].items():
+                    self._add(full, kind, *values)
+
     def _ours(self, name: str) -> bool:
         if f".{name}".endswith(f".{self._zone.domain}"):
             return True
@@ -84,12 +102,20 @@ class Records:
             return name.endswith(_REVERSE) and any(address in r for r in self._zone.ranges)
         return False
 
-    def answer(self, query: dns.message.Message) -> dns.message.Message | None:
-        """Return None for a name outside the zone."""
+    def answer(
+        self, query: dns.message.Message, client: IPv4Address | None = None
+    ) -> dns.message.Message | None:
+        """Return None for a name outside the zone.
+
+        Instances also get an alias with no domain after it, since musl adds none to a name with
+        a dot. Hosts do not, so that no alias can hide the gateway or a registry from them.
+        """
         (question,) = query.question
         name = question.name.to_text(omit_final_dot=True).lower()
         if not self._ours(name):
-            return None
+            if not (name in self._aliases and client and client in self._zone.workload_cidr):
+                return None
+            name = self._names.service(self._aliases[name])
         response = dns.message.make_response(query, recursion_available=True)
         response.flags |= dns.flags.AA
         kind = dns.rdatatype.to_text(question.rdtype)

@@ -6,6 +6,7 @@ from typing import Self
 from nodemesh.agent.features.discovery import serf
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.names import Naming
 from nodemesh.protocol.services import Instance
 
 FORMAT_VERSION = 1
@@ -26,6 +27,7 @@ class Zone(Value):
     nodes: dict[str, IPv4Address]
     services: dict[str, dict[str, Instance]]
     guests: tuple[IPv4Address, ...] = ()
+    naming: dict[str, Naming] = {}
 
     @classmethod
     def of(cls, wanted: Assignment) -> Self:
@@ -40,6 +42,7 @@ class Zone(Value):
             nodes={name: member.address for name, member in mesh.members.items()},
             services={name: service.instances for name, service in mesh.services.items()},
             guests=tuple(sorted(guest.address for guest in wanted.guests.values())),
+            naming=mesh.naming,
         )
 
     @property

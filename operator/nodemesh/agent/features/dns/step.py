@@ -56,6 +56,7 @@ async def _listening(wanted: Assignment, port: int = DNS_PORT) -> None:
 
 class Dns(Subsystem):
     name = steps.DNS
+    version = 2  # It knows `Mesh.naming`.
     needs = (steps.WIREGUARD,)
 
     def __init__(self, context: AgentContext) -> None:
