@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import socket
 import struct
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import Literal
 from nodemesh import procfs
 from nodemesh.errors import one_line
 
-_LISTENING = "0A"
+_LISTENING, _UNCONNECTED = "0A", "07"
 _SOCKET_UNIT = "a socket unit that `systemctl list-sockets` names"
 
 
@@ -60,6 +61,18 @@ class Port:
                     address = _address(digits)
                     if address.is_unspecified or everywhere or address == self.address:
                         yield row[3] != _LISTENING, row[9], address
+
+
+def listening(protocol: str) -> Iterator[tuple[IPv4Address | IPv6Address, int]]:
+    """The address and port of each server's socket. Unlike `Port.taken`, it binds nothing."""
+    for table in (protocol, f"{protocol}6"):
+        with contextlib.suppress(FileNotFoundError), Path("/proc/net", table).open() as rows:
+            for row in map(str.split, itertools.islice(rows, 1, None)):
+                if row[3] == (_LISTENING if protocol == "tcp" else _UNCONNECTED):
+                    digits, _, number = row[1].partition(":")
+                    yield _address(digits), int(number, 16)
+                elif protocol == "tcp":
+                    break  # The kernel lists the listeners first.
 
 
 def why_not_listening(error: OSError, port: int) -> str:

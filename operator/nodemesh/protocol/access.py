@@ -1,10 +1,11 @@
 """Who may open a connection to a node and its instances. The firewall is rendered from this."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from itertools import product
+from typing import Literal
 
 from nodemesh.protocol.mesh import (
     DNS_PORT,
@@ -21,6 +22,7 @@ from nodemesh.protocol.quorum import CLIENT_PORT, PEER_PORT
 from nodemesh.protocol.services import MTLS_PORT, Instance
 
 Block = IPv4Address | IPv4Network
+PortKey = tuple[Literal["tcp", "udp"], int]
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,28 @@ def _for_proxies(wanted: Assignment) -> Iterator[Opening]:
         yield _opening("service", name, mesh, callers, targets)
 
 
-def openings(wanted: Assignment) -> Iterator[Opening]:
+def _for_published_ports(wanted: Assignment) -> Iterator[Opening]:
+    """Clients appear under the workload gateway of the ingress node that let them in."""
+    for name, service in sorted(wanted.mesh.services.items()):
+        targets = [
+            Target([instance.address], (PortRange(publication.protocol, port, port),))
+            for publication in service.published
+            for key, port in sorted(publication.targets.items())
+            if (instance := service.instances.get(key))
+            and instance.node == wanted.node
+            and instance.ports  # A job of the service has none.
+        ]
+        if targets:
+            fronts = [m.workload_gateway for m in wanted.mesh.members.values() if m.ingress]
+            yield Opening("published", name, targets, fronts)
+
+
+def published(wanted: Assignment, held: Container[PortKey]) -> tuple[PortRange, ...]:
+    """A port that the host holds itself stays as closed to the mesh as it was."""
+    return tuple(PortRange(p, port, port) for p, port in wanted.published if (p, port) not in held)
+
+
+def openings(wanted: Assignment, held: Container[PortKey] = ()) -> Iterator[Opening]:
     mesh, me = wanted.mesh, wanted.me
 
     def own(name: str, ports: tuple[PortRange, ...], *networks: IPv4Network) -> Opening:
@@ -123,6 +146,8 @@ def openings(wanted: Assignment) -> Iterator[Opening]:
     yield own("dns", _tcp_and_udp(DNS_PORT), *mesh.network.ranges)
     if me.ingress:
         yield own("ingress", tcp(HTTP_PORT, HTTPS_PORT), *mesh.network.ranges)
+    if ports := published(wanted, held):
+        yield own("published", ports, *mesh.network.ranges)
     if mesh.quorum and wanted.node in mesh.quorum.peers:
         peers = dict.fromkeys(mesh.quorum.peers, True)
         for name, port, nodes in (
@@ -133,6 +158,7 @@ def openings(wanted: Assignment) -> Iterator[Opening]:
                 "nodemesh", name, mesh, Group(nodes=nodes), [Target([me.address], tcp(port))]
             )
     yield from _for_proxies(wanted)
+    yield from _for_published_ports(wanted)
     if mesh.firewall.allow_all:
         guests = (guest.address for guest in wanted.guests.values())
         everything = Target([me.address, *guests, me.workload_cidr, *me.routes])

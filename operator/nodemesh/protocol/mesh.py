@@ -15,7 +15,7 @@ from nodemesh.protocol.codec import Value
 from nodemesh.protocol.images import Image
 from nodemesh.protocol.names import Names, Naming
 from nodemesh.protocol.quorum import MemberConfig, MemberId, Quorum
-from nodemesh.protocol.services import Acme, Instance, KeyPair, Service, Workload
+from nodemesh.protocol.services import Acme, Instance, KeyPair, Publication, Service, Workload
 from nodemesh.protocol.values import (
     Host,
     ImageKey,
@@ -212,10 +212,21 @@ class Assignment:
         here = sorted({workload.service for workload in self.mesh.private.workloads.values()})
         return {name: s for name in here if (s := self.mesh.services[name]).policy}
 
+    @cached_property
+    def published(self) -> dict[tuple[Literal["tcp", "udp"], int], tuple[str, Publication]]:
+        """The ports that this node publishes, each with its service's name."""
+        return {
+            (publication.protocol, publication.port): (name, publication)
+            for name, service in sorted(self.mesh.services.items())
+            for publication in service.published
+            if self.me.ingress
+        }
+
     @property
     def speaks(self) -> Bgp | None:
         return self.mesh.bgp if self.mesh.bgp and self.node in self.mesh.bgp.speakers else None
 
     @property
     def forwards(self) -> bool:
-        return bool(self.contained or self.speaks or self.guests or self.me.relay or self.me.routes)
+        routes = self.speaks or self.guests or self.me.relay or self.me.routes
+        return bool(self.contained or self.published or routes)

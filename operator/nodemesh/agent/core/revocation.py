@@ -80,12 +80,15 @@ def _service(old: Service, new: Service, node: str) -> Service:
     """The node's own instances stay: only their step may stop them."""
     instances = {k: i for k, i in old.instances.items() if i.node == node or k in new.instances}
     site, policy = None, old.policy
-    if old.site and new.site and (hosts := _common(old.site.hosts, new.site.hosts)):
-        site = replace(old.site, hosts=hosts)
+    if old.site and new.site and _common(old.site.all_routes, new.site.all_routes):
+        hosts = _common(old.site.hosts, new.site.hosts)
+        site = replace(old.site, hosts=hosts, routes=_common(old.site.routes, new.site.routes))
+    ports = {(publication.protocol, publication.port) for publication in new.published}
+    published = tuple(p for p in old.published if (p.protocol, p.port) in ports)
     if policy:
         newer = new.policy or Policy((), strict=False)
         policy = Policy(_common(policy.callers, newer.callers), policy.strict or newer.strict)
-    return replace(old, instances=instances, site=site, policy=policy)
+    return replace(old, instances=instances, site=site, policy=policy, published=published)
 
 
 def without_revoked(held: Assignment, new: Mesh) -> Mesh:

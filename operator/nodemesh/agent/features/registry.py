@@ -12,6 +12,7 @@ from nodemesh.agent.features.firewall.forwarding import Forwarding
 from nodemesh.agent.features.firewall.step import Firewall
 from nodemesh.agent.features.images.step import Images
 from nodemesh.agent.features.proxy.step import Ingress, MtlsProxy
+from nodemesh.agent.features.publish.step import Publish
 from nodemesh.agent.features.quorum.step import Quorum
 from nodemesh.agent.features.services.step import Instances
 from nodemesh.agent.features.wireguard.overlap import Overlap
@@ -35,5 +36,6 @@ def subsystems(context: AgentContext) -> list[Subsystem]:
         Instances(context),
         MtlsProxy(context),
         Ingress(context),
+        Publish(context),
         Overlap(),
     ]

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import dns.asyncbackend
-import dns.asyncquery
 import dns.exception
 import dns.flags
 import dns.message
@@ -20,17 +19,16 @@ import dns.opcode
 import dns.rcode
 import dns.rdata
 import dns.rdatatype
-import dns.resolver
 
 from nodemesh.agent.features.discovery import serf
 from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.nameserver import forwarding
 from nodemesh.agent.nameserver.records import Records
 from nodemesh.agent.nameserver.zone import FORMAT_VERSION, Zone
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import NAME_SERVER_PORT
 
 _AT_ONCE = 256  # Of each: forwarded queries, and TCP clients.
-_UPSTREAM_TIMEOUT = 2
 _CLIENT_TIMEOUT = 10
 _LARGEST_DATAGRAM = 1232
 _GOSSIP_AGE = 0.3
@@ -100,17 +98,10 @@ class Server(asyncio.DatagramProtocol):
             return _refusal(query, dns.rcode.REFUSED)
         self._forwarding += 1
         try:
-            # The host's own file may name this server too.
-            for upstream in map(str, dns.resolver.Resolver().nameservers):
-                if upstream != str(self.zone.address):
-                    with contextlib.suppress(dns.exception.DNSException, OSError, EOFError):
-                        ask = dns.asyncquery.udp_with_fallback(query, upstream, _UPSTREAM_TIMEOUT)
-                        return (await ask)[0]
-        except dns.resolver.NoResolverConfiguration:
-            pass
+            response = await forwarding.forward(query, str(self.zone.address))
         finally:
             self._forwarding -= 1
-        return _refusal(query, dns.rcode.SERVFAIL)
+        return response or _refusal(query, dns.rcode.SERVFAIL)
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.DatagramTransport = transport

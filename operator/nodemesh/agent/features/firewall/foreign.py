@@ -35,19 +35,21 @@ def needs(wanted: Assignment) -> list[Flow]:
         flow(f"UDP port {wanted.port}", "input", port=wanted.port, family=family),
         flow(f"input from {mesh}", "input", mesh, source=network.cidr, port=GOSSIP_PORT),
     ]
+    # Only a published port, or a speaker, brings in connections from outside.
+    inward = partial(flow, hook="forward", state="established")
+    if wanted.published:
+        inward = partial(flow, hook="forward", status="dnat")
     if wanted.forwards:
-        state, ranges = ("new", tuple(network.ranges)) if wanted.speaks else ("established", ())
+        routed = partial(flow, hook="forward", destinations=tuple(network.ranges))
         flows += [
             flow(f"forwarding from {mesh}", "forward", mesh, source=network.cidr),
-            flow(
-                f"forwarding to {mesh}", "forward", outgoing=mesh, state=state, destinations=ranges
-            ),
+            (routed if wanted.speaks else inward)(f"forwarding to {mesh}", outgoing=mesh),
         ]
     if wanted.contained:
         flows += [
             flow("input from instances", "input", VETHS, source=own, port=DNS_PORT),
             flow("forwarding from instances", "forward", VETHS, source=own),
-            flow("forwarding to instances", "forward", outgoing=VETHS, state="established"),
+            inward("forwarding to instances", outgoing=VETHS),
         ]
     return flows
 

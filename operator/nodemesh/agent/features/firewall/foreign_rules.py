@@ -79,6 +79,7 @@ class Flow:
     protocol: str = "udp"
     port: int = 0
     state: str = "new"
+    status: str = "none"  # Or `dnat`, for a published port.
     family: str = "ip"
     tunnels: tuple[str, ...] = ()  # Interfaces that are known to be no uplink.
     destinations: tuple[IPv4Network, ...] = ()  # Of clients that come in from outside.
@@ -100,10 +101,12 @@ class Flow:
                 return int(first or 0) <= self.port <= int((last or 65535) if colon else first)
             if key in ("saddr", "daddr"):
                 return self._within(key, value)
+        if key == "state" and value == "DNAT":  # iptables counts it among the states.
+            return self.status == "dnat"
         known = {
             "protocol": self.protocol,
             "state": self.state,
-            "status": "none",
+            "status": self.status,
             "family": self.family,
             "type": "local" if self.hook == "input" else "unicast",
         }

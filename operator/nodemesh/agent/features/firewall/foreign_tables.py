@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nodemesh.agent.features.firewall import firewalld, foreign_rules, nft
-from nodemesh.agent.features.firewall import step as firewall
 from nodemesh.agent.features.firewall.foreign_rules import MARK, Flow, Table
 from nodemesh.agent.features.firewall.nft import Json
+from nodemesh.agent.features.firewall.tables import foreign_generation
 from nodemesh.agent.linux import kernel, programs
 from nodemesh.agent.linux.programs import HostError
 
@@ -45,7 +45,7 @@ async def _read_nftables() -> list[Table]:
     return [await _reread_with_iptables(table) for table in tables]
 
 
-_nftables = kernel.CachedRead(_read_nftables, firewall.foreign_generation)
+_nftables = kernel.CachedRead(_read_nftables, foreign_generation)
 
 
 async def read() -> list[Table]:

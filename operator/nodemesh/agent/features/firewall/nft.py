@@ -60,7 +60,7 @@ def header(protocol: str, field: str, value: Any, operator: str = "==") -> Json:
     return match({"payload": {"protocol": protocol, "field": field}}, value, operator)
 
 
-def put(protocol: str, field: str, value: int) -> Json:
+def put(protocol: str, field: str, value: int | str) -> Json:
     return {"mangle": {"key": {"payload": {"protocol": protocol, "field": field}}, "value": value}}
 
 

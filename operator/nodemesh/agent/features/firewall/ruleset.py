@@ -5,7 +5,7 @@ names the port that the client dialled, also when a container runtime forwards i
 pass on the strength of connection tracking, so removing a rule also ends its open connections.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from ipaddress import IPv4Network
 from itertools import product
 
@@ -77,19 +77,19 @@ def _forwarded(wanted: Assignment) -> Iterator[Json]:
         yield rule(chain, "routes", meta("iifname", interface), lans, nft.MASQUERADE)
 
 
-def _from_mesh(wanted: Assignment) -> Iterator[Json]:
+def _from_mesh(wanted: Assignment, held: Container[access.PortKey]) -> Iterator[Json]:
     yield nft.chain(chain := "from-mesh")
     yield rule(chain, "replies", REPLY, ACCEPT)
     yield rule(chain, "related", nft.state("related"), ACCEPT)
     between_nodes = (nft.source(wanted.mesh.network.cidr), nft.destination(wanted.me.address))
     yield rule(chain, "ping", *between_nodes, nft.header("icmp", "type", "echo-request"), ACCEPT)
-    for opening in access.openings(wanted):
+    for opening in access.openings(wanted, held):
         yield from _opening(chain, opening)
     yield from _onward(chain, wanted)
     yield rule(chain, "not allowed", DROP)
 
 
-def _from_instances(wanted: Assignment) -> Iterator[Json]:
+def _from_instances(wanted: Assignment, held: Container[access.PortKey]) -> Iterator[Json]:
     """Beyond this host an instance may go anywhere: other hosts enforce their own rules."""
     me = wanted.me
     yield nft.chain(chain := "from-instance")
@@ -101,6 +101,8 @@ def _from_instances(wanted: Assignment) -> Iterator[Json]:
     yield rule(chain, "link-local", nft.destination(_LINK_LOCAL), DROP)
     for ports in sets.ports(access.tcp(HTTP_PORT, HTTPS_PORT)) if me.ingress else ():
         yield rule(chain, "ingress", ports, ACCEPT)
+    for ports in sets.ports(access.published(wanted, held)):
+        yield rule(chain, "published", ports, ACCEPT)
     kind = {"fib": {"result": "type", "flags": ["daddr"]}}
     yield rule(chain, "the host's other addresses", nft.match(kind, "unicast", "!="), DROP)
 
@@ -204,12 +206,14 @@ def _leaving(wanted: Assignment) -> Iterator[Json]:
     yield rule(chain, "not into the mesh", sets.addresses("daddr", network.ranges), DROP)
 
 
-def _objects(wanted: Assignment, own: OwnTraffic | None) -> Iterator[Json]:
+def _objects(
+    wanted: Assignment, own: OwnTraffic | None, held: Container[access.PortKey]
+) -> Iterator[Json]:
     yield {"table": nft.TABLE}
     # A chain comes before those that go to it.
-    yield from _from_mesh(wanted)
+    yield from _from_mesh(wanted, held)
     yield from _dns(wanted)
-    yield from _from_instances(wanted) if wanted.contained else ()
+    yield from _from_instances(wanted, held) if wanted.contained else ()
     yield from _arriving(wanted)
     yield from _leaving(wanted)
     yield from _entering(wanted) if wanted.speaks else ()
@@ -219,6 +223,8 @@ def _objects(wanted: Assignment, own: OwnTraffic | None) -> Iterator[Json]:
     yield from _mtls(wanted) if wanted.protected else ()
 
 
-def render(wanted: Assignment, own: OwnTraffic | None) -> Iterator[Json]:
+def render(
+    wanted: Assignment, own: OwnTraffic | None, held: Container[access.PortKey] = ()
+) -> Iterator[Json]:
     """The table's objects, one at a time, so that a large table is never in memory as a whole."""
-    return sets.declare(_objects(wanted, own))
+    return sets.declare(_objects(wanted, own, held))

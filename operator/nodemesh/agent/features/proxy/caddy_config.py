@@ -1,7 +1,9 @@
 """Caddy's JSON for ingress and for the mTLS proxy. Only validated names and numbers go in."""
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from nodemesh.protocol.services import (
     Acme,
     KeyPair,
     Service,
+    Site,
     service_user,
     site_certificate,
 )
@@ -25,6 +28,15 @@ _RELAYED_HEADER = "X-Nodemesh-Challenge"
 _CALLER = "{http.request.tls.client.san.uris.0}"
 _SAME_BY_HTTPS = "https://{http.request.host}{http.request.uri}"
 _CHALLENGES = "/.well-known/acme-challenge/*"
+# Caddy sets these itself, over whatever the client sent.
+_ABOUT_THE_CLIENT = ("X-Forwarded-For", "X-Forwarded-Proto", "X-Forwarded-Host")
+# Programs believe these too, and CGI and WSGI read an underscore as a hyphen.
+_FORGEABLE = ["Forwarded", "X-Real-Ip", "X-Real_Ip", "X_Real*", "X-Forwarded_*", "X_Forwarded*"]
+_FORGEABLE += ["X-Nodemesh_*", "X_Nodemesh*"]
+# In a list of over 100 names, some versions of Caddy tell upper from lower case.
+_HOSTS_IN_A_MATCHER = 50
+# Probes find a host that has rebooted. The other two are Caddy's defaults, which it would drop.
+_KEEP_ALIVE = {"probe_interval": "5s", "idle_timeout": "2m", "max_idle_conns_per_host": 32}
 
 
 def _respond(status: int, body: str = "", **more: Any) -> Json:
@@ -33,6 +45,19 @@ def _respond(status: int, body: str = "", **more: Any) -> Json:
 
 def _route(handler: Json, **match: Any) -> Json:
     return {"handle": [handler], "terminal": True, **({"match": [match]} if match else {})}
+
+
+def _for_hosts(handler: Json, hosts: Sequence[str], **match: Any) -> Json:
+    """Caddy ignores a name's case and port, but not the dot that may end it."""
+    size = _HOSTS_IN_A_MATCHER
+    groups = (hosts[start : start + size] for start in range(0, len(hosts), size))
+    matchers = [{"host": [*some, *(f"{host}." for host in some)], **match} for some in groups]
+    return {**_route(handler), "match": matchers}
+
+
+def _below(path: str) -> Json:
+    """Caddy's plain matcher would ignore case. This one too sees the path decoded and cleaned."""
+    return {} if path == "/" else {"path_regexp": {"pattern": f"^{re.escape(path)}(/|$)"}}
 
 
 def _pair(state: Path, name: str, own: KeyPair | None = None) -> Json:
@@ -67,11 +92,14 @@ def _proxy(wanted: Assignment, name: str, service: Service, *, local: bool) -> J
         "handler": "reverse_proxy",
         "dynamic_upstreams": {"source": "multi", "sources": sources},
         "load_balancing": {"try_duration": "4s", "try_interval": "50ms"},
-        "transport": {"protocol": "http", "dial_timeout": "1s"},
+        "transport": {"protocol": "http", "dial_timeout": "1s", "keep_alive": _KEEP_ALIVE},
         # A reload would otherwise end every WebSocket.
         "stream_close_delay": "24h",
         "headers": {
-            "request": {"set": {"Host": ["{http.request.hostport}"]}, "delete": [CALLER_HEADER]}
+            "request": {
+                "set": {"Host": ["{http.request.hostport}"]},
+                "delete": [CALLER_HEADER, *_FORGEABLE],
+            }
         },
     }
 
@@ -87,21 +115,25 @@ def _server(listen: str, routes: list[Json], **more: Any) -> Json:
     }
 
 
+def _from_callers(proxy: Json, identities: list[str], kept: Sequence[str] = ()) -> Json:
+    headers = {CALLER_HEADER: [_CALLER], **{h: [f"{{http.request.header.{h}}}"] for h in kept}}
+    handler = proxy | {"headers": {"request": {"set": headers, "delete": _FORGEABLE}}}
+    return _route(handler, vars={_CALLER: identities})
+
+
 def mtls(wanted: Assignment, services: Services, state: Path) -> Json:
     if not services:
         return {}
     names, routes = wanted.mesh.names, []
     for name, service in services.items():
         listed = service.policy.callers if service.policy else ()
-        callers = [
-            *map(names.service_identity, listed),
-            *([names.ingress_identity] if service.site else []),
-        ]
         proxy = _proxy(wanted, name, service, local=True)
-        proxy["headers"] = {"request": {"set": {CALLER_HEADER: [_CALLER]}}}
+        callers = [_from_callers(proxy, [*map(names.service_identity, listed)])] if listed else []
+        if service.site:  # Only ingress is believed when it names a client.
+            callers.append(_from_callers(proxy, [names.ingress_identity], _ABOUT_THE_CLIENT))
         if service.http_ports:
             # Caddy takes the keys of one `vars` as alternatives, so each has its own level.
-            allowed = {"handler": "subroute", "routes": [_route(proxy, vars={_CALLER: callers})]}
+            allowed = {"handler": "subroute", "routes": callers}
             asked = {"{http.request.tls.server_name}": [names.service(name)]}
             routes.append({"match": [{"vars": asked}], "handle": [allowed]})
     routes.append(_route(_respond(403, "the caller is not listed in the service's policy\n")))
@@ -129,14 +161,14 @@ def _challenge_routes(wanted: Assignment, hosts: list[str]) -> list[Json]:
             "selection_policy": {"policy": "round_robin"},
             "retries": 4 * len(others),
         },
-        "transport": {"protocol": "http", "dial_timeout": "1s"},
+        "transport": {"protocol": "http", "dial_timeout": "1s", "response_header_timeout": "3s"},
         "headers": {"request": {"set": {_RELAYED_HEADER: ["relayed"]}}},
     }
     # Hanging up makes the node that relayed it try the next.
     unknown = {"handler": "static_response", "abort": True}
     return [
         _route(unknown, path=[_CHALLENGES], header={_RELAYED_HEADER: ["relayed"]}),
-        _route(relay, path=[_CHALLENGES], host=hosts),
+        _for_hosts(relay, hosts, path=[_CHALLENGES]),
     ]
 
 
@@ -168,32 +200,69 @@ def _site_handler(wanted: Assignment, state: Path, name: str, service: Service) 
     return handler
 
 
+def _site_routes(services: Services, handlers: Mapping[str, Json], *, wildcard: bool) -> list[Json]:
+    """The routes of either the exact names or the wildcards, from the longest path on.
+
+    Only services with a handler are served. The names of the others are kept from the wildcards.
+    """
+    hosts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, service in sorted(services.items()):
+        for route in service.site.all_routes if service.site else ():
+            if route.wildcard == wildcard:
+                hosts[route.path, name].append(route.host)
+    routes = [
+        _for_hosts(handlers[name], hosts[path, name], **_below(path))
+        for path, name in sorted(hosts, key=lambda key: -len(key[0]))
+        if name in handlers
+    ]
+    whole = {
+        h for (path, name), some in hosts.items() if path == "/" and name in handlers for h in some
+    }
+    if rest := sorted({host for some in hosts.values() for host in some} - whole):
+        routes.append(_for_hosts(_respond(404, "no service has this path\n"), rest))
+    return routes
+
+
+def _sites(services: Services, handlers: Mapping[str, Json]) -> list[Json]:
+    return [
+        *_site_routes(services, handlers, wildcard=False),
+        *_site_routes(services, handlers, wildcard=True),
+        _route(_respond(404, "no service has this host name\n")),
+    ]
+
+
+def _tls_policies(sites: Mapping[str, Site]) -> Iterator[Json]:
+    """Caddy takes the first that matches, so exact names come before wildcards."""
+    for wildcard, (name, site) in product((False, True), sites.items()):
+        hosts = [host for host in site.all_hosts if host.startswith("*") == wildcard]
+        if hosts and site.tls != "None":
+            own = {"certificate_selection": {"any_tag": [site_certificate(name)]}}
+            yield {"match": {"sni": hosts}, **({} if site.tls == "ACME" else own)}
+
+
 def ingress(wanted: Assignment, services: Services, state: Path, authority_file: Path) -> Json:
-    mesh, plain, secure, policies, automated = wanted.mesh, [], [], [], []
+    mesh = wanted.mesh
+    sites = {name: service.site for name, service in sorted(services.items()) if service.site}
     # Listed so that its renewal changes the configuration, and Caddy reads its files again.
     protected = any(service.policy for service in services.values())
     pairs = [_pair(state, INGRESS_CERTIFICATE)] if protected else []
-    redirect = _respond(308, headers={"Location": [_SAME_BY_HTTPS]})
-    for name, service in sorted(services.items()):
-        if not (site := service.site):
-            continue
-        hosts, tag = list(site.hosts), site_certificate(name)
-        served = _route(_site_handler(wanted, state, name, service), host=hosts)
-        plain.append(served if site.tls == "None" else _route(redirect, host=hosts))
-        if site.tls == "ACME":
-            automated += hosts
-            policies.append({"match": {"sni": hosts}})
-        elif site.tls != "None":
-            pairs.append(_pair(state, tag, mesh.private.site_keys.get(name)))
-            policies.append({"match": {"sni": hosts}, "certificate_selection": {"any_tag": [tag]}})
-        secure += [served] if site.tls != "None" else []
-    unknown = _route(_respond(404, "no service has this host name\n"))
-    servers = {
-        "http": _server(f":{HTTP_PORT}", [*_challenge_routes(wanted, automated), *plain, unknown])
-    }
+    pairs += [
+        _pair(state, site_certificate(name), mesh.private.site_keys.get(name))
+        for name, site in sites.items()
+        if site.tls in ("Internal", "Secret")
+    ]
+    automated = sorted({h for site in sites.values() if site.tls == "ACME" for h in site.all_hosts})
+    proxies = {name: _site_handler(wanted, state, name, services[name]) for name in sites}
+    secure = {name: proxy for name, proxy in proxies.items() if sites[name].tls != "None"}
+    plain = proxies | dict.fromkeys(secure, _respond(308, headers={"Location": [_SAME_BY_HTTPS]}))
+    servers = {}
+    if sites or ("tcp", HTTP_PORT) not in wanted.published:
+        routes = [*_challenge_routes(wanted, automated), *_sites(services, plain)]
+        servers["http"] = _server(f":{HTTP_PORT}", routes)
     if secure:
+        policies = list(_tls_policies(sites))
         servers["https"] = _server(
-            f":{HTTPS_PORT}", [*secure, unknown], tls_connection_policies=policies
+            f":{HTTPS_PORT}", _sites(services, secure), tls_connection_policies=policies
         )
     tls: Json = {"certificates": {"load_pem": pairs, "automate": automated}}
     if mesh.acme and automated:

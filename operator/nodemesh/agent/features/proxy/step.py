@@ -18,9 +18,9 @@ import msgspec
 
 from nodemesh import mergepatch
 from nodemesh.agent.core.engine import ANSWER_SECONDS, Engine, find_refused
-from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
+from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
 from nodemesh.agent.features.firewall import step as firewall
-from nodemesh.agent.features.proxy import caddy_config
+from nodemesh.agent.features.proxy import acme, caddy_config
 from nodemesh.agent.features.proxy.caddy_config import Json, Services
 from nodemesh.agent.linux import daemons, ports
 from nodemesh.agent.linux.programs import HostError, RefusedError
@@ -36,6 +36,7 @@ _COMMAND = ("caddy", "run", "--config", "-")
 _LOAD_SECONDS = 20
 _FIRST_REQUEST_SECONDS = 0.4
 _RETRY_SECONDS = 30
+_CERTIFICATE_POLL_SECONDS = 1
 
 
 def _without_keys(config: Json) -> Json:
@@ -199,6 +200,12 @@ class MtlsProxy(_Caddy):
 class Ingress(_Caddy):
     name = steps.INGRESS
     remedy = "stop that program, give it another port, or make another node the ingress"
+    version = 2  # It knows `Site.routes`, and the agent has the step `publish`.
+
+    def __init__(self, context: AgentContext) -> None:
+        super().__init__(context)
+        self._certificates = acme.Watcher(self.name, self._storage)
+        self._awaiting: asyncio.Task[None] | None = None
 
     def _needed(self, wanted: Assignment) -> bool:
         return wanted.me.ingress
@@ -217,14 +224,32 @@ class Ingress(_Caddy):
             write_atomically(self._bundle(wanted), bundle.encode(), owner=user_id(PROXY_USER))
 
     async def attend(self, wanted: Assignment) -> None:
-        """Caddy obtains ACME certificates in the background, and only its storage shows them."""
-        obtained = {path.stem for path in self._storage.glob("certificates/*/*/*.crt")}
-        lacking = [
-            (name, f"Caddy has no certificate for {host} yet")
-            for name, service in self._services(wanted).items()
-            if wanted.me.ingress and service.site and service.site.tls == "ACME"
-            for host in service.site.hosts
-            if host not in obtained
-        ]
-        self._context.reporter.post_service_errors(ACME, dict(lacking[:MAX_SERVICE_ERRORS]))
+        await end(self._awaiting)
+        if self._report_certificates(wanted):
+            self._awaiting = self._context.start(lambda: self._await_certificates(wanted))
         await super().attend(wanted)
+
+    async def remove(self) -> str:
+        await end(self._awaiting)
+        self._context.reporter.post_service_errors(ACME, {})
+        return await super().remove()
+
+    async def _await_certificates(self, wanted: Assignment) -> None:
+        while self._report_certificates(wanted):  # noqa: ASYNC110
+            await asyncio.sleep(_CERTIFICATE_POLL_SECONDS)
+
+    def _report_certificates(self, wanted: Assignment) -> bool:
+        """Return whether any is lacking."""
+        hosts = {
+            name: service.site.all_hosts
+            for name, service in sorted(self._services(wanted).items())
+            if wanted.me.ingress and service.site and service.site.tls == "ACME"
+        }
+        causes = self._certificates.lacking({host for some in hosts.values() for host in some})
+        lacking = {
+            name: causes[host] for name, some in hosts.items() for host in some if host in causes
+        }
+        self._context.reporter.post_service_errors(
+            ACME, dict([*lacking.items()][:MAX_SERVICE_ERRORS])
+        )
+        return bool(lacking)

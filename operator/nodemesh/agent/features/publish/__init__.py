@@ -1,0 +1,1 @@
+"""Published ports on an ingress node, and its connections to hosts that have died."""
