@@ -47,7 +47,11 @@ def test_every_program_starts_with_nothing_of_the_machines(built, tmp_path):
     assert int(run("du", "-s", "--block-size=1", base).split()[0]) <= int(unpacked_size) <= 150e6
     parts = json.loads((base / "bundle.json").read_text())["parts"]
     trees = [base, *(unpack(folder / parts[part]["file"], tmp_path / part) for part in parts)]
-    assert [tree.name for tree in trees] == ["base", "bird", "caddy", "etcd"]
+    assert [tree.name for tree in trees] == ["base", "bird", "caddy", "etcd", "podman"]
+    (tmp_path / "opt/nodemesh/parts").mkdir(parents=True)
+    tied = f"opt/nodemesh/parts/podman-{parts['podman']['contentHash'][:12]}"
+    (tmp_path / tied).symlink_to("/podman")
+    assert "patchelf" in (tmp_path / "podman/SOURCES").read_text()
 
     shutil.copy(EMULATOR, tmp_path / "emulator")
     emulator = [] if architecture == bundle.NATIVE else ["/emulator"]
@@ -55,14 +59,10 @@ def test_every_program_starts_with_nothing_of_the_machines(built, tmp_path):
     def start(tree, program, *arguments):
         loader = [f"/{tree.name}/loader/{program}", "--library-path", f"/{tree.name}/lib"]
         named = ["--argv0", "/base/bin/python" if "python" in program else program]
-        command = [
-            "chroot",
-            tmp_path,
-            *emulator,
-            *loader,
-            *named,
-            f"/{tree.name}/libexec/{program}",
-        ]
+        launch = [*loader, *named, f"/{tree.name}/libexec/{program}"]
+        if program in ("catatonit", "podman"):  # These must need no launcher.
+            launch = [f"/{tree.name}/programs/{program}"]
+        command = ["chroot", tmp_path, *emulator, *launch]
         return run("sh", "-c", '"$@" 2>&1 || echo failed', "sh", *command, *arguments)
 
     for tree in trees:

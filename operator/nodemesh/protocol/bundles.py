@@ -21,10 +21,12 @@ class Archive(Value):
     sha256: str
     size: int
     unpacked_size: int
+    # A part that holds its own path cannot lie in a folder that is named after the archive's hash.
+    content_hash: str | None = None
 
     @property
     def short_hash(self) -> str:
-        return self.sha256[:12]
+        return (self.content_hash or self.sha256)[:12]
 
 
 class Manifest(Value):

@@ -1,4 +1,4 @@
-"""Building the agent's bundles: for each architecture, a base archive and three optional parts."""
+"""Building the agent's bundles: for each architecture, a base archive and its optional parts."""
 
 import gzip
 import hashlib
@@ -10,7 +10,11 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from nodemesh import __version__
+from nodemesh.agent.install import installation
+from nodemesh.agent.install.bundle import PARTS
 from nodemesh.protocol import bundles, codec
 from nodemesh.protocol.bundles import Archive, Manifest
 from nodemesh.release import notices, runtime
@@ -25,6 +29,9 @@ NATIVE = {machine: name for name, machine in MACHINES.items()}.get(platform.mach
 SUITE = "trixie"
 # Each package, and the programs that are taken from it.
 _BASE = {
+    "catatonit": ("catatonit",),
+    "conmon": ("conmon",),
+    "crun": ("crun",),
     "iproute2": ("ip",),
     "nftables": ("nft",),
     "serf": ("serf",),
@@ -37,7 +44,11 @@ _PARTS: dict[str, dict[str, tuple[str, ...]]] = {
     "bird": {"bird2": ("bird", "birdc")},
     "caddy": {f"caddy/{SUITE}-backports": ("caddy",)},
     "etcd": {"etcd-server": ("etcd",), "etcd-client": ("etcdctl", "etcdutl")},
+    # Podman does not start without netavark, although nodemesh makes the networks.
+    "podman": {"podman": ("podman",), "netavark": ("netavark",)},
 }
+# Podman runs its own file again, to unpack a layer and to clean up after a container.
+_RUN_THEMSELVES = ("podman",)
 _BLOCK = 4096
 _FILE_TIME = 1_700_000_000  # Fixed, so that the same files give the same hash.
 
@@ -54,12 +65,17 @@ def build(
         progress("Fetching Debian's packages")
         native = Tree(work / "native", repository(NATIVE).fetch(runtime.PACKAGES))
         python = runtime.add_python(native)
+        tools = _tree(work / "tools", repository(NATIVE), {"patchelf": ("patchelf",)})
+        patchelf = tools.root / bundles.PROGRAMS / "patchelf"
         for architecture in architectures:
             parts = {}
             for part, programs in _PARTS.items():
                 tree = _tree(work / architecture / part, repository(architecture), programs)
+                tied = part in _RUN_THEMSELVES
+                content_hash = _tie(tree, part, architecture, patchelf) if tied else None
                 notices.write(tree, {})
-                parts[part] = _pack(tree.root, staged, f"{part}-{architecture}")
+                archive = _pack(tree.root, staged, f"{part}-{architecture}")
+                parts[part] = replace(archive, content_hash=content_hash)
                 progress(_describe(parts[part]))
             root = work / architecture / "base"
             tree = _tree(root, repository(architecture), _BASE)
@@ -82,6 +98,16 @@ def _tree(root: Path, repository: Repository, programs: dict[str, tuple[str, ...
         for name in names:
             tree.add_program(name)
     return tree
+
+
+def _tie(tree: Tree, part: str, architecture: str, patchelf: Path) -> str:
+    """Tie the part's program to the folder that a host unpacks it in, and return its hash."""
+    content_hash = tree.content_hash()
+    tree.tie(part, installation.HOME / PARTS / f"{part}-{content_hash[:12]}", patchelf)
+    if architecture == NATIVE:
+        (loader,) = tree.root.glob("lib/ld-linux*")
+        run(loader, "--library-path", loader.parent, tree.root / bundles.PROGRAMS / part, "--version")
+    return content_hash
 
 
 def _complete_base(

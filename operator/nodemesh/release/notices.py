@@ -16,6 +16,10 @@ on a Debian system with the command shown. A program that is written in Go also 
 packages that `apt-cache show PACKAGE` lists under Built-Using or Static-Built-Using.
 
 """
+_TIED = """\
+The exception is programs/{name}, in which patchelf has set the paths of the loader and libraries.
+
+"""
 _LIBRARIES = """
 The Python libraries are their authors' own wheels, and each has its licence in its .dist-info
 folder under lib/site-packages/. Fetch a library's source with the command shown.
@@ -27,7 +31,7 @@ def write(tree: Tree, libraries: dict[str, str]) -> None:
     folder = tree.root / "licenses"
     (base_files,) = (package for package in tree.available if package.name == "base-files")
     shutil.copytree(base_files.root / "usr/share/common-licenses", folder / "common")
-    text = _INTRODUCTION
+    text = _INTRODUCTION + "".join(_TIED.format(name=name) for name in tree.tied)
     for package in sorted(tree.used, key=lambda package: package.name):
         shutil.copy(_copyright(package, tree.available), folder / package.name)
         source = f"{package.source}={package.source_version}"

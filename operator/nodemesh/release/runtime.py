@@ -13,8 +13,8 @@ _VERSION = "3.13"
 _PYTHON = f"python{_VERSION}"
 PACKAGES = (f"{_PYTHON}-minimal", f"lib{_PYTHON}-stdlib", "libgcc-s1", "libstdc++6")
 _LIBRARIES = (
-    *("aiohttp", "cryptography", "dnspython", "durationpy"),
-    *("msgpack", "msgspec", "python-json-logger", "pyyaml", "typer"),
+    *("aiohttp", "cronsim", "cryptography", "dnspython", "durationpy"),
+    *("msgpack", "msgspec", "python-json-logger", "pyyaml", "typer", "tzdata"),
 )
 _SITE = "lib/site-packages"
 _UNUSED_STDLIB = (

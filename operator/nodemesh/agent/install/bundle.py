@@ -8,6 +8,8 @@ from pathlib import Path
 from nodemesh.protocol import bundles, codec
 from nodemesh.protocol.bundles import Manifest
 
+PARTS = "parts"
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -17,7 +19,7 @@ class Bundle:
     @property
     def parts_folder(self) -> Path:
         """All releases share it, so an upgrade fetches only the parts that changed."""
-        return self.root.parent / "parts"
+        return self.root.parent / PARTS
 
     def part_folder(self, name: str) -> Path:
         return self.parts_folder / f"{name}-{self.manifest.parts[name].short_hash}"

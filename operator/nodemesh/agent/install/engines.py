@@ -1,4 +1,4 @@
-"""Fetching Caddy, etcd and BIRD from the gateway, when a bundled agent first needs each."""
+"""Fetching Caddy, etcd, BIRD and Podman from the gateway, when a bundled agent first needs each."""
 
 import asyncio
 import hashlib

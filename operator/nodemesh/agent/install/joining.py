@@ -41,7 +41,7 @@ async def join(settings: Settings, node: str | None, *, check: bool) -> str:
     if own is None or own.root.parent != installation.HOME.resolve():
         raise NodemeshError("only the line from `nodemesh token create --print-command` runs this")
     _refuse_another_nodes_line(settings, node)
-    for program in ("nft", "serf"):
+    for program in ("nft", "serf", "crun", "conmon"):
         await versions.locate(program)
     settings = replace(settings, allowed=settings.allowed or systemd.allowed())
     replaced, old_unit = installation.current(), systemd.installed_unit()

@@ -22,9 +22,10 @@ _PACKAGES = {
     "wg": "wireguard-tools",
     "wireguard-go": "wireguard-go",
 }
-# Their packages would start services of their own, which the installer prevents.
+# The installer finds a version that is new enough, and keeps a package's service from starting.
 _OPTIONAL = ("bird", "caddy", "etcd", "podman")
-_BY_INSTALLER = {"serf": "", **{name: f" --with {name}" for name in _OPTIONAL}}
+_BY_INSTALLER = dict.fromkeys(("catatonit", "conmon", "crun", "serf"), "")
+_BY_INSTALLER |= {name: f" --with {name}" for name in _OPTIONAL}
 _BY_INSTALLER["etcdctl"] = _BY_INSTALLER["etcd"]
 USE_BUNDLE = "move the host to the agent's bundle with `nodemesh node upgrade-command`"
 

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,6 +17,10 @@ from nodemesh.lab.site import REGISTRY_ADDRESS, Site
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import SERVER, Authority, host_names
 
+# The same images, for those who log in.
+PRIVATE_REGISTRY = f"{REGISTRY}:5443"
+USER, PASSWORD = "lab", "lab-password"
+_PASSWORD_HASH = "$2b$04$OMgyaXhxEKMPro7j7e27NemoSn31vEw5jp8k2Ole2iMkFad8woZOC"  # noqa: S105
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _NAME = re.compile(rf"{_PART}(?:/{_PART})*(?::\w[\w.-]{{0,127}})?", re.ASCII)
 _LONGEST_NAME = 200
@@ -29,12 +33,18 @@ _CONFIG = {
         "tls": {"certificate": "/etc/nodemesh/server.crt", "key": "/etc/nodemesh/server.key"},
     },
 }
+_PRIVATE_SETTINGS = (
+    f"REGISTRY_HTTP_ADDR=:{PRIVATE_REGISTRY.rpartition(':')[2]}",
+    "REGISTRY_AUTH_HTPASSWD_REALM=lab",
+    "REGISTRY_AUTH_HTPASSWD_PATH=/etc/nodemesh/htpasswd",
+)
 _BUSYBOX_DOCKERFILE = """
 FROM scratch
 COPY busybox /bin/
 RUN ["/bin/busybox", "sh", "-ec", "/bin/busybox --install -s /bin; mkdir -pm 1777 /tmp"]
 CMD ["sh"]
 """
+_SERVE = ["docker-registry", "serve", "/etc/nodemesh/config.json"]
 _IMPORT = 'tar --create --directory "$1" . | podman import --quiet - "$2"'
 
 
@@ -50,6 +60,7 @@ def full_name(name: str) -> str:
 class Registry(BackendHost):
     def __init__(self, site: Site) -> None:
         super().__init__(site, REGISTRY)
+        self._private = site.process(f"{REGISTRY}.private")
 
     def start(self) -> None:
         if not self.disk.exists():
@@ -63,8 +74,14 @@ class Registry(BackendHost):
 
     def start_agent(self, allow: object = ()) -> None:
         """In place of an agent, start the registry."""
-        self.agent.start(self.command(["docker-registry", "serve", "/etc/nodemesh/config.json"]))
+        self.agent.start(self.command(_SERVE))
         self.agent.wait_until(self._answers)
+
+    def start_private(self) -> None:
+        """Also serve the images as PRIVATE_REGISTRY, which asks for USER and PASSWORD."""
+        (self.etc / "htpasswd").write_text(f"{USER}:{_PASSWORD_HASH}\n")
+        self._private.start(self.command(["env", *_PRIVATE_SETTINGS, *_SERVE]))
+        self._private.wait_until(lambda: self._answers(registry=PRIVATE_REGISTRY))
 
     def push(self, source: Path, name: str) -> str:
         """Add an archive, a folder with a Dockerfile, or a root folder. Return its full name."""
@@ -98,6 +115,17 @@ class Registry(BackendHost):
     def upload(self, image: str) -> None:
         self._podman("push", "--quiet", image)
 
+    def push_list(self, name: str, images: Mapping[str, str]) -> str:
+        """Push one name for these architectures' images, which were built here. Return its digest."""
+        image = full_name(name)
+        self._podman("manifest", "create", image)
+        for architecture, part in images.items():
+            source = f"containers-storage:{part}"
+            self._podman("manifest", "add", f"--arch={architecture}", image, source)
+        digest = "--digestfile=/etc/nodemesh/digest"
+        self._podman("manifest", "push", "--quiet", "--all", "--rm", digest, image, image)
+        return (self.etc / "digest").read_text().strip()
+
     def _load(self, archive: Path, image: str) -> None:
         output = self._podman("load", "--quiet", f"--input={archive}")
         loaded = re.findall(r"^Loaded image.*?: (\S+)$", output, re.MULTILINE)
@@ -120,9 +148,9 @@ class Registry(BackendHost):
             raise NodemeshError(f"Podman could not {task}: {cause} (see {log})")
         return done.stdout
 
-    def _answers(self, path: str = "") -> bool:
+    def _answers(self, path: str = "", registry: str = REGISTRY) -> bool:
         curl = ["curl", "--fail", "--max-time", "5", "--cacert", "/etc/nodemesh/ca.crt"]
-        url = f"https://{REGISTRY}/v2/{path}"
+        url = f"https://{USER}:{PASSWORD}@{registry}/v2/{path}"
         return processes.attempt(self.command([*curl, url])).returncode == 0
 
     def _settings(self) -> dict[str, str]:
