@@ -106,7 +106,13 @@ def _tie(tree: Tree, part: str, architecture: str, patchelf: Path) -> str:
     tree.tie(part, installation.HOME / PARTS / f"{part}-{content_hash[:12]}", patchelf)
     if architecture == NATIVE:
         (loader,) = tree.root.glob("lib/ld-linux*")
-        run(loader, "--library-path", loader.parent, tree.root / bundles.PROGRAMS / part, "--version")
+        run(
+            loader,
+            "--library-path",
+            loader.parent,
+            tree.root / bundles.PROGRAMS / part,
+            "--version",
+        )
     return content_hash
 
 

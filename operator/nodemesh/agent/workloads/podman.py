@@ -74,8 +74,7 @@ def command() -> list[str]:
     """It must be run with `environment()`. It raises HostError if an engine is missing."""
     program = programs.locate("podman")
     FOLDER.mkdir(mode=0o711, exist_ok=True)
-    RUN_FOLDER.mkdir(mode=0o711, parents=True, exist_ok=True)
-    (RUN_FOLDER / "hooks").mkdir(exist_ok=True)
+    (RUN_FOLDER / "hooks").mkdir(parents=True, exist_ok=True)
     for name, settings in _settings(Path(program).parent).items():
         path, text = RUN_FOLDER / name, _toml(settings).encode()
         if not path.exists() or path.read_bytes() != text:
@@ -88,13 +87,18 @@ def environment() -> dict[str, str]:
         "PATH": programs.search_path(),
         "LC_ALL": "C",
         "HOME": str(RUN_FOLDER),  # Root's own logins and settings are not used.
+        "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
         "CONTAINERS_CONF": str(RUN_FOLDER / "containers.conf"),
         "CONTAINERS_STORAGE_CONF": str(RUN_FOLDER / "storage.conf"),
     }
 
 
 async def run(*arguments: str, timeout: float = 120) -> bytes:
-    return await programs.run(*command(), *arguments, environment=environment(), timeout=timeout)
+    _, *options = command()
+    variables = environment()
+    return await programs.run(
+        "podman", *options, *arguments, environment=variables, timeout=timeout
+    )
 
 
 def _settings(own_folder: Path) -> dict[str, dict[str, dict[str, object]]]:
@@ -107,7 +111,7 @@ def _settings(own_folder: Path) -> dict[str, dict[str, dict[str, object]]]:
                 "events_logger": "none",
                 "helper_binaries_dir": [str(own_folder), *_HELPER_FOLDERS],
                 "hooks_dir": [str(RUN_FOLDER / "hooks")],
-                "image_copy_tmp_dir": "storage",
+                "image_copy_tmp_dir": str(FOLDER),
                 "lock_type": "file",  # The default is memory that every Podman of root shares.
                 "runtime": "crun",
                 "tmp_dir": str(RUN_FOLDER / "libpod"),

@@ -20,7 +20,7 @@ from nodemesh.pki.authority import SERVER, Authority, host_names
 # The same images, for those who log in.
 PRIVATE_REGISTRY = f"{REGISTRY}:5443"
 USER, PASSWORD = "lab", "lab-password"
-_PASSWORD_HASH = "$2b$04$OMgyaXhxEKMPro7j7e27NemoSn31vEw5jp8k2Ole2iMkFad8woZOC"  # noqa: S105
+_PASSWORD_HASH = "$2b$04$OMgyaXhxEKMPro7j7e27NemoSn31vEw5jp8k2Ole2iMkFad8woZOC"
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _NAME = re.compile(rf"{_PART}(?:/{_PART})*(?::\w[\w.-]{{0,127}})?", re.ASCII)
 _LONGEST_NAME = 200
@@ -116,7 +116,7 @@ class Registry(BackendHost):
         self._podman("push", "--quiet", image)
 
     def push_list(self, name: str, images: Mapping[str, str]) -> str:
-        """Push one name for these architectures' images, which were built here. Return its digest."""
+        """Push one name for these images, each of one architecture. Return its digest."""
         image = full_name(name)
         self._podman("manifest", "create", image)
         for architecture, part in images.items():

@@ -8,7 +8,6 @@ import hashlib
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Set
 from pathlib import Path
 from typing import Any
@@ -81,25 +80,33 @@ def stray_layers() -> list[list[str]]:
 
 async def remove_images(unwanted: Set[str]) -> None:
     """Podman refuses to remove one that a container has come to use meanwhile."""
-    if unwanted:
-        await podman.run("rmi", "--ignore", "--no-prune", *sorted(unwanted))
+    for image in _records("images"):
+        # With several names it would need --force, which also removes its containers.
+        if image["id"] in unwanted and len(image.get("names", ())) > 1:
+            await podman.run("untag", image["id"])
+    # Podman passes over an image on which another is built, so each round may free more.
+    left: Set[str] = set()
+    while (present := unwanted & images()) and present != left:
+        await podman.run("rmi", "--ignore", "--no-prune", *sorted(left := present))
 
 
 async def remove_layers(chain: list[str]) -> None:
     """Podman removes layers only with their image, so make an image of these and remove that."""
-    with tempfile.TemporaryDirectory(dir=podman.RUN_FOLDER) as name:
-        folder = Path(name)
-        config = json.dumps({"rootfs": {"type": "layers", "diff_ids": chain}}).encode()
-        image = _digest(config).removeprefix("sha256:")
-        manifest = {
-            "schemaVersion": 2,
-            "mediaType": f"{_OCI}.manifest.v1+json",
-            "config": _descriptor("config.v1+json", _digest(config), len(config)),
-            "layers": [_descriptor("layer.v1.tar", digest, 1) for digest in chain],
-        }
+    config = json.dumps({"rootfs": {"type": "layers", "diff_ids": chain}}).encode()
+    image = _digest(config).removeprefix("sha256:")
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": f"{_OCI}.manifest.v1+json",
+        "config": _descriptor("config.v1+json", _digest(config), len(config)),
+        "layers": [_descriptor("layer.v1.tar", digest, 1) for digest in chain],
+    }
+    (folder := podman.RUN_FOLDER / "stray").mkdir(parents=True, exist_ok=True)
+    try:
         (folder / image).write_bytes(config)
         (folder / "manifest.json").write_text(json.dumps(manifest))
         await podman.run("pull", "--quiet", accept_all(), f"dir:{folder}")
+    finally:
+        shutil.rmtree(folder)
     await remove_images({image})
 
 
@@ -123,7 +130,11 @@ async def delete() -> None:
         if any(folder.resolve() in point.parents for folder in folders):
             await programs.run("umount", "--lazy", str(point))
     for folder in filter(Path.exists, folders):
-        await asyncio.to_thread(shutil.rmtree, folder)
+        try:
+            await asyncio.to_thread(shutil.rmtree, folder)
+        except OSError:
+            if not folder.is_mount() or any(folder.iterdir()):  # It may be a disk of its own.
+                raise
 
 
 def _descriptor(kind: str, digest: str, size: int) -> dict[str, object]:
