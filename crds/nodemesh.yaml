@@ -1669,6 +1669,9 @@ spec:
                       maxLength: 1024
                       pattern: ^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$
                       type: string
+                      x-kubernetes-validations:
+                      - message: must not be / or /dev, nor lie in /proc, /sys or /run/nodemesh
+                        rule: '!self.matches(''^/(dev/?)?$|^/(proc|sys|run/nodemesh)(/|$)'')'
                     configMap:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
@@ -2195,6 +2198,9 @@ spec:
             x-kubernetes-validations:
             - message: imagePullSecret and user need an image
               rule: has(self.image) || !(has(self.imagePullSecret) || has(self.user))
+            - message: two volumes have the same mountPath
+              rule: '!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, b.mountPath
+                == a.mountPath))'
             - message: give either command or external; an image stands for a command
               rule: (has(self.command) || has(self.image)) != has(self.external)
             - message: nodemesh does not run an external service, so it takes no args, workingDir, everyNode,
@@ -2610,6 +2616,9 @@ spec:
                       maxLength: 1024
                       pattern: ^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$
                       type: string
+                      x-kubernetes-validations:
+                      - message: must not be / or /dev, nor lie in /proc, /sys or /run/nodemesh
+                        rule: '!self.matches(''^/(dev/?)?$|^/(proc|sys|run/nodemesh)(/|$)'')'
                     configMap:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
@@ -2842,6 +2851,9 @@ spec:
             x-kubernetes-validations:
             - message: imagePullSecret and user need an image
               rule: has(self.image) || !(has(self.imagePullSecret) || has(self.user))
+            - message: two volumes have the same mountPath
+              rule: '!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, b.mountPath
+                == a.mountPath))'
             - message: give command or image; with service, give command or args
               rule: has(self.command) || has(self.image) || has(self.service) && has(self.args)
             - message: a job with a service runs that service's image; give either service or image

@@ -107,6 +107,8 @@ REFUSED = [
     _volume(".mountPath", mountPath="/a/../etc"),
     _volume("", secret="a", hostPath="/a"),
     _volume("", key="a"),
+    _volume(".mountPath", mountPath="/proc/1"),
+    _service("", volumes=[{"name": name, "mountPath": "/v"} for name in "ab"]),
     _service("", strategy="RollingUpdate", volumes=[{"name": "v", "mountPath": "/v"}]),
     _service(".healthCheck", healthCheck={"command": ["x"], "httpPath": "/"}),
     _service(".beforeRollout", beforeRollout={"timeout": "1m"}),

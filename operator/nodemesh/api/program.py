@@ -1,5 +1,6 @@
 """What a NodeService and a NodeJob both say: the program, its settings, its files and limits."""
 
+import re
 from datetime import timedelta
 from enum import StrEnum
 from typing import Annotated, ClassVar
@@ -24,6 +25,12 @@ from nodemesh.api.values import (
 EXPOSE_LABEL = f"{GROUP}/expose"
 
 DataKey = Annotated[str, Field(pattern="^[-._a-zA-Z0-9]+$", max_length=253)]
+_RESERVED = "^/(dev/?)?$|^/(proc|sys|run/nodemesh)(/|$)"
+_MOUNTABLE = Rule(
+    f"!self.matches('{_RESERVED}')",
+    lambda path: not re.match(_RESERVED, path),
+    "must not be / or /dev, nor lie in /proc, /sys or /run/nodemesh",
+)
 Arguments = Annotated[tuple[Text, ...], Field(max_length=256)]
 
 
@@ -121,7 +128,7 @@ class Volume(Model):
 
     name: Name
     """Names it. A kept volume with another name is another volume."""
-    mount_path: PlainPath
+    mount_path: Annotated[PlainPath, _MOUNTABLE]
     """Where the program sees it."""
     config_map: HostName | None = None
     """A ConfigMap with the label `nodemesh.io/expose`. Each key is a read-only file."""
@@ -202,6 +209,12 @@ class ProgramSpec(Model):
             "has(self.image) || !(has(self.imagePullSecret) || has(self.user))",
             lambda spec: spec.image or not (spec.image_pull_secret or spec.user),
             "imagePullSecret and user need an image",
+        ),
+        Rule(
+            "!has(self.volumes) || self.volumes.all(a, "
+            "self.volumes.exists_one(b, b.mountPath == a.mountPath))",
+            lambda spec: len({volume.mount_path for volume in spec.volumes}) == len(spec.volumes),
+            "two volumes have the same mountPath",
         ),
     )
 
