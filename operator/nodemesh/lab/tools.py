@@ -30,7 +30,13 @@ DEBIAN = {
     "wireguard-go": "wireguard-go",
 }
 # These are only unpacked, since some of their packages would start a system service.
-UNPACKED = {"bird": "bird2", "conmon": "conmon", "crun": "crun", "serf": "serf"}
+UNPACKED = {
+    "bird": "bird2",
+    "catatonit": "catatonit",
+    "conmon": "conmon",
+    "crun": "crun",
+    "serf": "serf",
+}
 CONDA = {
     "caddy": "caddy=2",
     "etcd": "etcd=3.4",

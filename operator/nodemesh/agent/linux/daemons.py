@@ -85,13 +85,17 @@ def _running(folder: Path) -> _Record | None:
     return None
 
 
-def _scopes() -> list[Scope]:
+def pid_of(name: str) -> int | None:
+    return record.pid if (record := _running(_DAEMONS / name)) else None
+
+
+def scopes_now() -> list[Scope]:
     return [Scope(name, record.pid) for name in names() if (record := _running(_DAEMONS / name))]
 
 
 async def move_to_scopes() -> None:
     """Under systemd, give every running daemon a cgroup of its own."""
-    await scopes.move(_scopes, _DAEMONS)
+    await scopes.move(scopes_now, _DAEMONS)
 
 
 def start_logger(folder: Path) -> subprocess.Popen[bytes]:
@@ -251,14 +255,22 @@ class Daemon:
         self._notify()
 
 
+def folder_of(name: str) -> Path:
+    return _DAEMONS / name
+
+
 def read_log(name: str, limit: int, after: str | None = None) -> tuple[str, str | None]:
+    return read_log_in(_DAEMONS / name, limit, after)
+
+
+def read_log_in(folder: Path, limit: int, after: str | None = None) -> tuple[str, str | None]:
     """Return up to `limit` bytes from the end, and a cursor from which to go on."""
     data, cursor = b"", after
     inode, _, offset = (after or "").partition("-")
-    for file_name in ("log.1", "log"):
+    for file_name in log_writer.FILES:
         with (
             contextlib.suppress(FileNotFoundError),
-            (_DAEMONS / name / file_name).open("rb") as file,
+            (folder / file_name).open("rb") as file,
         ):
             facts = os.fstat(file.fileno())
             start = 0

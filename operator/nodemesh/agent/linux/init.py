@@ -32,8 +32,17 @@ async def is_shutting_down() -> bool:
 
 def report_status(text: str) -> None:
     """Say how the agent is, for `systemctl status` and for the installer."""
+    _notify(f"STATUS={one_line(text)}")
+
+
+def extend_stop(seconds: float) -> None:
+    """Have systemd wait this long from now for the agent to end."""
+    _notify(f"EXTEND_TIMEOUT_USEC={int(seconds * 10**6)}")
+
+
+def _notify(message: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
         with socket.socket(socket.AF_UNIX, kind) as client, contextlib.suppress(OSError):
             # A leading @ stands for the abstract namespace.
-            client.sendto(f"STATUS={one_line(text)}".encode(), address.replace("@", "\0", 1))
+            client.sendto(message.encode(), address.replace("@", "\0", 1))

@@ -9,6 +9,7 @@ import os
 import signal
 
 FILE_BYTES = 1024 * 1024
+FILES = ("log.1", "log")
 
 
 def _append(data: bytes) -> None:
@@ -22,7 +23,8 @@ def _append(data: bytes) -> None:
 
 def main() -> None:
     # It ends only with its input, or the daemon would die of a broken pipe as it stops.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
     while data := os.read(0, 65536):
         try:
             _append(data)

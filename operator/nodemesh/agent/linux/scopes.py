@@ -7,8 +7,9 @@ same way, and one that systemd does not take still runs.
 import asyncio
 import contextlib
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -25,6 +26,7 @@ _MANAGER = (
     "/org/freedesktop/systemd1",
     "org.freedesktop.systemd1.Manager",
 )
+_WORKLOADS = "nodemesh.slice"
 _ATTEMPTS = 6
 _TIMEOUT = 15
 # At a boot many instances start at once, and one survey serves them all.
@@ -34,7 +36,7 @@ _moving = asyncio.Lock()
 @dataclass(frozen=True)
 class Scope:
     daemon: str
-    leader: int | None = None  # It began the daemon's session.
+    leader: int | None = None  # It began the daemon's session, or is a workload's logger.
 
     @property
     def unit(self) -> str:
@@ -45,7 +47,7 @@ class Scope:
     @property
     def stop_order(self) -> int:
         """As they stop, users' programs may need the daemons, and all need the tunnel and logs."""
-        if self.daemon.startswith(("instance-", "deployment-")):
+        if self.daemon.startswith(("instance-", "job-", "deployment-")):
             return 0
         return {"wireguard-go": 2, "logs": 3}.get(self.daemon, 1)
 
@@ -90,9 +92,16 @@ async def _call(method: str, *arguments: str) -> None:
     await programs.run("busctl", "call", "--", *_MANAGER, method, *arguments)
 
 
-async def _create(scope: Scope, pids: list[int], others: Sequence[Scope]) -> None:
+def _properties(properties: Sequence[Sequence[str]]) -> list[str]:
+    return [str(len(properties)), *chain.from_iterable(properties)]
+
+
+async def _create(
+    scope: Scope, pids: list[int], others: Sequence[Scope], *more: Sequence[str]
+) -> None:
     # systemd stops units in the reverse of their order: the agent first, and the network last.
     before = [init.AGENT_UNIT, *(s.unit for s in others if s.stop_order < scope.stop_order)]
+    before += [_WORKLOADS] if scope.stop_order else []
     after = ["basic.target", "network.target"]
     after += [s.unit for s in others if s.stop_order > scope.stop_order]
     properties = [
@@ -105,13 +114,43 @@ async def _create(scope: Scope, pids: list[int], others: Sequence[Scope]) -> Non
         # Only a delegated scope takes more processes later, and outlives one killed for memory.
         ("DelegateControllers", "as", "0"),
     ]
-    listed = [str(len(properties)), *chain.from_iterable(properties)]
+    listed = _properties([*properties, *more])
     await _call("StartTransientUnit", "ssa(sv)a(sa(sv))", scope.unit, "fail", *listed, "0")
+
+
+def available() -> bool:
+    return init.is_systemd() and _BUS.exists()
+
+
+async def limit_workloads(limits: Mapping[str, int]) -> None:
+    """Set these on the slice of all instances and jobs, until the host boots again."""
+    listed = _properties([(name, "t", str(value)) for name, value in limits.items()])
+    await _call("SetUnitProperties", "sba(sv)", _WORKLOADS, "true", *listed)
+
+
+async def delegate(scope: Scope, others: Sequence[Scope], signal: int, seconds: float) -> str:
+    """Start a workload's scope with its leader in it, and return the cgroup, which is now ours."""
+    assert scope.leader
+    await _create(
+        scope,
+        [scope.leader],
+        others,
+        ("Slice", "s", _WORKLOADS),
+        ("Delegate", "b", "true"),
+        ("KillSignal", "i", str(signal)),
+        ("TimeoutStopUSec", "t", str(max(1, int(seconds * 10**6)))),
+    )
+    cgroup, deadline = f"{_WORKLOADS}/{scope.unit}", time.monotonic() + _TIMEOUT
+    while f":/{cgroup}\n" not in Path(f"/proc/{scope.leader}/cgroup").read_text():
+        if time.monotonic() > deadline:
+            raise HostError(f"systemd does not start {scope.unit}")
+        await asyncio.sleep(0.01)
+    return cgroup
 
 
 async def move(running: Callable[[], Sequence[Scope]], logs: Path) -> None:
     """Move the daemons' processes to their scopes. Each logger works in a folder inside `logs`."""
-    if not (init.is_systemd() and _BUS.exists()):
+    if not available():
         return
     try:
         async with asyncio.timeout(_TIMEOUT), _moving:

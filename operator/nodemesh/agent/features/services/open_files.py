@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from nodemesh import procfs
+from nodemesh.protocol.programs import Program
 
 # An instance's /tmp is its own, and the others hold nothing that lasts.
 _NOT_DATA = re.compile(r"/(tmp|dev|proc|sys)(/|$)|.* \(deleted\)$", re.DOTALL)
@@ -80,8 +81,29 @@ def named_paths(settings: Iterable[str]) -> list[Path]:
     return [Path(path) for path in sorted(paths) if _on_host(path)][:_MAX_NAMED_PATHS]
 
 
-def data_paths(leader: int, user: int, named: Iterable[Path]) -> list[str]:
-    """The host's files and folders in which the instance that `leader` started keeps data."""
+def place_on_host(path: str, program: Program | None) -> str | None:
+    """Where the host has what the program sees at this path, if another instance could open it.
+
+    A container's own root is its alone, and a kept volume is given to one instance at a time.
+    """
+    if program is None:
+        return path
+    mounts = [mount for mount in program.mounts if Path(path).is_relative_to(mount.path)]
+    if (mount := max(mounts, key=lambda mount: len(mount.path), default=None)) is None:
+        return None if program.image else path
+    if mount.host_path and not mount.read_only:
+        return str(mount.host_path / Path(path).relative_to(mount.path))
+    return None
+
+
+def may_share_data(program: Program | None) -> bool:
+    if program and program.image:
+        return any(mount.host_path and not mount.read_only for mount in program.mounts)
+    return True
+
+
+def data_paths(leader: int, user: int, named: Iterable[Path], program: Program | None) -> list[str]:
+    """The host's files and folders in which the instance of process `leader` keeps data."""
     found: set[str] = set()
     with contextlib.suppress(OSError):  # It has ended.
         # The instance's own /proc lists exactly its processes, once it is mounted.
@@ -90,7 +112,10 @@ def data_paths(leader: int, user: int, named: Iterable[Path]) -> list[str]:
             return []
         for process in [entry for entry in listing.iterdir() if entry.name.isdecimal()]:
             with contextlib.suppress(OSError):
-                found.update(_data_of(process, user))
+                paths = _data_of(
+                    process, process.stat().st_uid if program and program.image else user
+                )
+                found.update(filter(None, (place_on_host(path, program) for path in paths)))
     # A program may open a file only for the moment of each write, which /proc does not show.
     for path in () if found else named:
         with contextlib.suppress(OSError):
@@ -98,12 +123,22 @@ def data_paths(leader: int, user: int, named: Iterable[Path]) -> list[str]:
     return sorted(found)
 
 
-def confined_process(user: int) -> int | None:
-    """A live process of any instance that runs as this user, whether or not the agent knows it."""
-    host = Path("/proc/self/ns/pid").readlink()
+def confined_process(user: int, jobs: Iterable[int]) -> int | None:
+    """A live process of any instance that runs as this user, whether or not the agent knows it.
+
+    `jobs` has a process of each job, since a service's jobs have its user too.
+    """
+    others = set()
+    for pid in (os.getpid(), *jobs):
+        with contextlib.suppress(OSError):
+            others.add(Path(f"/proc/{pid}/ns/pid").readlink())
     for pid in procfs.pids():
         with contextlib.suppress(OSError):
             owned = Path(f"/proc/{pid}").stat().st_uid == user
-            if owned and Path(f"/proc/{pid}/ns/pid").readlink() != host and procfs.identity(pid):
+            if (
+                owned
+                and Path(f"/proc/{pid}/ns/pid").readlink() not in others
+                and procfs.identity(pid)
+            ):
                 return pid
     return None

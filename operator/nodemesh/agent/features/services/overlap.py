@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from nodemesh import procfs
 from nodemesh.agent.features.services import open_files
+from nodemesh.agent.workloads import records
+from nodemesh.agent.workloads.process import Process
 from nodemesh.errors import one_line
 from nodemesh.protocol.services import Workload, service_user, user_id
 from nodemesh.waiting import wait_for_event
@@ -35,17 +36,24 @@ async def _in_thread(function: Callable[..., T], *arguments: object) -> T:
     return await asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
 
 
-def _age(instance: "InstanceSupervisor") -> float:
-    return procfs.age(instance.daemon.pid) if instance.daemon.pid else 0
-
-
 def _command(workload: Workload) -> tuple[str, ...] | None:
     return workload.program.command if workload.program else None
 
 
+def _is_container(workload: Workload) -> bool:
+    return bool(workload.program and workload.program.image)
+
+
+def _jobs() -> list[int]:
+    jobs = (Process(name) for name in records.names() if name.startswith(records.JOB))
+    return [pid for job in jobs if (pid := job.pid)]
+
+
 def _named_paths(workload: Workload) -> list[Path]:
     if program := workload.program:
-        return open_files.named_paths([*program.command, *program.environment.values()])
+        named = open_files.named_paths([*program.command, *program.environment.values()])
+        places = (open_files.place_on_host(str(path), program) for path in named)
+        return [Path(place) for place in places if place]
     return []
 
 
@@ -77,10 +85,11 @@ class OverlapGuard:
 
     async def scan(self) -> list[str]:
         """The paths in which it keeps data now."""
-        if (leader := self._me.daemon.pid) is None:
+        program, leader = self._me.program, self._me.process.pid
+        if leader is None or not open_files.may_share_data(program):
             return []
         named = _named_paths(self._me.workload)
-        paths = await _in_thread(open_files.data_paths, leader, self._user, named)
+        paths = await _in_thread(open_files.data_paths, leader, self._user, named, program)
         if paths and not self.data:
             self.data = one_line(paths[0], 200)
             self._me.on_change()
@@ -94,9 +103,7 @@ class OverlapGuard:
             return obstacle
         for sibling in self._siblings():
             await sibling.guard.scan()
-        if not self._siblings() and (
-            process := await _in_thread(open_files.confined_process, self._user)
-        ):
+        if not self._siblings() and (process := await self._unsupervised()):
             return f"it waits for process {process}, of an earlier instance, to end"
         return next(filter(None, map(self._waits_for, self._siblings())), None)
 
@@ -109,13 +116,23 @@ class OverlapGuard:
             if not self.data:
                 await self.scan()
             siblings = self._siblings() if self._me.workload.strategy != "RollingUpdate" else []
-            if self._me.daemon.running and any(map(self._must_stop_for, siblings)):
+            if self._me.process.running and any(map(self._must_stop_for, siblings)):
                 return
-            pause = _SCAN_EVERY_IN_OVERLAP if siblings else _SCAN_EVERY
+            may_share = open_files.may_share_data(self._me.program)
+            pause = _SCAN_EVERY_IN_OVERLAP if siblings and may_share else _SCAN_EVERY
             await wait_for_event(self.sibling_started, pause)
 
+    async def _unsupervised(self) -> int | None:
+        """A process of the service that the agent's last run was to stop, or that it lost."""
+        for name in records.names():
+            earlier, service = Process(name), self._me.workload.service
+            mine = earlier.record and earlier.record.service == service
+            if mine and name.startswith(records.INSTANCE) and earlier.pid:
+                return earlier.pid
+        return await _in_thread(open_files.confined_process, self._user, _jobs())
+
     def _running(self) -> list["InstanceSupervisor"]:
-        return [one for one in self._all_instances() if one is not self._me and one.daemon.running]
+        return [one for one in self._all_instances() if one is not self._me and one.process.running]
 
     def _siblings(self) -> list["InstanceSupervisor"]:
         return [one for one in self._running() if one.workload.service == self._me.workload.service]
@@ -126,14 +143,16 @@ class OverlapGuard:
             return f"{waiting} to stop"
         if sibling.guard.data:
             return f"{waiting} to stop, which writes to {sibling.guard.data}"
+        if not open_files.may_share_data(sibling.program):
+            return None
         needed = _OPENING_SECONDS_WITH_PORT if sibling.workload.check.port else _OPENING_SECONDS
-        if not sibling.state.ready or _age(sibling) < needed:
+        if not sibling.state.ready or sibling.age < needed:
             return f"{waiting}, which may not have opened its files yet"
         return None
 
     def _must_stop_for(self, sibling: "InstanceSupervisor") -> bool:
         """Only the older one's data counts: a new version may be the first to have any."""
-        older, younger = sorted((self._me, sibling), key=lambda one: (-_age(one), one.key))
+        older, younger = sorted((self._me, sibling), key=lambda one: (-one.age, one.key))
         if older.state.retiring:
             return older is self._me and bool(older.guard.data and younger.guard.data)
         return younger is self._me and bool(older.guard.data)
@@ -141,7 +160,7 @@ class OverlapGuard:
     async def _waits_for_other_service(self) -> str | None:
         """Another service whose data this one could write may be the same, under its old name."""
         mine = self._me.workload
-        for other in self._running():
+        for other in () if _is_container(mine) else self._running():
             same_command = _command(other.workload) == _command(mine)
             if other.workload.service == mine.service or not (same_command or other.guard.data):
                 continue
