@@ -9,7 +9,7 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.lab import tools
 
 
-@pytest.mark.parametrize("program", ["bird", "caddy", "nft", "serf"])
+@pytest.mark.parametrize("program", ["bird", "caddy", "conmon", "crun", "nft", "serf"])
 def test_the_labs_programs_are_new_enough(monkeypatch, program):
     monkeypatch.setenv("PATH", tools.search_path())
     assert asyncio.run(versions.locate(program)) == tools.path(program)
