@@ -29,12 +29,15 @@ from nodemesh.agent.core.repair import Repairer
 from nodemesh.agent.core.subsystem import AgentContext, StreamHandler
 from nodemesh.agent.doctor import checkup
 from nodemesh.agent.features import registry
+from nodemesh.agent.inspection import requests as inspection
+from nodemesh.agent.inspection.execute import execute
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux import daemons, init, programs
 from nodemesh.errors import NodemeshError
 from nodemesh.logs import ProblemLog
 from nodemesh.protocol.messages import AUTHORITY_PATH
 from nodemesh.protocol.steps import Permission
+from nodemesh.protocol.streams import EXEC
 from nodemesh.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
@@ -126,8 +129,8 @@ class Agent:
             repairer.note(await self.host.boot(rebooted=not daemons.names()))
         self._context.start(repairer.run)
         self._context.start(self._stay_certified)
-        handlers = dict(checkup.handlers(STATE_FOLDER))
-        streams: dict[str, StreamHandler] = {}
+        handlers = {**checkup.handlers(STATE_FOLDER), **inspection.HANDLERS}
+        streams: dict[str, StreamHandler] = {EXEC: execute}
         for subsystem in self.host.subsystems:
             handlers.update(subsystem.requests())
             streams.update(subsystem.streams())

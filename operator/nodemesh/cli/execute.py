@@ -56,8 +56,7 @@ async def execute(
         kube.connect() as api,
         open_stream(api, StreamAction.EXEC, service, query, gateway) as stream,
     ):
-        size = terminal.size() if tty else None
-        start = ExecStart(arguments, size, os.environ.get("TERM") if tty else None)
+        start = ExecStart(arguments, terminal.size() if tty else None)
         await stream.write(codec.encode(start), Kind.CONTROL)
         with terminal.attached(raw=tty and stdin and os.isatty(STDIN)):
             status = await _converse(stream, stdin=stdin, tty=tty)

@@ -36,4 +36,3 @@ class ExecStart(Value):
 
     arguments: tuple[bytes, ...] = ()
     terminal: TerminalSize | None = None
-    terminal_type: Text | None = None

@@ -8,6 +8,7 @@ from nodemesh.controllers.runtime.usage import Measurement
 from nodemesh.protocol.usage import Usage, WorkloadUsage
 
 VERSION_1 = {
+    "memory.oom_control": "oom_kill_disable 0\noom_kill 2",
     "cpuacct.usage": "2500000999",
     "cpu.cfs_quota_us": "50000",
     "cpu.cfs_period_us": "100000",
@@ -19,6 +20,7 @@ VERSION_1 = {
 }
 VERSION_2 = {
     "cgroup.controllers": "cpu memory pids",
+    "memory.events": "oom 5\noom_kill 2",
     "cpu.stat": "usage_usec 2500000\nuser_usec 7",
     "cpu.max": "50000 100000",
     "memory.current": "9000",
@@ -44,8 +46,8 @@ def read(folder, files):
 
 @pytest.mark.parametrize("files", [VERSION_1, VERSION_2])
 def test_both_versions_give_the_same_figures(tmp_path, files):
-    assert read(tmp_path, files) == Usage(2_500_000, 8000, 4, 500, 65536, 50, 1)
-    assert read(tmp_path, NO_LIMITS) == Usage(2_500_000, 8000, 4, out_of_memory_kills=1)
+    assert read(tmp_path, files) == Usage(2_500_000, 8000, 4, 500, 65536, 50, 3)
+    assert read(tmp_path, NO_LIMITS) == Usage(2_500_000, 8000, 4, out_of_memory_kills=3)
 
 
 def test_what_cannot_be_read_is_unknown_and_not_zero(tmp_path):

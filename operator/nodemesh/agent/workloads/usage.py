@@ -9,8 +9,8 @@ from nodemesh.protocol.usage import Usage
 _UNLIMITED = 2**60
 
 
-def read(cgroups: Mapping[str, Path], out_of_memory_kills: int) -> Usage:
-    """`cgroups` has a folder for each controller. A workload may end while it is read."""
+def read(cgroups: Mapping[str, Path], earlier_kills: int) -> Usage:
+    """`cgroups` has a folder for each controller. Each start of a workload has new ones."""
 
     def words(controller: str, file: str) -> list[str]:
         try:
@@ -30,6 +30,7 @@ def read(cgroups: Mapping[str, Path], out_of_memory_kills: int) -> Usage:
         quota, period = map(_number, words("cpu", "cpu.max") or ["", ""])
         memory, limit = number("memory", "memory.current"), number("memory", "memory.max")
         cache = entry("memory", "memory.stat", "inactive_file")
+        kills = entry("memory", "memory.events", "oom_kill")
     else:
         nanoseconds = number("cpuacct", "cpuacct.usage")
         cpu = nanoseconds and nanoseconds // 1000
@@ -37,6 +38,7 @@ def read(cgroups: Mapping[str, Path], out_of_memory_kills: int) -> Usage:
         memory = number("memory", "memory.usage_in_bytes")
         limit = number("memory", "memory.limit_in_bytes")
         cache = entry("memory", "memory.stat", "total_inactive_file")
+        kills = entry("memory", "memory.oom_control", "oom_kill")
     return Usage(
         cpu_microseconds=cpu,
         memory=memory and max(0, memory - (cache or 0)),
@@ -44,7 +46,7 @@ def read(cgroups: Mapping[str, Path], out_of_memory_kills: int) -> Usage:
         millicore_limit=1000 * quota // period if quota and period else None,
         memory_limit=limit,
         process_limit=number("pids", "pids.max"),
-        out_of_memory_kills=out_of_memory_kills,
+        out_of_memory_kills=earlier_kills + (kills or 0),
     )
 
 

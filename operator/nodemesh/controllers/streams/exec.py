@@ -37,10 +37,10 @@ async def choose_instance(store: Store, agents: Agents, key: Key, arguments: str
         return (True, streams.EXEC in capable, state.ready, not state.retiring)
 
     chosen = max(sorted(matching), key=fitness)
-    deed = f"runs {_recorded(query.program)} in the instance {chosen}"
+    deed = f"runs {recorded_name(query.program)} in the instance {chosen}"
     return Destination(nodes[chosen], streams.EXEC, ExecTarget(query.program, chosen), deed)
 
 
-def _recorded(program: str) -> str:
+def recorded_name(program: str) -> str:
     """A whole command line that was quoted as one word by mistake may hold a secret."""
     return re.sub(r"(?s)[\s=].*", "...", program)[:200]

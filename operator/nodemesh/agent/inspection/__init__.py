@@ -1,0 +1,1 @@
+"""What users ask about running workloads: commands inside them, their usage, and old logs."""
