@@ -104,7 +104,8 @@ async def run(*arguments: str, timeout: float = 120) -> bytes:
 def _settings(own_folder: Path) -> dict[str, dict[str, dict[str, object]]]:
     return {
         "containers.conf": {
-            "containers": {"http_proxy": False, "log_driver": "k8s-file"},
+            # A host that is itself a container may not make keyrings, and no image needs one.
+            "containers": {"http_proxy": False, "keyring": False, "log_driver": "k8s-file"},
             "engine": {
                 "cgroup_manager": "cgroupfs",
                 "conmon_path": [programs.locate("conmon")],
