@@ -130,7 +130,7 @@ def test_a_user_looks_into_host_programs_and_containers(lab, team, rack):
     assert run(team, "plain", "--", "tail", "/dev/zero").returncode == 137
     top = json.loads(team.cli("top", "-ojson").stdout)
     usage = {row["service"]: row["usage"] for row in top["workloads"]}
-    assert {(u["memoryLimit"], u["processLimit"]) for u in usage.values()} == {(2**26, 50)}
+    assert {(u["memoryLimit"], u["processLimit"]) for u in usage.values()} == {(2**26, 51)}
     assert all(0 < u["memory"] < 2**26 and u["processes"] >= 2 for u in usage.values())
     assert [usage[name].get("outOfMemoryKills", 0) for name in ids] == [1, 0]
     assert top["nodes"][0]["allocatable"]["memory"] > top["nodes"][0]["memory"] > 0
