@@ -102,10 +102,14 @@ def mask_idle_services() -> None:
 
 @app.command("exec", context_settings=options.PASS_THROUGH)
 def execute(command: Annotated[list[str], typer.Argument(metavar="PROGRAM [ARGUMENT]...")]) -> None:
-    """Run the agent's own wg, nft, ip, etcdctl or birdc, which may be on no PATH."""
+    """Run the agent's own wg, nft, ip, podman, etcdctl or birdc, which may be on no PATH."""
     from nodemesh.agent.linux import programs
+    from nodemesh.agent.workloads import podman
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The program would inherit Python's SIG_IGN.
+    if command[0] == "podman":  # With nodemesh's storage, and not the host's.
+        words = [*podman.command(), *command[1:]]
+        os.execve(words[0], words, podman.environment())
     os.execv(programs.locate(command[0]), command)
 
 

@@ -31,12 +31,6 @@ part=$(base/bin/python -c 'from nodemesh.agent.install import bundle
 print(bundle.own().part_folder("podman"))')
 mkdir -p $part; tar -xf $1/podman-$2-* -C $part
 """
-PODMAN = """
-import os, sys
-from nodemesh.agent.workloads import podman
-command = podman.command()
-os.execve(command[0], command + sys.argv[1:], podman.environment())
-"""
 SLOW_LINK = f"""
 add table inet slow
 add chain inet slow input {{ type filter hook input priority 0; }}
@@ -94,7 +88,8 @@ class ImageHost:
         return json.loads((self.folder / "images.json").read_text()).get("images", {})
 
     def podman(self, *arguments):
-        return self.machine.run(self.python, "-c", PODMAN, *arguments).stdout
+        command = (self.python, "-Pm", "nodemesh", "agent", "exec", "podman")
+        return self.machine.run(*command, *arguments).stdout
 
     def output(self, digest, *command):
         return self.podman("run", "--rm", "--network=none", self.index()[digest], *command)

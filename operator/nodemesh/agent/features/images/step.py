@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 120.0
 # After a full disk it waits this long, unless room is made.
 _FULL_DISK_SECONDS = 1800
+_UNUSED_SECONDS_IF_SHORT = 10.0
 _NOT_ALLOWED = ImageState(
     failure="EngineUnusable",
     message="this host pulls no images; run its agent with --allow services",
@@ -70,9 +71,9 @@ class Images(Subsystem):
             self._states[image] = ImageState(message="pulling")
             self._pulls[image] = self._context.start(partial(self._obtain, image))
         self._post()
-        if self._collecting is None or self._collecting.done():
-            short = podman.FOLDER.exists() and Room.now().is_short
-            if self._catalog.is_due(grace := catalog.UNUSED_SECONDS / (30 if short else 1)):
+        if podman.FOLDER.exists() and (self._collecting is None or self._collecting.done()):
+            grace = _UNUSED_SECONDS_IF_SHORT if Room.now().is_short else catalog.UNUSED_SECONDS
+            if self._catalog.is_due(grace):
                 self._collecting = self._context.start(partial(self._collect, grace))
 
     async def remove(self) -> str:
