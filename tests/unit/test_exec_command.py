@@ -13,7 +13,8 @@ from tests.support.team import nodemesh, one_line_error
         (["PASSWORD=hunter2", "psql"], "env NAME=VALUE"),
         (["psql -p hunter2"], "sh -c"),
         ([""], "must name a program"),
-        (["echo", "x" * 50_000], "standard input"),
+        (["echo", "x" * 70_000], "standard input"),
+        (["echo", "\udcff"], "not valid UTF-8"),
     ],
 )
 def test_a_mistaken_command_is_refused_with_its_remedy(command, remedy):

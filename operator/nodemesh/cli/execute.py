@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 async def execute(
     kube: kubectl.Flags,
     service: Annotated[str, typer.Argument(help="A NodeService.")],
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGUMENT]...")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND")],
     node: Annotated[str | None, typer.Option(help="The instance on this node.")] = None,
     instance: Annotated[str | None, typer.Option(help="The instance with this ID.")] = None,
     stdin: Annotated[
@@ -63,8 +63,8 @@ async def execute(
     raise typer.Exit(status)
 
 
-def _split(command: list[str]) -> tuple[str, tuple[bytes, ...]]:
-    program, arguments = command[0], tuple(map(os.fsencode, command[1:]))
+def _split(command: list[str]) -> tuple[str, tuple[str, ...]]:
+    program, arguments = command[0], tuple(command[1:])
     if not (program and program.isprintable()):
         raise NodemeshError("the first word after -- must name a program")
     if re.search(r"^\w+=|\s", program) and not (program.startswith("/") and arguments):
@@ -72,8 +72,10 @@ def _split(command: list[str]) -> tuple[str, tuple[bytes, ...]]:
             "the command is run without a shell, so its first word must name a program; "
             "write `-- sh -c 'COMMAND LINE'`, or `-- env NAME=VALUE PROGRAM`"
         )
+    if re.search(r"[\ud800-\udfff]", "".join(arguments)):
+        raise NodemeshError("an argument is not valid UTF-8; pass such data on standard input")
     if len(codec.encode(arguments)) > MAX_COMMAND_BYTES:
-        raise NodemeshError("the arguments are over 45 KB; pass long data on standard input")
+        raise NodemeshError("the arguments are over 60 KB; pass long data on standard input")
     return program, arguments
 
 

@@ -34,5 +34,5 @@ class TerminalSize(Value):
 class ExecStart(Value):
     """The first control frame. Arguments may be secret, so Kubernetes never sees them."""
 
-    arguments: tuple[bytes, ...] = ()
+    arguments: tuple[str, ...] = ()
     terminal: TerminalSize | None = None

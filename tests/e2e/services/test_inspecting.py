@@ -105,6 +105,8 @@ def test_a_user_looks_into_host_programs_and_containers(lab, team, rack):
     for service in ids:
         check_pipes(team, service)
         check_terminal(team, service)
+    piped = run(team, "boxed", "-it", "--", "sh", stdin=b"tty\n")
+    assert (piped.returncode, b"/dev/pts/" in piped.stdout) == (0, True)
 
     # The arguments are recorded on the host alone.
     assert f" runs sh in the instance {ids['boxed']} on a: exit status 7 " in "".join(

@@ -173,6 +173,25 @@ def test_a_ticket_opens_one_stream_and_only_with_its_secret(team, agent, gateway
     asyncio.run(scenario())
 
 
+def test_only_the_host_that_was_asked_can_take_a_stream(team, agent, use):
+    async def try_from_another_host(stream):
+        (command,) = await asyncio.to_thread(
+            eventually, lambda: agent.commands(messages.OpenStream)
+        )
+        with pytest.raises(NodemeshError, match="403"):
+            async with other.gateway.connect_stream(other.credentials.identity.tls, command.word):
+                pass
+        agent.answering.set()
+        await stream.write_end()
+        return await stream.outcome()
+
+    other = team.agent("b")
+    serve(team, agent, echo)
+    team.settle()
+    agent.answering.clear()
+    assert use(try_from_another_host).exit_status == 3
+
+
 def test_a_stream_needs_its_own_right_and_names_its_creator(team):
     def create(user, named):
         spec = {"action": "Exec", "service": "web", "user": named, "secretHash": "0" * 64}

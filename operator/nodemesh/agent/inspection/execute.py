@@ -24,7 +24,7 @@ from nodemesh.streams import Stream
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 30
-_END_OF_FILE = b"\x04"
+_END_OF_FILE, _END_OF_FILE_EVERY = b"\x04", 0.5
 # crun's words for a program that cannot be started, and the statuses that a shell gives for them.
 _START_FAILURES = (
     ("not found", 127, "has no program"),
@@ -39,7 +39,7 @@ async def execute(stream: Stream, request: OpenStream) -> Outcome:
     async with asyncio.timeout(_START_SECONDS):
         _, first = await stream.receive() or (None, b"")
     start = codec.decode(first, ExecStart)
-    argv = [target.program, *map(os.fsdecode, start.arguments)]
+    argv = [target.program, *start.arguments]
     log.info("stream %s: the command is %a", request.name, argv)
     instance = Process(records.INSTANCE + target.instance)
     if not instance.running:
@@ -164,7 +164,10 @@ class _Command:
             elif self._terminal is None:
                 if kind is Kind.END:
                     self._close(self._input)
-            elif kind is Kind.END:  # The first only ends a line that has been begun.
-                await descriptors.write(self._terminal, 2 * _END_OF_FILE)
+            elif kind is Kind.END:
+                # A terminal has no lasting end of input, and a change of its mode loses this key.
+                while True:
+                    await descriptors.write(self._terminal, _END_OF_FILE)
+                    await asyncio.sleep(_END_OF_FILE_EVERY)
             elif kind is Kind.CONTROL:
                 descriptors.resize(self._terminal, codec.decode(payload, TerminalSize))
