@@ -65,6 +65,7 @@ def test_a_host_lives_behind_a_proxy_that_only_its_agent_uses(team, host, proxy,
     team.wait_active(1)
     eventually(lambda: "renewed the certificate" in host.agent_log())
 
+    assert team.cli("exec", "web", "--no-stdin", "printenv", "GREETING").stdout == "hello\n"
     assert proxy.requests() == {TUNNEL}
     informed = host.run("sh", "-c", f"grep -l '{proxy.place}' /proc/[0-9]*/environ", check=False)
     assert len(informed.stdout.split()) == 1
