@@ -3378,11 +3378,14 @@ spec:
                 - Graph
                 - Plan
                 - Top
+                - ListVolumes
+                - DeleteVolume
                 type: string
                 description: '`Forget` drops what is recorded for a node that is gone for good. `Logs`
                   reads a service''s output. `Snapshot` and `Restore` each carry one chunk of a quorum''s
                   data. `Doctor` examines a node, and `Graph` a cluster''s links. `Plan` says what some
-                  objects would change. `Top` measures what a cluster''s instances use.'
+                  objects would change. `Top` measures what a cluster''s instances use. `ListVolumes`
+                  describes the kept volumes, and `DeleteVolume` deletes one of a service''s.'
               target:
                 description: The name of what the action concerns, in this namespace.
                 maxLength: 63

@@ -20,6 +20,8 @@ class RequestAction(StrEnum):
     GRAPH = "Graph"
     PLAN = "Plan"
     TOP = "Top"
+    LIST_VOLUMES = "ListVolumes"
+    DELETE_VOLUME = "DeleteVolume"
 
 
 class NodeRequestSpec(Model):
@@ -29,7 +31,8 @@ class NodeRequestSpec(Model):
     """`Forget` drops what is recorded for a node that is gone for good. `Logs` reads a service's
     output. `Snapshot` and `Restore` each carry one chunk of a quorum's data. `Doctor` examines a
     node, and `Graph` a cluster's links. `Plan` says what some objects would change. `Top`
-    measures what a cluster's instances use."""
+    measures what a cluster's instances use. `ListVolumes` describes the kept volumes, and
+    `DeleteVolume` deletes one of a service's."""
     target: ObjectName
     """The name of what the action concerns, in this namespace."""
     arguments: Annotated[str, Field(max_length=MAX_ARGUMENTS)] = "{}"

@@ -16,6 +16,7 @@ from nodemesh.protocol.quorum import Change, Chunk, RaftView
 from nodemesh.protocol.report import Report
 from nodemesh.protocol.usage import Usage
 from nodemesh.protocol.values import Host, InstanceId, LongName, Name, Pem, PublicKey, Text, Word
+from nodemesh.protocol.volumes import MAX_LISTED, VolumeFacts, VolumeOrder, VolumeQuery
 
 # From version 2 on, an agent refuses a command that it does not know, and stays connected.
 OLDEST_PROTOCOL, PROTOCOL_VERSION = 1, 2
@@ -260,6 +261,18 @@ class OpenStream(Command):
     purpose: Word
     arguments: str  # As JSON.
     description: Text  # Who does what, for the host's log.
+
+
+class ListVolumes(Command):
+    query: VolumeQuery
+
+
+class VolumesListed(Answer):
+    volumes: Annotated[tuple[VolumeFacts, ...], Meta(max_length=MAX_LISTED)] = ()
+
+
+class DeleteVolume(Command):
+    order: VolumeOrder
 
 
 class Done(Answer):

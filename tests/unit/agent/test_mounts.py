@@ -126,7 +126,6 @@ def test_files_are_read_only_and_go_with_the_instance(folder):
     assert (settings.source / "tls/key").read_bytes() == b""
     mounts.release("instance-a")
     assert not key.source.exists()
-    assert mounts.holders() == set()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from nodemesh.agent.features.proxy.step import Ingress, MtlsProxy
 from nodemesh.agent.features.publish.step import Publish
 from nodemesh.agent.features.quorum.step import Quorum
 from nodemesh.agent.features.services.step import Instances
+from nodemesh.agent.features.volumes.step import Volumes
 from nodemesh.agent.features.wireguard.overlap import Overlap
 from nodemesh.agent.features.wireguard.step import WireGuard
 
@@ -33,6 +34,7 @@ def subsystems(context: AgentContext) -> list[Subsystem]:
         Quorum(context),
         Speaker(context),
         Images(context),
+        Volumes(context),
         Instances(context),
         MtlsProxy(context),
         Ingress(context),

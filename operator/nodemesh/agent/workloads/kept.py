@@ -5,7 +5,8 @@ import fcntl
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,12 @@ from nodemesh.protocol.codec import Value
 FORMAT_VERSION = 1
 DATA, RECORDS = "volumes", "volume-records"  # In the agent's state folder.
 LOST_AND_FOUND = "lost+found"
+_LOCK_SECONDS = 1
 _NAME = "[a-z0-9][-a-z0-9.]{0,62}"
+
+
+class BusyError(HostError):
+    """Something else has locked the volume for a while."""
 
 
 class Record(Value):
@@ -26,6 +32,7 @@ class Record(Value):
     version: int
     user: int | None = None  # The user who was last given its files.
     disk: str | None = None  # The mount point of its disk, unless that is the state folder's.
+    unfinished: bool = False  # It is being filled or emptied in place, so it is not whole.
 
 
 def run(program: str, *arguments: str | Path) -> None:
@@ -95,14 +102,20 @@ class Volume:
         loss = "it is not known which disk the volume belongs on"
         return versioned_files.salvage(self.record_file, Record, FORMAT_VERSION, loss)
 
-    def remember(self, user: int | None) -> None:
-        record = Record(FORMAT_VERSION, user, self.disk(mount_points()))
+    def remember(self, user: int | None, *, unfinished: bool = False) -> None:
+        record = Record(FORMAT_VERSION, user, self.disk(), unfinished)
         if record != self.record():
             daemons.private_folder(self.record_file.parent)
             versioned_files.write(self.record_file, record)
             sync_folder(self.folder)
 
-    def disk(self, points: set[Path]) -> str | None:
+    def forget(self) -> None:
+        if self.record_file.exists():
+            self.record_file.unlink()
+            sync_folder(self.record_file.parent)
+
+    def disk(self) -> str | None:
+        points = mount_points()
         point = _mount_point(self.path, points)
         return None if point == _mount_point(self.folder, points) else str(point)
 
@@ -121,41 +134,40 @@ class Volume:
                 place.chmod(0o700)
             sync_folder(place.parent)
 
-    def disk_problem(self) -> str | None:
-        """Why what is at its place now is not the volume, since a disk went or came."""
-        points, record = mount_points(), self.record()
-        if record is None:
-            return self._absent_shared_disk(points)
-        if record.disk == self.disk(points):
-            return None
-        accept = f"if that is as you want it, delete {self.record_file}"
-        if record.disk and Path(record.disk) not in points:
-            return (
-                f"the volume {self} is on a disk that is not mounted at {record.disk}; mount it. "
-                f"If you moved the data off that disk, delete {self.record_file}"
-            )
-        if self.is_empty():
-            return (
-                f"the volume {self} is now on another disk, at {self.disk(points) or self.path}, "
-                f"where it is empty; copy its data there, or {accept}"
-            )
-        return None
+    def absent_disk(self) -> str | None:
+        """The mount point of the disk that it belongs on, if nothing is mounted there."""
+        points = mount_points()
+        if record := self.record():
+            return record.disk if record.disk and Path(record.disk) not in points else None
+        # A new volume belongs on the disk that holds its neighbours.
+        disks = (r.disk for other in recorded(self.folder) if (r := other.record()) and r.disk)
+        above = (disk for disk in disks if self.path.resolve().is_relative_to(disk))
+        return next((disk for disk in above if Path(disk) not in points), None)
 
-    def _absent_shared_disk(self, points: set[Path]) -> str | None:
-        """A new volume belongs on the disk that holds its neighbours."""
-        for other in find(self.folder):
-            disk = record.disk if (record := other.record()) else None
-            if disk and Path(disk) not in points and self.path.resolve().is_relative_to(disk):
-                return (
-                    f"the volume {self} belongs on a disk that is not mounted at {disk}; mount it"
-                )
-        return None
+    def is_blank(self) -> bool:
+        """Whether its place is missing, or is an empty folder or disk that no program has used."""
+        if not self.is_empty():
+            return False
+        record = self.record()
+        if record is None or not self.path.exists():
+            return True
+        return self.path.stat().st_uid == 0 or record.disk != self.disk()
 
     def problem(self, *, expected: bool = False) -> str | None:
         """Why it cannot be used. `expected` means that the cluster knows this host to have it."""
-        if problem := self.disk_problem():
-            return problem
-        if (expected or self.record_file.exists()) and not self.path.is_dir():
+        if disk := self.absent_disk():
+            moved = f"; or, if you moved its data off that disk, delete {self.record_file}"
+            return (
+                f"the volume {self} belongs on a disk that is not mounted at {disk}; mount it"
+                + (moved if self.record_file.exists() else "")
+            )
+        record = self.record()
+        if record and record.unfinished:
+            return (
+                f"the volume {self} was cut short while it was filled or deleted; run "
+                "`nodemesh volume import` or `nodemesh volume delete` again"
+            )
+        if (expected or record) and self.is_blank():
             return (
                 f"the volume {self} is missing from {self.path}, and no empty one takes its "
                 "place; mount its disk, restore it with `nodemesh volume import`, or give it up "
@@ -171,28 +183,60 @@ class Volume:
         (daemons.private_folder(claims_of(name)) / self.file_name).touch()
 
     @contextlib.contextmanager
-    def locked(self, activity: str, *, shared: bool = False) -> Iterator[None]:
-        """Keep others from starting on it or changing it. They are told of the `activity`."""
-        with (daemons.private_folder(_run_folder("locks")) / self.file_name).open("a+") as file:
+    def locked(self, activity: str = "", *, shared: bool = False) -> Iterator[None]:
+        """Keep others from importing or deleting it, and unless `shared`, from starting on it.
+
+        Those who are refused are told of the `activity`.
+        """
+        mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB
+        # Others take the shared lock for a moment, whenever they look at the volume.
+        deadline = time.monotonic() + (0 if shared else _LOCK_SECONDS)
+        with self._lock_file("use").open("a+") as file:
+            while not _lock(file.fileno(), mode):
+                if time.monotonic() >= deadline:
+                    file.seek(0)
+                    raise BusyError(f"the volume {self} is being {file.read() or 'read'}")
+                time.sleep(0.02)
             try:
-                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-            except BlockingIOError:
-                file.seek(0)
-                raise BusyError(f"the volume {self} is being {file.read() or 'changed'}") from None
-            if activity:
-                file.truncate(0)
-                file.write(activity)
-                file.flush()
+                if activity:
+                    file.truncate(0)
+                    print(activity, end="", file=file, flush=True)
+                yield
+            finally:
+                if activity:
+                    file.truncate(0)
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Workloads that start on it at the same time take turns."""
+        with self.locked(shared=True), self._lock_file("start").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
+    def _lock_file(self, purpose: str) -> Path:
+        return daemons.private_folder(_run_folder("locks")) / f"{self.file_name}.{purpose}"
 
-class BusyError(HostError):
-    """Something else has locked the volume for a while."""
+
+def _lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode)
+    except BlockingIOError:
+        return False
+    return True
 
 
-def find(folder: Path) -> list[Volume]:
-    """The volumes that are on the disk, and those that ought to be."""
-    names = {f"{p.parent.name}_{p.name}" for p in (folder / DATA).glob("*/*") if p.is_dir()}
-    names |= {path.stem for path in (folder / RECORDS).glob("*.json")}
-    valid = (name for name in names if re.fullmatch(f"{_NAME}_{_NAME}", name))
+def _named(folder: Path, file_names: Iterable[str]) -> list[Volume]:
+    valid = (name for name in file_names if re.fullmatch(f"{_NAME}_{_NAME}", name))
     return sorted(Volume(folder, *name.split("_")) for name in valid)
+
+
+def recorded(folder: Path) -> list[Volume]:
+    """The volumes that this host ought to have. It touches none of their disks."""
+    return _named(folder, (path.stem for path in (folder / RECORDS).glob("*.json")))
+
+
+def on_disk(folder: Path) -> list[Volume]:
+    """The volumes that have files, also those that an admin has put there."""
+    places = (path for path in (folder / DATA).glob("*/*") if path.is_dir())
+    found = _named(folder, (f"{place.parent.name}_{place.name}" for place in places))
+    return [volume for volume in found if not volume.is_empty()]

@@ -38,7 +38,7 @@ def obstacle(
                 _host_path(mount, folder, allowed)
             elif mount.kept:
                 volume = Volume(folder, workload.service, mount.name)
-                with volume.locked("", shared=True):
+                with volume.locked(shared=True):
                     _check_volume(name, workload, volume)
     except (HostError, OSError) as error:
         return str(error)
@@ -95,11 +95,26 @@ def release(name: str) -> None:
 
 def holders() -> set[str]:
     """The names that were prepared, and not released."""
-    return {*kept.claimants(), *(path.name for path in _files_of("").glob("*"))}
+    return {*kept.claimants(), *(path.name for path in _files_of().glob("*"))}
 
 
-def _files_of(name: str) -> Path:
+def unmount_files() -> None:
+    """Undo what `_allow_scripts` did."""
+    if _files_of().resolve() in kept.mount_points():
+        kept.run("umount", "--lazy", _files_of())
+
+
+def _files_of(name: str = "") -> Path:
     return daemons.RUN_FOLDER / "volumes/files" / name
+
+
+def _allow_scripts() -> None:
+    """Most hosts mount /run with noexec, which a mount in a user namespace cannot lift."""
+    files = daemons.private_folder(_files_of())
+    if os.statvfs(files).f_flag & os.ST_NOEXEC:
+        if files.resolve() not in kept.mount_points():
+            kept.run("mount", "--bind", files, files)
+        kept.run("mount", "-o", "remount,bind,exec,nosuid,nodev", files)
 
 
 def _check_paths(mounts: tuple[Mount, ...]) -> None:
@@ -147,7 +162,7 @@ def _take(
     owner: tuple[int, int],
     image_root: Path | None,
 ) -> bool:
-    with volume.locked("prepared for another program"):
+    with volume.starting():
         _check_volume(name, workload, volume)
         volume.make_parents()
         if new := provisioning.is_new(volume):
@@ -161,6 +176,9 @@ def _take(
 
 def _write_files(name: str, mount: Mount, all_: tuple[Mount, ...], owner: tuple[int, int]) -> Path:
     """Every user in the instance may read them, since an entrypoint often changes its user."""
+    scripts = {key for key, content in (mount.files or {}).items() if content.startswith(b"#!")}
+    if scripts:
+        _allow_scripts()
     place = daemons.private_folder(_files_of(name)) / mount.name
     place.mkdir()
     for key, content in (mount.files or {}).items():
@@ -174,7 +192,7 @@ def _write_files(name: str, mount: Mount, all_: tuple[Mount, ...], owner: tuple[
                 point.touch()
     for entry in (place, *place.rglob("*")):
         os.chown(entry, *owner)
-        entry.chmod(0o555 if entry.is_dir() else 0o444)
+        entry.chmod(0o555 if entry.is_dir() or entry.name in scripts else 0o444)
     return place / next(iter(mount.files or ())) if mount.single_file else place
 
 

@@ -1,16 +1,19 @@
 """Making a kept volume, and giving its files to the user who is to run on it."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from nodemesh.agent.linux import versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import kept
 from nodemesh.agent.workloads.kept import Volume
 from nodemesh.protocol.services import CONTAINER_IDS
 
 CONTAINER_ROOT = CONTAINER_IDS.start
+SCRATCH_SUFFIX = ".unfinished"
 _MOST_LINKS = 40
 
 
@@ -19,14 +22,79 @@ def host_id(inside: int) -> int:
     return CONTAINER_IDS[inside] if 0 <= inside < len(CONTAINER_IDS) else CONTAINER_ROOT
 
 
-def draft_of(volume: Volume) -> Path:
-    """Where its content is put together, before one rename makes it the volume."""
-    return volume.path.with_name(f".{volume.name}.draft")
+def container_id(outside: int) -> int:
+    """The opposite of `host_id`. Any other number, such as a host program's, stays as it is."""
+    return outside - CONTAINER_ROOT if outside in CONTAINER_IDS else outside
 
 
 def discard(path: Path) -> None:
-    if path.exists():
+    if os.path.lexists(path):
         kept.run("rm", "-rf", "--one-file-system", "--", path)
+
+
+def clear(place: Path) -> None:
+    kept.run("find", "-H", place, "-xdev", "-mindepth", "1", "-delete")
+
+
+def is_fixed(volume: Volume) -> bool:
+    """Whether an admin has made its place a mount point or a link, which no rename may replace."""
+    return volume.path.is_symlink() or volume.path.resolve() in kept.mount_points()
+
+
+def scratch_of(volume: Volume) -> Path:
+    """Where it lies while it is filled or deleted, and so is not whole."""
+    return volume.path.with_name(f".{volume.name}{SCRATCH_SUFFIX}")
+
+
+@contextlib.contextmanager
+def filling(volume: Volume) -> Iterator[Path]:
+    """Give an empty folder, which becomes the volume only once all of it is on the disk.
+
+    The caller has locked the volume, and found that it holds nothing to keep.
+    """
+    volume.make_parents()
+    with _in_place(volume) if is_fixed(volume) else _beside(volume) as place:
+        yield place
+        if any(place.iterdir()):
+            kept.run("sync", "-f", place)
+        kept.sync_folder(place)
+    volume.remember(None)
+
+
+@contextlib.contextmanager
+def _beside(volume: Volume) -> Iterator[Path]:
+    draft = scratch_of(volume)
+    discard(draft)
+    try:
+        draft.mkdir(mode=0o700)
+        yield draft
+        if (volume.path / kept.LOST_AND_FOUND).is_dir():
+            (volume.path / kept.LOST_AND_FOUND).rmdir()
+        draft.rename(volume.path)  # This replaces an empty folder, and no other.
+    finally:
+        discard(draft)
+    kept.sync_folder(volume.path.parent)
+
+
+@contextlib.contextmanager
+def _in_place(volume: Volume) -> Iterator[Path]:
+    before, facts, lost = volume.record(), volume.path.stat(), volume.path / kept.LOST_AND_FOUND
+    if before and before.unfinished and before.disk == volume.disk():
+        clear(volume.path)
+    elif lost.is_dir():
+        lost.rmdir()  # Databases refuse a folder that is not empty, and fsck makes it again.
+    volume.remember(None, unfinished=True)
+    try:
+        yield volume.path.resolve()
+    except BaseException:
+        clear(volume.path)
+        os.chown(volume.path, facts.st_uid, facts.st_gid)
+        kept.run("sync", "-f", volume.path)
+        if before:
+            versioned_files.write(volume.record_file, before)
+        else:
+            volume.forget()
+        raise
 
 
 def is_new(volume: Volume) -> bool:
@@ -35,41 +103,25 @@ def is_new(volume: Volume) -> bool:
 
 
 def create(volume: Volume, owner: tuple[int, int], image_root: Path | None, path: str) -> None:
-    """Make it with what the image has at this path. A power cut leaves all of it or nothing."""
+    """Make it with what the image has at this path."""
     template = _within(image_root, path) if image_root else None
     if template and template.exists() and not template.is_dir():
         raise HostError(
             f"the image has a file at {path}, and the volume {volume} is a folder; "
             "mount it at the folder that holds the file"
         )
-    if volume.path.exists():
-        # It may be a mount point, which no rename replaces. Its few files can be copied again.
-        _fill(volume.path, owner, template)
-    else:
-        draft = draft_of(volume)
-        discard(draft)
-        try:
-            draft.mkdir(mode=0o700)
-            _fill(draft, owner, template)
-            draft.rename(volume.path)
-        finally:
-            discard(draft)
-        kept.sync_folder(volume.path.parent)
+    with filling(volume) as place:
+        _copy(template, place, owner)
     volume.remember(volume.path.stat().st_uid)
 
 
-def _fill(place: Path, owner: tuple[int, int], template: Path | None) -> None:
-    lost = place / kept.LOST_AND_FOUND
-    if lost.is_dir() and not any(lost.iterdir()):
-        lost.rmdir()  # Databases refuse a folder that is not empty, and fsck makes it again.
+def _copy(template: Path | None, place: Path, owner: tuple[int, int]) -> None:
     if template is None or not template.is_dir():
         os.chown(place, *owner)
         place.chmod(0o755)
-        kept.sync_folder(place)
         return
     kept.run("cp", "-dRT", "--preserve=mode,ownership,timestamps,links", "--", template, place)
-    copied = list(_tree(place))
-    for entry in copied:
+    for entry in _tree(place):
         facts = entry.lstat()
         if stat.S_ISBLK(facts.st_mode) or stat.S_ISCHR(facts.st_mode):
             entry.unlink()
@@ -77,9 +129,6 @@ def _fill(place: Path, owner: tuple[int, int], template: Path | None) -> None:
             os.lchown(entry, host_id(facts.st_uid), host_id(facts.st_gid))
             if not entry.is_symlink():
                 entry.chmod(stat.S_IMODE(facts.st_mode))  # A new owner clears the set-ID bits.
-    if len(copied) > 1:
-        kept.run("sync", "-f", place)
-    kept.sync_folder(place)
 
 
 def _tree(top: Path) -> Iterator[Path]:

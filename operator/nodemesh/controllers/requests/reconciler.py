@@ -13,6 +13,7 @@ from nodemesh.controllers.requests.logs import logs
 from nodemesh.controllers.requests.plan import plan
 from nodemesh.controllers.requests.snapshots import restore, snapshot
 from nodemesh.controllers.requests.top import top
+from nodemesh.controllers.requests.volumes import VolumeRequests
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
@@ -30,6 +31,7 @@ class RequestReconciler:
     def __init__(self, store: Store, agents: Agents, plans: Plans) -> None:
         self.loop = ReconcileLoop("NodeRequest", self._reconcile)
         self._store = store
+        volumes = VolumeRequests(store, agents)
         self._actions: dict[RequestAction, Callable[[Key, str], Awaitable[object]]] = {
             RequestAction.FORGET: partial(forget, store),
             RequestAction.LOGS: partial(logs, store, agents),
@@ -39,6 +41,8 @@ class RequestReconciler:
             RequestAction.GRAPH: partial(graph, store, agents, plans),
             RequestAction.TOP: partial(top, agents, plans),
             RequestAction.PLAN: partial(plan, store, agents, plans),
+            RequestAction.LIST_VOLUMES: volumes.list_all,
+            RequestAction.DELETE_VOLUME: volumes.delete,
         }
         store.requests.listeners.append(lambda key, _old, _new: self.loop.wake(key))
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from nodemesh.api.base import Key
 from nodemesh.api.stream import NodeStream, NodeStreamStatus, StreamAction
+from nodemesh.controllers.requests.volumes import VolumeRequests
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.store import Store
@@ -26,9 +27,12 @@ class StreamReconciler:
     def __init__(self, store: Store, agents: Agents, streams: Streams) -> None:
         self.loop = ReconcileLoop("NodeStream", self._reconcile)
         self._store, self._agents, self._streams = store, agents, streams
+        self._volumes = VolumeRequests(store, agents)
         # Each is given the service's key and the arguments.
         self._actions: dict[StreamAction, Callable[[Key, str], Awaitable[Destination]]] = {
             StreamAction.EXEC: partial(choose_instance, store, agents),
+            StreamAction.EXPORT_VOLUME: self._volumes.export,
+            StreamAction.IMPORT_VOLUME: self._volumes.import_,
         }
         store.streams.listeners.append(lambda key, _old, _new: self.loop.wake(key))
 
@@ -67,6 +71,12 @@ class StreamReconciler:
         description = f"{user} {deed} on {node.name}"
         audit = Audit(self._store, stream, description)
 
+        record_import = self._volumes.after_stream(node, destination)
+
+        async def end(ending: str) -> None:
+            await audit.ended(ending)
+            await record_import()
+
         async def begin(word: str) -> None:
             await audit.started()
             self._require_capable(node, destination.purpose)
@@ -80,7 +90,7 @@ class StreamReconciler:
             )
             await self._agents.ask(node, command, Done)
 
-        return Ticket(node, spec.secret_hash, begin, audit.ended)
+        return Ticket(node, spec.secret_hash, begin, end)
 
     def _require_capable(self, node: Key, purpose: str) -> None:
         session = self._agents.session(node)

@@ -1,0 +1,1 @@
+"""Kept volumes: reporting, measuring, exporting, importing and deleting them."""
