@@ -48,6 +48,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: An instance of {{ $labels.namespace }}/{{ $labels.service }} ran out of memory.
+      - alert: NodemeshJobFailed
+        expr: max by (namespace, nodejob) (nodemesh_job_failed) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The job {{ $labels.namespace }}/{{ $labels.nodejob }} has failed.
+      - alert: NodemeshJobOverdue
+        expr: max by (namespace, nodejob) (nodemesh_job_overdue) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The job {{ $labels.namespace }}/{{ $labels.nodejob }} has not run on its schedule.
       - alert: NodemeshRepeatedDrift
         expr: sum(increase(nodemesh_drifts_total[1h])) > 10
         labels: {severity: info}

@@ -140,8 +140,6 @@ class NodeJobStatus(Status):
     instance: JobInstanceStatus | None = None
     image: str | None = None
     """The image of the next run, with its digest."""
-    volumes: dict[str, tuple[str, ...]] | None = None
-    """The job's own kept volumes, by node."""
     spec_digest: str | None = None
     """Identifies the spec that was last taken up, so that it is not run twice."""
 

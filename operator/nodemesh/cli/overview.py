@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nodemesh.api.base import Resource, Truth
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
+from nodemesh.api.job import NodeJob
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.cli.output import paint, table
@@ -16,6 +17,8 @@ from nodemesh.planning.status.conditions import READY
 _MAX_ROWS = 12
 # These reasons of a NodeCluster only repeat what its Nodes or its quorum report.
 _SUMMARY_REASONS = ("NodesFailed", "NodesPending", "Applying", "Unreachable", "QuorumNotReady")
+# A job is not ready for these reasons, and nothing is wrong with it.
+_NO_PROBLEM = ("Running", "Suspended")
 
 
 def _why_not_ready(resource: Resource) -> tuple[str, str] | None:
@@ -48,6 +51,7 @@ class Overview:
     nodes: Sequence[Node]
     services: Sequence[NodeService]
     deployments: Sequence[HostDeployment]
+    jobs: Sequence[NodeJob] = ()
 
     def _problems(self) -> list[tuple[tuple[str, str, str], list[str]]]:
         """Objects with the same problem share one entry."""
@@ -70,7 +74,8 @@ class Overview:
             if why and why[0] not in _SUMMARY_REASONS:
                 found["NodeCluster", *why] = [name]
         members = (node for node in self.nodes if not node.spec.maintenance)
-        for resource in (*members, *self.services, *self.deployments):
+        jobs = (job for job in self.jobs if (_why_not_ready(job) or [""])[0] not in _NO_PROBLEM)
+        for resource in (*members, *self.services, *jobs, *self.deployments):
             if why := _why_not_ready(resource):
                 found[type(resource).__name__, *why].append(resource.metadata.name)
         return list(found.items())
@@ -87,6 +92,7 @@ class Overview:
             ],
             "nodes": [*map(brief, self.nodes)],
             "services": [*map(brief, self.services)],
+            "jobs": [*map(brief, self.jobs)],
             "deployments": [*map(brief, self.deployments)],
         }
 
@@ -107,6 +113,7 @@ class Overview:
             yield from ["", f"quorum: leader {quorum.leader or 'none'}; voters {voters}{learners}"]
         yield from _section("NODE PHASE AGENT ADDRESS REVISION", map(_node, self.nodes))
         yield from _section("SERVICE READY UPDATED NODES STRATEGY", map(_service, self.services))
+        yield from _section("JOB PHASE SCHEDULE SUCCEEDED NEXT", map(_job, self.jobs))
         yield from _section(
             "DEPLOYMENT PHASE REVISION UPDATED FAILED", map(_deployment, self.deployments)
         )
@@ -124,6 +131,13 @@ def _service(service: NodeService) -> tuple[Resource, list[object]]:
     nodes = some(sorted({instance.node for instance in instances}), 4)
     counts, strategy = [f"{n}/{len(instances)}" for n in (ready, updated)], service.status.strategy
     return service, [*counts, nodes or None, strategy and f"{strategy.type} ({strategy.reason})"]
+
+
+def _job(job: NodeJob) -> tuple[Resource, list[object]]:
+    status = job.status
+    phase = f"{status.phase} (suspended)" if job.spec.suspend else status.phase
+    times = (status.last_success_time, status.next_schedule_time)
+    return job, [phase, job.spec.schedule, *(t and f"{t:%Y-%m-%d %H:%M} UTC" for t in times)]
 
 
 def _deployment(found: HostDeployment) -> tuple[Resource, list[object]]:

@@ -21,8 +21,9 @@ async def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Print each change.")] = False,
     output: options.Output = None,
 ) -> None:
-    """Show a cluster's nodes, services, quorum and rollouts, problems first."""
+    """Show a cluster's nodes, services, jobs, quorum and rollouts, problems first."""
     from nodemesh.api.deployment import HostDeployment
+    from nodemesh.api.job import NodeJob
     from nodemesh.api.node import Node
     from nodemesh.api.service import NodeService
     from nodemesh.cli.overview import Overview
@@ -33,12 +34,14 @@ async def status(
         nodes = await requests.fetch_all(api, Node)
         services = await requests.fetch_all(api, NodeService)
         deployments = await requests.fetch_all(api, HostDeployment)
+        jobs = await requests.fetch_all(api, NodeJob)
         name = found.metadata.name
         return Overview(
             found,
             [node for node in nodes if node.spec.cluster == name],
             [service for service in services if service.spec.cluster == name],
             [deployment for deployment in deployments if deployment.spec.cluster == name],
+            [job for job in jobs if job.spec.cluster == name],
         )
 
     def show(view: object) -> None:

@@ -13,6 +13,8 @@ from nodemesh.controllers.cluster.publisher import Publisher
 from nodemesh.controllers.cluster.reconciler import ClusterReconciler
 from nodemesh.controllers.cluster.recovery import rebuild_from_statuses
 from nodemesh.controllers.deployments.reconciler import DeploymentReconciler
+from nodemesh.controllers.jobs import handlers as job_handlers
+from nodemesh.controllers.jobs.reconciler import JobReconciler
 from nodemesh.controllers.node import handlers as node_handlers
 from nodemesh.controllers.node.reconciler import NodeReconciler
 from nodemesh.controllers.quorum.driver import QuorumDriver
@@ -51,10 +53,12 @@ class Controllers:
         self._nodes = nodes = NodeReconciler(store, agents, plans, command_timeout)
         clusters = ClusterReconciler(store, agents, plans, nodes.apply_all)
         services = ServiceReconciler(store, agents, plans)
+        jobs = JobReconciler(store, agents, plans, clusters.replan)
         self._publisher = Publisher(store, plans, clusters.loop.wake)
         deployments = DeploymentReconciler(store, agents, plans)
         self._loops = [
             *(nodes.loop, clusters.loop, services.loop, self._publisher.loop),
+            jobs.loop,
             deployments.loop,
             QuorumDriver(store, agents, plans, clusters.replan, deployments.loop.lock).loop,
             RequestReconciler(store, agents, plans).loop,
@@ -65,6 +69,7 @@ class Controllers:
         cluster_handlers.register(self.handlers, store, clusters, nodes)
         node_handlers.register(self.handlers, store, nodes)
         service_handlers.register(self.handlers, store, services, clusters.replan)
+        job_handlers.register(self.handlers, store, jobs)
         for key, node in store.nodes.items():
             if node.status.holds(REACHABLE):
                 presence.expect(key, STARTUP_GRACE)

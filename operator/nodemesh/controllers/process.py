@@ -21,6 +21,7 @@ from yarl import URL
 
 from nodemesh import __version__, metrics
 from nodemesh.controllers.assembly import Controllers
+from nodemesh.controllers.jobs.metrics import JobMetrics
 from nodemesh.controllers.runtime import watches
 from nodemesh.controllers.runtime.monitoring import ClusterMetrics, Monitor
 from nodemesh.controllers.runtime.store import Store
@@ -154,6 +155,7 @@ async def _lead(
     # By default the collector walks every cached object several times during one change.
     gc.set_threshold(10_000, 3, 5)
     REGISTRY.register(ClusterMetrics(store))
+    REGISTRY.register(JobMetrics(store))
     lifetime, interval = settings.certificate_lifetime, settings.repair_interval.total_seconds()
     registrar = Registrar(api, store.records, authority, lifetime, settings.watched)
     names, downloads = settings.gateway_names, Downloads(settings.bundles)

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from nodemesh import metrics
 from nodemesh.api.base import GROUP, Key
 from nodemesh.api.cluster import NodeClusterSpec
+from nodemesh.api.job import NodeJobSpec
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.errors import NodemeshError
 from nodemesh.kube import client
@@ -26,6 +27,7 @@ from nodemesh.planning.core.records import (
     ServiceRecord,
     TokenRecord,
 )
+from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 
@@ -59,6 +61,8 @@ def _check_specs(record: Value) -> None:
             NodeClusterSpec.model_validate(record.spec)
         for spec in record.versions.values() if isinstance(record, ServiceRecord) else ():
             NodeServiceSpec.model_validate(spec)
+        if isinstance(record, JobRecord) and record.spec:
+            NodeJobSpec.model_validate(record.spec)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, ("spec", *first["loc"])))
@@ -242,6 +246,7 @@ class Records:
         self.nodes = Table(api, "node", NodeRecord(), lambda record: record.cluster)
         self.clusters = Table(api, "cluster", ClusterRecord())
         self.services = Table(api, "service", ServiceRecord(), lambda record: record.cluster)
+        self.jobs = Table(api, "job", JobRecord(), lambda record: record.cluster)
         self.deployments = Table(api, "deployment", DeploymentRecord(), lambda r: r.cluster)
         self.tokens = Table(api, "token", TokenRecord())
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from nodemesh.api.base import Key, Resource
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.deployment import HostDeployment
+from nodemesh.api.job import NodeJob
 from nodemesh.api.node import Node
 from nodemesh.api.selector import Role
 from nodemesh.api.service import NodeService
@@ -22,7 +23,7 @@ from nodemesh.planning.core.references import Broken
 from nodemesh.planning.services import aliases, limits
 
 R = TypeVar("R", bound=Resource)
-_WITH_SELECTORS = (NodeCluster, NodeService, HostDeployment)
+_WITH_SELECTORS = (NodeCluster, NodeService, NodeJob, HostDeployment)
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Cluster:
             self.described(),
             {name: service.spec for name, service in self.all(NodeService).items()},
             {name: deployment.spec for name, deployment in self.all(HostDeployment).items()},
+            {name: job.spec for name, job in self.all(NodeJob).items()},
         )
 
     def node_config(self, name: str) -> Json:
@@ -95,6 +97,14 @@ def _founder_errors(cluster: Cluster) -> Iterable[Broken]:
     return references.in_founders(list(filter(role_is_known, founders)), known)
 
 
+def _job_faults(cluster: Cluster) -> Iterator[Fault]:
+    jobs = {name: job.spec for name, job in cluster.all(NodeJob).items()}
+    services = {name: service.spec for name, service in cluster.all(NodeService).items()}
+    yield from _as_faults(cluster.manifest, references.to_jobs(cluster.spec, jobs))
+    broken = ((name, b) for name, job in jobs.items() for b in references.of_job(job, services))
+    yield from _member_faults(cluster, NodeJob, broken)
+
+
 def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
     """Missing objects are reported only if `complete`, which means that every object was read."""
     manifest, spec, intact = cluster.manifest, cluster.spec, cluster.manifest.validation.intact
@@ -118,6 +128,7 @@ def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
             yield from _as_faults(manifest, _founder_errors(cluster))
     if complete:
         yield from _as_faults(manifest, references.to_services(spec, services))
+        yield from _job_faults(cluster)
         if not spec.enrollment_rules and intact("spec", "enrollmentRules"):
             yield from _member_faults(cluster, Node, conflicts.of_vias(nodes))
             if not nodes:

@@ -4,6 +4,7 @@ from nodemesh.planning import files
 from nodemesh.planning.core import membership
 from nodemesh.planning.core.feature import ClusterInputs, NodeInputs, Sources, edits_of
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.jobs import view as jobs
 from nodemesh.planning.network import bgp, discovery, dns, firewall, wireguard
 from nodemesh.planning.quorum import view as quorum
 from nodemesh.planning.services import aliases, published
@@ -22,6 +23,8 @@ FEATURES = [
     services.ROLLOUTS,
     aliases.FEATURE,
     published.FEATURE,
+    jobs.FEATURE,
+    jobs.NEW_PLACEMENTS,
 ]
 
 

@@ -10,8 +10,9 @@ from nodemesh.protocol.documents import CONFIG_FILE, as_text
 
 def cluster_state(sources: Sources) -> str:
     services = {name: specs_of(record)[record.version] for name, record in sources.services.items()}
+    jobs = {name: spec for name, job in sources.jobs.items() if (spec := job.parsed_spec)}
     state = documents.cluster_state(
-        sources.name, sources.spec, sources.members, services, sources.deployments
+        sources.name, sources.spec, sources.members, services, sources.deployments, jobs
     )
     return as_text(state)
 

@@ -36,6 +36,7 @@ class JobTerms(Value):
     # The run under way may end, and no other ever starts under this workload's ID.
     # `Workload.stopping` means the same, and also stops that run.
     closing: bool = False
+    version: Word | None = None  # The host reports it back.
 
 
 class Run(Value):
@@ -55,7 +56,7 @@ class JobState(Value):
     obstacle: Text = ""  # Why a run could not start now.
     last_success: Moment | None = None
     closed: bool = False  # It was told to close or stop, and no process of it is left.
-    terms: Word | None = None  # The digest of the terms that the host follows.
+    version: Word | None = None  # Of the terms for which `obstacle` was judged.
 
 
 class OutputQuery(Value):
@@ -66,7 +67,7 @@ class OutputQuery(Value):
 
 
 class Output(Value):
-    text: str
+    text: Annotated[str, Meta(max_length=64 * 1024)]
     end: Count = 0  # How many characters the run has printed up to here.
 
 

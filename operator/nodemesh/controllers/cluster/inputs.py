@@ -26,7 +26,10 @@ class Inputs:
         records = store.records
         for by_key in (store.clusters, records.clusters):
             by_key.listeners.append(lambda key, _old, _new: self._compare(key))
-        for grouped in (store.services, store.deployments, records.services, records.deployments):
+        for grouped in (
+            *(store.services, store.jobs, store.deployments),
+            *(records.services, records.jobs, records.deployments),
+        ):
             grouped.listeners.append(partial(self._object_changed, grouped))
         for by_node in (store.nodes, records.nodes):
             by_node.listeners.append(partial(self._node_changed, by_node))
@@ -68,6 +71,7 @@ class Inputs:
             records.services.group(key),
             store.deployments.group(key),
             records.deployments.group(key),
+            records.jobs.group(key),
         )
         for name in nodes or [None]:
             node = self._node(key.sibling(name)) if name else None

@@ -11,6 +11,7 @@ from nodemesh.api.base import LEAVE_FINALIZER
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node
 from nodemesh.controllers.cluster import recovery
+from nodemesh.controllers.jobs import scheduler as job_scheduler
 from nodemesh.controllers.network import access, stages
 from nodemesh.controllers.network.access import Peers
 from nodemesh.controllers.quorum import stage as quorum_stage
@@ -25,10 +26,21 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal, revision_digest
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.membership import Roster, plan_roster
-from nodemesh.planning.core.records import WORKLOAD_AUTHORITY, ClusterRecord, NodeRecord, Trial
+from nodemesh.planning.core.records import (
+    WORKLOAD_AUTHORITY,
+    ClusterRecord,
+    Membership,
+    NodeRecord,
+    Trial,
+)
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.jobs.records import JobSchedule
+from nodemesh.planning.jobs.scheduling import Inputs, claims_of
 from nodemesh.planning.network import canaries, rotation
+from nodemesh.planning.services import program
+from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.scheduling import Schedule
+from nodemesh.planning.services.view import specs_of
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.messages import Hello, Position
 
@@ -71,12 +83,7 @@ class Planner:
             staging = stages.try_on_canaries(asked, record, self._agents.hosts(key, members))
         self._spec, problem = staging.spec, problem or staging.problem
 
-        services = store.records.services.group(key)
-        secrets = await scheduler.read_secrets(store, key, services)
-        schedules = {name: Schedule(found) for name, found in services.items()}
-        if services and not self._frozen:
-            hosts = self._agents.hosts(key, members)
-            schedules = await scheduler.schedule(store, key, self._spec, services, hosts, secrets)
+        schedules, jobs, secrets = await self._schedule(members)
         quorum_now, quorum_plan = record.quorum, None
         if self._spec.quorum:
             hosts = self._agents.hosts(key, members | leaving_members(store, key, record.quorum))
@@ -91,6 +98,8 @@ class Planner:
             gossip_key=keyring.gossip_key,
             members=members | leaving_members(store, key, quorum_now),
             services={name: schedule.record for name, schedule in schedules.items()},
+            jobs={name: job.record for name, job in jobs.items()},
+            job_volumes=job_scheduler.volume_records(store, key),
             secrets=secrets,
             deployments={
                 name: found.spec for name, found in deployments.items() if not found.invalid
@@ -114,6 +123,7 @@ class Planner:
             considered={name: (n.metadata.uid, n.metadata.generation) for name, n in nodes.items()},
             withheld=self._withheld,
             schedules=schedules,
+            jobs=jobs,
             service_problems=views.service_problems,
             broken_references=self._broken_references(sources, node_names),
             node_names=node_names,
@@ -124,6 +134,35 @@ class Planner:
             deadlines=(staging.recheck, self._rotation.recheck, self._retry_refused),
             rotations_waiting=self._rotation.waiting,
         )
+
+    async def _schedule(
+        self, members: dict[str, Membership]
+    ) -> tuple[dict[str, Schedule], dict[str, JobSchedule], Secrets]:
+        """Services come first, since jobs follow them."""
+        store, key = self._store, self._key
+        services, jobs = store.records.services.group(key), store.records.jobs.group(key)
+        specs = [
+            *(spec for record in services.values() for spec in specs_of(record).values()),
+            *(spec for record in jobs.values() if (spec := record.parsed_spec)),
+        ]
+        secrets = await store.secrets.of(key, set().union(*map(program.sources, specs)))
+        schedules = {name: Schedule(found) for name, found in services.items()}
+        if self._frozen or not (services or jobs):
+            return schedules, {name: JobSchedule(found) for name, found in jobs.items()}, secrets
+        hosts, claims = self._agents.hosts(key, members), list(claims_of(jobs))
+        schedules = await scheduler.schedule(
+            store, key, self._spec, services, hosts, secrets, claims
+        )
+        inputs = Inputs(
+            self._spec,
+            hosts,
+            {name: schedule.record for name, schedule in schedules.items()},
+            job_scheduler.volume_records(store, key),
+            secrets,
+            datetime.now(UTC),
+            store.records.clusters[key].revision + 1,
+        )
+        return schedules, await job_scheduler.schedule(store, key, jobs, inputs), secrets
 
     def _accept(self, record: ClusterRecord) -> Problem | None:
         cluster = self._cluster
@@ -210,6 +249,8 @@ class Planner:
     def _broken_references(self, sources: Sources, nodes: frozenset[str]) -> tuple[str, ...]:
         broken = list(references.to_groups(self._spec, self._spec))
         broken += references.to_services(self._spec, sources.services)
+        jobs = {name: spec for name, job in sources.jobs.items() if (spec := job.parsed_spec)}
+        broken += references.to_jobs(self._spec, jobs)
         broken += references.to_nodes(self._spec, nodes)
         if self._spec.quorum and not sources.quorum.formed:
             traits = {name: member.traits for name, member in sources.members.items()}

@@ -27,6 +27,7 @@ from nodemesh.planning.core.feature import edits_of
 from nodemesh.planning.core.records import NodeRecord
 from nodemesh.planning.status.cluster import describe_cluster, listed, still_applying, unplanned
 from nodemesh.planning.status.conditions import Finding, Problem
+from nodemesh.protocol.jobs import job_service
 
 _PAUSE, _PAUSE_PER_NODE = 0.05, 0.0002
 _RETRY_PLANNING = 10
@@ -178,6 +179,8 @@ class ClusterReconciler:
             cluster, plan, nodes, records, reachable, reconnecting, now, warnings
         )
         absent = store.records.services.group(key).keys() - store.services.group(key).keys()
+        jobs = {name for name, job in store.records.jobs.group(key).items() if not job.deleted}
+        absent |= set(map(job_service, jobs - store.jobs.group(key).keys()))
         status = status.but(
             last_handled_reconcile_at=memory.handled_request, absent_services=listed(absent)
         )

@@ -15,6 +15,7 @@ from nodemesh.errors import NodemeshError
 from nodemesh.kube.records import UnreadableError
 from nodemesh.planning import recovery
 from nodemesh.planning.core.records import NodeRecord, Traits
+from nodemesh.planning.jobs import changes as job_changes
 from nodemesh.planning.recovery import KnownMesh
 from nodemesh.planning.status.conditions import Problem
 
@@ -67,6 +68,9 @@ def rebuild_from_statuses(store: Store) -> None:
         known = listed or (listed is not None and key in records.services.unreadable)
         if known and records.services.get(key) is None and not _finalized(service):
             records.services.assume(key, recovery.service_record(service, now))
+    for key, job in store.jobs.items():
+        if job.status.spec_digest and records.jobs.get(key) is None and not _finalized(job):
+            records.jobs.assume(key, job_changes.rebuilt(job, now))
     for key, deployment in store.deployments.items():
         if records.deployments.get(key) is None:
             records.deployments.assume(key, recovery.deployment_record(deployment, now))

@@ -3,6 +3,7 @@
 from nodemesh.api.base import Key
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
+from nodemesh.api.job import NodeJob
 from nodemesh.api.node import Node
 from nodemesh.api.request import NodeRequest
 from nodemesh.api.service import NodeService
@@ -29,11 +30,13 @@ class Store:
         self.requests = Cache(api, NodeRequest)
         self.streams = Cache(api, NodeStream)
         self.services = Cache(api, NodeService, group_by=lambda service: service.spec.cluster)
+        self.jobs = Cache(api, NodeJob, group_by=lambda job: job.spec.cluster)
         self.deployments = Cache(api, HostDeployment, group_by=lambda found: found.spec.cluster)
         self.caches = (
             self.clusters,
             self.nodes,
             self.services,
+            self.jobs,
             self.deployments,
             self.requests,
             self.streams,

@@ -9,6 +9,7 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.records import ClusterRecord
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.jobs.records import JobSchedule
 from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Problem
@@ -84,6 +85,7 @@ class Plan:
     considered: dict[str, tuple[str, int]]
     withheld: frozenset[str] = frozenset()  # Nodes whose edits wait for a suspension to end.
     schedules: dict[str, Schedule] = field(default_factory=dict)
+    jobs: dict[str, JobSchedule] = field(default_factory=dict)
     service_problems: dict[str, Problem] = field(default_factory=dict)
     broken_references: tuple[str, ...] = ()
     node_names: frozenset[str] = frozenset()  # The members, and the Nodes that are to join.
@@ -113,7 +115,7 @@ class Plan:
     @property
     def recheck(self) -> datetime | None:
         """When time alone will change the plan."""
-        parts = (*self.schedules.values(), self.quorum)
+        parts = (*self.schedules.values(), *self.jobs.values(), self.quorum)
         return min(
             filter(None, (*(part.recheck for part in parts if part), *self.deadlines)), default=None
         )

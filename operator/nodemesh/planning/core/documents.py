@@ -8,6 +8,7 @@ from typing import Any
 from nodemesh.api.base import Model
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.deployment import HostDeploymentSpec
+from nodemesh.api.job import NodeJobSpec
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.planning.core.records import Membership, Traits
 
@@ -15,6 +16,7 @@ FORMAT_VERSION = 1
 # The fields that are published. Commands and values are left out, since people put secrets there.
 _OF_CLUSTER = ("nodeClasses", "pools", "enrollmentRules", "mtlsPolicies", "firewall")
 _OF_SERVICE = ("replicas", "placement", "external", "ports", "ingress")
+_OF_JOB = ("service", "placement", "schedule", "timeZone", "suspend")
 _OF_DEPLOYMENT = ("selector", "revision", "maxUnavailable", "suspend")
 
 Json = dict[str, Any]
@@ -88,6 +90,7 @@ def cluster_state(
     nodes: Mapping[str, Described | Membership],
     services: Mapping[str, NodeServiceSpec],
     deployments: Mapping[str, HostDeploymentSpec],
+    jobs: Mapping[str, NodeJobSpec] | None = None,
 ) -> Json:
     return {
         **_header(cluster, spec),
@@ -95,4 +98,5 @@ def cluster_state(
         **_public(spec, _OF_CLUSTER),
         "services": {name: _public(each, _OF_SERVICE) for name, each in services.items()},
         "hostDeployments": {name: _public(d, _OF_DEPLOYMENT) for name, d in deployments.items()},
+        **({"jobs": {name: _public(job, _OF_JOB) for name, job in jobs.items()}} if jobs else {}),
     }

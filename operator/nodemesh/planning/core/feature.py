@@ -19,6 +19,7 @@ from nodemesh.planning.core.records import (
     Traits,
 )
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.status.conditions import REACHABLE
 from nodemesh.protocol.messages import Hello
@@ -33,6 +34,7 @@ class ClusterInputs(NamedTuple):
     services: Mapping[str, ServiceRecord]
     deployments: Mapping[str, HostDeployment]
     deployment_records: Mapping[str, DeploymentRecord]
+    jobs: Mapping[str, JobRecord]
 
 
 class NodeInputs(NamedTuple):
@@ -76,6 +78,9 @@ class Sources:
     quorum: QuorumRecord = field(default_factory=QuorumRecord)
     trial: NodeClusterSpec | None = None  # Its port, MTU and firewall go to the canaries.
     canaries: tuple[str, ...] = ()
+    jobs: Mapping[str, JobRecord] = field(default_factory=dict)
+    # The records of the jobs' own kept volumes, by the name that stands for their service.
+    job_volumes: Mapping[str, ServiceRecord] = field(default_factory=dict)
 
     @cached_property
     def hosts(self) -> dict[str, Membership]:

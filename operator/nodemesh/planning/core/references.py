@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.deployment import HostDeploymentSpec
 from nodemesh.api.firewall import Side
+from nodemesh.api.job import NodeJobSpec
 from nodemesh.api.node import NodeSpec
 from nodemesh.api.selector import Role, Selector
 from nodemesh.api.service import NodeServiceSpec
@@ -14,7 +15,7 @@ from nodemesh.planning.status.conditions import Finding, Problem
 
 # A field, and what is wrong with it.
 Broken = tuple[str, str]
-Spec = NodeClusterSpec | NodeServiceSpec | HostDeploymentSpec
+Spec = NodeClusterSpec | NodeServiceSpec | NodeJobSpec | HostDeploymentSpec
 
 
 def _unknown(
@@ -35,6 +36,8 @@ def _selectors(spec: Spec) -> dict[str, Selector]:
     match spec:
         case NodeServiceSpec():
             found = {"spec.placement": spec.placement, "spec.external": spec.external}
+        case NodeJobSpec():
+            found = {"spec.placement": spec.placement}
         case HostDeploymentSpec():
             found = {"spec.selector": spec.selector}
         case NodeClusterSpec():
@@ -72,6 +75,21 @@ def to_services(spec: NodeClusterSpec, services: Collection[str]) -> Iterator[Br
         field = f"spec.mtlsPolicies.{name}"
         yield from _unknown(f"{field}.to", "NodeService", [policy.target], services)
         yield from _unknown(f"{field}.from", "NodeService", policy.callers, services)
+
+
+def to_jobs(spec: NodeClusterSpec, jobs: Mapping[str, NodeJobSpec]) -> Iterator[Broken]:
+    for field, side in _sides(spec):
+        yield from _unknown(f"{field}.jobs", "NodeJob", side.jobs, jobs)
+        for name in side.jobs or ():
+            if name in jobs and (service := jobs[name].service):
+                yield f"{field}.jobs", f"{name} has the rules of {service}; name that service"
+
+
+def of_job(spec: NodeJobSpec, services: Mapping[str, NodeServiceSpec]) -> Iterator[Broken]:
+    if spec.service:
+        yield from _unknown("spec.service", "NodeService", [spec.service], services)
+        if spec.service in services and services[spec.service].external:
+            yield "spec.service", "is external, so it has no program or files to share"
 
 
 def in_node(spec: NodeSpec, cluster: NodeClusterSpec) -> Iterator[Broken]:

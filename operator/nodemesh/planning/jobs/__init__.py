@@ -1,0 +1,1 @@
+"""NodeJobs: where each runs, which runs it owes, and its status."""

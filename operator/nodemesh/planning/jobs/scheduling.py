@@ -1,0 +1,300 @@
+"""The next step for each of a cluster's jobs: where it is placed, and which runs its host makes."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from nodemesh.api.cluster import NodeClusterSpec
+from nodemesh.api.job import NodeJobSpec
+from nodemesh.api.service import NodeServiceSpec
+from nodemesh.errors import some
+from nodemesh.planning.core import references
+from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.planning.jobs import history, nodes
+from nodemesh.planning.jobs.changes import SPEC_RUN
+from nodemesh.planning.jobs.nodes import Followed, waiting
+from nodemesh.planning.jobs.program import Resolved, owner, resolve
+from nodemesh.planning.jobs.records import JobRecord, JobSchedule, Placement
+from nodemesh.planning.services import program, view, volumes
+from nodemesh.planning.services.capacity import Capacity, Claim, runs_containers, unsuitable
+from nodemesh.planning.services.exposed import Secrets
+from nodemesh.planning.services.scheduling import Hosts
+from nodemesh.planning.status.conditions import Problem
+from nodemesh.protocol import codec, steps
+from nodemesh.protocol.images import ImageState
+
+# A first run waits this long at most for other hosts to let its address in.
+_RULES_WAIT = timedelta(seconds=10)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    cluster: NodeClusterSpec
+    hosts: Hosts
+    services: Mapping[str, ServiceRecord]
+    # The records that hold the kept volumes of the jobs with no service, by their owner's name.
+    volumes: Mapping[str, ServiceRecord]
+    secrets: Secrets
+    now: datetime
+    next_revision: int = 0
+
+    def kept_by(self, name: str) -> ServiceRecord:
+        return self.services.get(name) or self.volumes.get(name) or ServiceRecord()
+
+
+def claims_of(records: Mapping[str, JobRecord]) -> Iterator[Claim]:
+    """A scheduled job keeps its room between runs, since no operator may be there to find it."""
+    for record in records.values():
+        if placed := record.placement:
+            spec, node, address = record.parsed_spec, placed.node, placed.address
+            yield Claim.of(node, address, spec) if spec else Claim(node, address)
+
+
+def _observed(record: JobRecord, inputs: Inputs) -> JobRecord:
+    """Only its host's word, or that host's leaving the cluster, ends a placement."""
+    if (placed := record.placement) is None:
+        return record
+    host = inputs.hosts.get(placed.node)
+    if host is None or placed.address not in host.member.workload_cidr:
+        record = history.with_node_gone(record, inputs.now)
+    elif runs_containers(host.member):
+        record, state = (
+            history.with_report(record, host.report),
+            history.state_of(record, host.report),
+        )
+        if not (state and state.closed):
+            return record
+    elif not placed.stopping:
+        return record
+    if record.deleted:
+        return JobRecord()
+    return replace(record, placement=None, since=history.settled_until(record, inputs.now))
+
+
+def _has_never_run(record: JobRecord, inputs: Inputs) -> bool:
+    """Whether its host says so, and has therefore made none of its volumes."""
+    host = inputs.hosts.get(record.placement.node) if record.placement else None
+    state = history.state_of(record, host.report if host else None)
+    return state is not None and not state.runs
+
+
+def _without_unmade(kept: ServiceRecord, node: str, names: Iterable[str]) -> ServiceRecord:
+    for name in set(names) & set(kept.unconfirmed_volumes.get(node, ())):
+        kept = volumes.without_volume(kept, node, name)
+    return kept
+
+
+class _Step:
+    """For one job that has a spec."""
+
+    def __init__(
+        self, name: str, record: JobRecord, spec: NodeJobSpec, inputs: Inputs, capacity: Capacity
+    ) -> None:
+        self._name, self._record, self._spec = name, record, spec
+        self._inputs, self._hosts, self._capacity = inputs, inputs.hosts, capacity
+        self._kept = inputs.kept_by(owner(name, spec.service))
+        if record.placement and _has_never_run(record, inputs):
+            self._kept = _without_unmade(self._kept, record.placement.node, spec.kept_volumes)
+        self._service: Followed | None = None
+        found = inputs.services.get(spec.service or "")
+        if spec.service and found and not found.deleting:
+            present = NodeServiceSpec.model_validate(found.versions[found.version])
+            self._service = Followed(spec.service, found, present, inputs.hosts)
+
+    def take(self) -> JobSchedule:
+        placed = self._record.placement
+        if placed and placed.closing:
+            return self._close(None)
+        if not (self._runs_to_make() or history.timetable(self._record)):
+            return self._close(None)
+        permitted = self._permitted()
+        if isinstance(permitted, Problem):
+            return self._close(permitted)
+        if placed and (placed.node not in permitted or placed.service != self._spec.service):
+            return self._close(None)
+        node = self._choose(permitted)
+        if isinstance(node, Problem):
+            # As after a typo in `placement`. It stays, so that its schedule goes on.
+            return self._follow(placed, node) if placed else self._close(node)
+        if placed and placed.node != node:
+            return self._close(None)
+        return self._follow(placed or self._place(node), None)
+
+    def _runs_to_make(self) -> list[str]:
+        sent = self._record.placement.sent if self._record.placement else ()
+        return [
+            run
+            for run in self._record.requested
+            if run in sent or not (self._spec.suspend and run.startswith(SPEC_RUN))
+        ]
+
+    def _close(self, problem: Problem | None) -> JobSchedule:
+        placed = self._record.placement
+        closed = placed and replace(placed, closing=True, pending_revision=0, pending_until=None)
+        return JobSchedule(replace(self._record, placement=closed), problem)
+
+    def _permitted(self) -> set[str] | Problem:
+        name = self._spec.service
+        if name and self._service is None:
+            return waiting("ServiceNotFound", f"there is no NodeService {name} in this cluster")
+        if self._service and self._service.spec.external:
+            message = f"the service {name} is external, so it has no program or files to share"
+            return Problem("ServiceIsExternal", f"{message}; leave service out")
+        return nodes.permitted(self._spec, self._service, self._kept, self._hosts)
+
+    def _resolve(self, node: str) -> tuple[str | None, Resolved]:
+        placed, inputs = self._record.placement, self._inputs
+        last = placed.version if placed else None
+        version = self._service.version_on(node, last) if self._service else None
+        return version, resolve(self._name, self._record, version, inputs.services, inputs.secrets)
+
+    def _choose(self, permitted: set[str]) -> str | Problem:
+        """It stays where it is if it can, and leaves a node in maintenance if it can."""
+        placed, hosts, service = self._record.placement, self._hosts, self._service
+        if broken := references.as_problem(references.to_groups(self._spec, self._inputs.cluster)):
+            return broken
+        if service and not placed and (early := service.why_not_placeable()):
+            return early
+        selected = nodes.selected(self._spec, permitted, hosts)
+        if isinstance(selected, Problem):
+            return selected
+        copies = sorted(selected & nodes.holders(self._kept, self._spec.kept_volumes))
+        if copies[1:] and not (service or (placed and placed.node in copies)):
+            message = f"{some(copies, 5)} each have its kept volumes; choose one with placement"
+            return waiting("VolumeUnavailable", message)
+        order = self._kept.volume_order
+
+        def rank(node: str) -> tuple[object, ...]:
+            return (
+                hosts[node].member.traits.maintenance,
+                not (placed and placed.node == node),
+                hosts[node].report is None,
+                not (service and service.is_ready_on(node)),
+                order.index(node) if node in order else len(order),
+                self._capacity.load[node],
+                node,
+            )
+
+        problems = []
+        for node in sorted(selected, key=rank):
+            if (problem := self._why_not(node, tied=len(permitted) < len(hosts))) is None:
+                return node
+            problems.append(problem)
+        return problems[0]
+
+    def _why_not(self, node: str, *, tied: bool) -> Problem | None:
+        host, placed = self._hosts[node], self._record.placement
+        if not runs_containers(host.member):
+            return waiting("AgentTooOld", f"the agent on {node} is too old for jobs; upgrade it")
+        _, resolved = self._resolve(node)
+        if problem := unsuitable(node, host.member, resolved.spec, resolved.program):
+            return problem
+        if placed and placed.node == node:
+            own = Claim.of(node, placed.address, self._spec)
+            return self._capacity.shortage(node, self._spec, [own])
+        if host.report is None:
+            return waiting("NodeUnreachable", f"it would run on {node}, which is not connected")
+        if host.member.traits.maintenance and not (tied or self._service):
+            return waiting("NoNode", f"it would run on {node}, which is in maintenance")
+        if not self._capacity.has_room(node):
+            return waiting("NoNode", f"{node} has as many instances and jobs as it can hold")
+        # With no program, it would be tied to a node for nothing.
+        return self._capacity.shortage(node, self._spec) or resolved.problem
+
+    def _place(self, node: str) -> Placement:
+        inputs, address = self._inputs, next(self._capacity.free_addresses(node))
+        self._capacity.occupy(Claim.of(node, address, self._spec))
+        return Placement(
+            codec.digest([self._name, node, address, inputs.now], 10),
+            node,
+            address,
+            self._spec.service,
+            pending_revision=inputs.next_revision,
+            pending_until=inputs.now + _RULES_WAIT,
+        )
+
+    def _with_rules_applied(self, placed: Placement) -> Placement:
+        revision, until = placed.pending_revision, placed.pending_until
+        in_time = until is not None and self._inputs.now < until
+        if in_time and any(host.lacks(revision, steps.FIREWALL) for host in self._hosts.values()):
+            return placed
+        return replace(placed, pending_revision=0, pending_until=None)
+
+    def _image_state(self, node: str, resolved: Resolved) -> ImageState:
+        report = self._hosts[node].report
+        return (report.images.get(resolved.image_key or "") if report else None) or ImageState()
+
+    def _follow(self, placed: Placement, problem: Problem | None) -> JobSchedule:
+        version, resolved = self._resolve(placed.node)
+        pulled = self._image_state(placed.node, resolved)
+        if self._spec.image and pulled.digest and not self._record.image_digest:
+            self._record = replace(self._record, image_digest=pulled.digest)
+            version, resolved = self._resolve(placed.node)
+        problem, image = problem or resolved.problem, resolved.image
+        if image and not (pulled.digest and image.digest in (None, pulled.digest)):
+            progress = pulled.message or f"it is pulling {image.name}"
+            problem = problem or waiting(
+                pulled.failure or "Pulling", f"on {placed.node}: {progress}"
+            )
+        if pulled != ImageState():
+            whole = image and pulled.digest and image.digest in (None, pulled.digest)
+            placed = replace(placed, pulled=resolved.image_key if whole else None)
+        placed = self._with_rules_applied(placed)
+        placed = replace(placed, version=version, stop=program.stop(self._spec))
+        if problem is None:
+            placed, problem = self._send_runs(placed, resolved)
+        named = f"{image.name.partition('@')[0]}@{image.digest}" if image and image.digest else None
+        record = replace(self._record, placement=placed)
+        return JobSchedule(record, problem, resolved.version, named, placed.pending_until)
+
+    def _send_runs(self, placed: Placement, resolved: Resolved) -> tuple[Placement, Problem | None]:
+        """A host hears of a run only once it can start it. Until then the run may go elsewhere."""
+        state = history.state_of(self._record, self._hosts[placed.node].report)
+        able = state and state.version == resolved.version and not state.obstacle
+        sent, problem, service = set(placed.sent), None, self._service
+        for run in (run for run in self._runs_to_make() if run not in sent):
+            wait = service.why_not_stopped() if service else None
+            if service and run.startswith(SPEC_RUN):
+                wait = wait or service.why_not_settled(placed.node)
+            if able and not (wait or placed.pending_until):
+                sent.add(run)
+            problem = problem or wait
+        return replace(placed, sent=tuple(r for r in self._record.requested if r in sent)), problem
+
+
+def schedule_all(records: Mapping[str, JobRecord], inputs: Inputs) -> dict[str, JobSchedule]:
+    if not records:
+        return {}
+    capacity = Capacity(inputs.hosts, [*view.claims_of(inputs.services), *claims_of(records)])
+    schedules = {}
+    for name in sorted(records):
+        record = _observed(records[name], inputs)
+        if spec := record.parsed_spec:
+            schedules[name] = _Step(name, record, spec, inputs, capacity).take()
+        else:
+            closed = record.placement and replace(record.placement, closing=True)
+            schedules[name] = JobSchedule(replace(record, placement=closed))
+    return schedules
+
+
+def with_volumes(
+    name: str, record: JobRecord, inputs: Inputs, kept: ServiceRecord
+) -> ServiceRecord:
+    """Add the volumes that the job's host has, or may make, to the record of their owner."""
+    placed = record.placement
+    if placed is None or placed.node not in inputs.hosts:
+        return kept
+    if report := inputs.hosts[placed.node].report:
+        reported = report.volumes.get(owner(name, placed.service), ())
+        kept = volumes.with_reported(kept, placed.node, reported)
+    state, spec = history.state_of(record, report), record.parsed_spec
+    if state and state.closed and not state.runs:
+        own = spec.kept_volumes if spec else ()
+        unmade = own if placed.service else kept.unconfirmed_volumes.get(placed.node, ())
+        return _without_unmade(kept, placed.node, unmade)
+    if placed.closing or not (placed.sent or history.timetable(record)):
+        return kept
+    resolved = resolve(name, record, placed.version, inputs.services, inputs.secrets)
+    return volumes.with_unconfirmed(kept, placed.node, resolved.spec.kept_volumes)
