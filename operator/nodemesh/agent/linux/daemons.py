@@ -98,8 +98,11 @@ async def move_to_scopes() -> None:
     await scopes.move(scopes_now, _DAEMONS)
 
 
-def start_logger(folder: Path) -> subprocess.Popen[bytes]:
-    """Keep what is written to its input in two files of bounded size, also while no agent runs."""
+def start_logger(folder: Path, held: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+    """Keep what is written to its input in two files of bounded size, also while no agent runs.
+
+    It holds the descriptors `held` open for as long as it runs.
+    """
     return subprocess.Popen(
         [sys.executable, "-I", "-S", log_writer.__file__],
         stdin=subprocess.PIPE,
@@ -107,6 +110,7 @@ def start_logger(folder: Path) -> subprocess.Popen[bytes]:
         stderr=subprocess.DEVNULL,
         cwd=folder,
         env={},
+        pass_fds=held,
         start_new_session=True,
     )
 

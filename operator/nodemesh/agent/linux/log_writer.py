@@ -1,12 +1,13 @@
 """The process that copies a daemon's output to the files `log` and `log.1` in its working folder.
 
 It is no pipeline of the host's commands, because those that are not GNU's hold output back. One
-runs for each daemon, so it imports as little as it can: neither pathlib nor contextlib.
+runs for each daemon, so it imports as little as it can: `signal` alone would add
+nearly a megabyte, so it takes the module underneath.
 """
 # ruff: noqa: PTH105, PTH123, SIM105
 
+import _signal  # type: ignore[import-not-found]
 import os
-import signal
 
 FILE_BYTES = 1024 * 1024
 FILES = ("log.1", "log")
@@ -24,7 +25,7 @@ def _append(data: bytes) -> None:
 def main() -> None:
     # It ends only with its input, or the daemon would die of a broken pipe as it stops.
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
+        _signal.signal(getattr(_signal, name), _signal.SIG_IGN)
     while data := os.read(0, 65536):
         try:
             _append(data)

@@ -18,11 +18,14 @@ INIT = "/.nodemesh-init"
 _INITS = ("/init", "/sbin/init", "/usr/sbin/init", "/lib/systemd/systemd")
 
 
+def add_variables(process: "dict[str, Any]", added: dict[str, str]) -> None:
+    variables = dict(entry.partition("=")[::2] for entry in process.get("env", ())) | added
+    process["env"] = [f"{name}={value}" for name, value in variables.items()]
+
+
 def amend(config: "dict[str, Any]", additions: "dict[str, Any]") -> None:
     process, linux = config["process"], config["linux"]
-    variables = dict(entry.partition("=")[::2] for entry in process.get("env", ()))
-    variables |= additions["environment"]
-    process["env"] = [f"{name}={value}" for name, value in variables.items()]
+    add_variables(process, additions["environment"])
     if process["args"][0] not in _INITS:
         process["args"] = [INIT, "--", *process["args"]]
     process |= additions["process"]
@@ -30,6 +33,10 @@ def amend(config: "dict[str, Any]", additions: "dict[str, Any]") -> None:
     covered = {mount["destination"] for mount in additions["mounts"]}
     kept = [mount for mount in config["mounts"] if mount["destination"] not in covered]
     config["mounts"] = kept + additions["mounts"]
+
+    if path := additions.get("userNamespace"):
+        others = [entry for entry in linux["namespaces"] if entry["type"] != "user"]
+        linux["namespaces"] = [{"type": "user", "path": path}, *others]
 
     devices = linux.get("resources", {}).get("devices")
     linux |= additions["linux"]

@@ -158,14 +158,14 @@ def resources(cgroup: str | None, limits: Limits) -> dict[str, Any]:
     return found
 
 
-def had_memory_kill(cgroup: str) -> bool:
+def memory_kills(cgroup: str) -> int:
     """With v2 the count includes the children's, and so outlasts the cgroup `program`."""
     file = "memory.events" if _unified() else f"{PROGRAM}/memory.oom_control"
     try:
         counts = (folders(cgroup)["memory"] / file).read_text()
     except (KeyError, OSError):
-        return False
-    return bool(re.search(r"^oom_kill [1-9]", counts, re.MULTILINE))
+        return 0
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", counts, re.MULTILINE)))
 
 
 def remove(cgroup: str = _PARENT) -> None:

@@ -13,7 +13,7 @@ import msgspec
 
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import accounts, amend, launch, names, podman
+from nodemesh.agent.workloads import accounts, amend, launch, names, namespaces, podman
 from nodemesh.agent.workloads.launch import Launch
 from nodemesh.agent.workloads.mounts import Bind
 from nodemesh.files import write_atomically
@@ -22,6 +22,16 @@ from nodemesh.protocol.services import CONTAINER_IDS
 
 _ID_FILE = "container.id"
 _MOST_REMEMBERED = 256
+# Podman would bind the host's, where a JVM or Go would not find the container's limits.
+_OWN_SYS = [
+    {
+        "destination": path,
+        "type": kind,
+        "source": kind,
+        "options": ["ro", "nosuid", "nodev", "noexec"],
+    }
+    for path, kind in (("/sys", "sysfs"), ("/sys/fs/cgroup", "cgroup"))
+]
 
 
 class _Settings(msgspec.Struct, rename="pascal"):
@@ -141,14 +151,25 @@ def _own_files(start: Launch, image: Image) -> list[Bind]:
     return binds
 
 
-def prepare(start: Launch, image: Image, binds: Sequence[Bind], cgroup: str | None) -> list[str]:
+def prepare(
+    start: Launch,
+    image: Image,
+    binds: Sequence[Bind],
+    cgroup: str | None,
+    user_namespace: str | None,
+) -> list[str]:
     """Write its files, and return the command line that starts it and then ends."""
     program, folder = start.program, start.folder
     taken = {bind.path for bind in binds}
     own = [bind for bind in _own_files(start, image) if bind.path not in taken]
     in_order = sorted([*binds, *own], key=lambda bind: Path(bind.path).parts)
-    hooks = _write_hook(start, start.additions(in_order, cgroup))
+    additions = start.additions(in_order, cgroup) | {"userNamespace": user_namespace}
+    if user_namespace:
+        additions["mounts"] += _OWN_SYS
+    hooks = _write_hook(start, additions)
     first, *arguments = image.command(program.command, program.arguments)
+    # With these it could send packets in another's name. Podman before 4.4 allows them.
+    raw_sockets = not {"ALL", "NET_RAW"}.isdisjoint(program.capabilities)
     mapping = f"0:{CONTAINER_IDS.start}:{len(CONTAINER_IDS)}"
     return [
         *(*podman.command(), f"--hooks-dir={hooks}", "--log-level=error", "run", "--detach"),
@@ -156,11 +177,12 @@ def prepare(start: Launch, image: Image, binds: Sequence[Bind], cgroup: str | No
         *(f"--pidfile={folder / launch.INIT_PID}", f"--cidfile={folder / _ID_FILE}"),
         f"--conmon-pidfile={folder / launch.CONMON_PID}",
         *(f"--uidmap={mapping}", f"--gidmap={mapping}", "--security-opt=label=disable"),
-        *(f"--network=ns:{launch.network_namespace(start.key)}", "--no-hosts", "--dns=none"),
+        *(f"--network=ns:{namespaces.network(start.key)}", "--no-hosts", "--dns=none"),
         f"--hostname={names.host_name(start.workload.service, start.wanted.node)}",
         *("--cgroups=no-conmon", f"--cgroup-parent=/{cgroup}", "--pids-limit=0"),
         *("--image-volume=ignore", "--no-healthcheck", "--passwd=false", "--sdnotify=ignore"),
         *([f"--user={program.user}"] if program.user else []),
+        *(() if raw_sockets else ("--cap-drop=NET_RAW",)),
         *(f"--cap-add={capability}" for capability in program.capabilities),
         *(f"--entrypoint={json.dumps([first])}", image.id, *arguments),
     ]

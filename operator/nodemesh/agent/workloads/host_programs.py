@@ -12,7 +12,7 @@ from typing import Any
 
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import amend, launch, names
+from nodemesh.agent.workloads import amend, launch, names, namespaces
 from nodemesh.agent.workloads.launch import Launch, bind_mount
 from nodemesh.agent.workloads.mounts import Bind
 from nodemesh.agent.workloads.records import Pid
@@ -157,7 +157,7 @@ def prepare(start: Launch, binds: Sequence[Bind], cgroup: str | None) -> list[st
     user, group = owner(service)
     sets = ("bounding", "effective", "permitted", "inheritable", "ambient")
     capabilities = tuple(f"CAP_{name}" for name in program.capabilities)
-    network = str(launch.network_namespace(start.key))
+    network = str(namespaces.network(start.key))
     config = {
         "ociVersion": "1.0.2",
         "root": {"path": str(start.folder / "root"), "readonly": True},

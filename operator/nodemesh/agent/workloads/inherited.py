@@ -4,13 +4,11 @@ Each runs on untouched. It gets a record, by which it is watched and stopped lik
 """
 
 import signal
-from collections.abc import Sequence
 
-from nodemesh.agent.linux import daemons, programs
+from nodemesh.agent.linux import daemons
 from nodemesh.agent.workloads import ended, records, stopping
-from nodemesh.agent.workloads.records import Pid, Record
+from nodemesh.agent.workloads.records import Record
 from nodemesh.protocol.programs import Program, Stop
-from nodemesh.protocol.services import service_user
 
 
 def names() -> set[str]:
@@ -40,10 +38,3 @@ def release(name: str) -> None:
     """It has ended, so its log moves to where its next start goes on with it."""
     ended.move_log(daemons.folder_of(name), records.FOLDER / name)
     daemons.forget(name)
-
-
-def exec_command(record: Record, init: Pid, command: Sequence[str]) -> list[str]:
-    """The program's variables cannot be had without showing them to a root process."""
-    namespaces = (f"--target={init.number}", "--mount", "--net", "--ipc", "--pid", "--wdns=/tmp")
-    unprivileged = daemons.unprivileged(service_user(record.service))
-    return [programs.locate("nsenter"), *namespaces, *unprivileged, *command]

@@ -14,9 +14,6 @@ from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.programs import Program
 from nodemesh.protocol.services import Workload, service_user
 
-# Names both a workload's namespace and the host's end of its veth pair. "nm-" is NetworkManager's.
-NETWORK_PREFIX = "nmi-"
-NAMESPACES = Path("/run/netns")
 IDENTITY_FOLDER = "/run/nodemesh"
 RUNTIME_STATE = Path("/run/crun")
 # Files in a workload's folder, which hold the numbers of process 1 and of conmon.
@@ -24,10 +21,6 @@ INIT_PID, CONMON_PID = "init.pid", "conmon.pid"
 # When the whole host runs out of memory, the kernel kills a workload before anything else.
 _OOM_SCORE = 500
 _MOST_OPEN_FILES = 2**20
-
-
-def network_namespace(key: str) -> Path:
-    return NAMESPACES / (NETWORK_PREFIX + key)
 
 
 def identity_of(context: AgentContext, service: str) -> Path:

@@ -7,11 +7,12 @@ run under crun, with catatonit as process 1, conmon to keep the exit status, and
 import asyncio
 import contextlib
 import json
+import os
 import re
 import shutil
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -185,20 +186,37 @@ class Process:
             shutil.rmtree(self._folder, ignore_errors=True)
             records.forget(self.name)
 
-    def exec_command(self, argv: Sequence[str], *, terminal: bool = False) -> list[str]:
-        """A command line that runs this inside it, as its user and under its limits."""
+    def exec_command(
+        self,
+        argv: Sequence[str],
+        *,
+        terminal: bool = False,
+        options: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
+    ) -> list[str]:
+        """A command line that runs this inside it, as its user and under its limits.
+
+        `options` are for `crun exec`, and `variables` are added to the program's own.
+        """
         if not ((record := self.record) and record.init and record.init.alive):
             raise HostError("it is not running")
         if record.engine == "unshare":
-            return inherited.exec_command(record, record.init, argv)
+            raise HostError("an older agent started it, so it must be restarted first")
         engine = containers if record.engine == "podman" else host_programs
         try:
             identifier = engine.runtime_id(self.name)
-            file = self._write_exec_file(identifier, argv, terminal=terminal)
+            file = self._write_exec_file(identifier, argv, variables or {}, terminal=terminal)
         except OSError as error:
             raise HostError(f"nothing can be run in it: {error}") from None
         crun = [programs.locate("crun"), *(() if record.cgroup else ("--cgroup-manager=disabled",))]
-        return [*crun, "exec", *(("--tty",) if terminal else ()), f"--process={file}", identifier]
+        return [
+            *crun,
+            "exec",
+            *(("--tty",) if terminal else ()),
+            *options,
+            f"--process={file}",
+            identifier,
+        ]
 
     def cgroups(self) -> dict[str, Path]:
         """The folder of its processes for each of the controllers memory, cpu, cpuacct and pids."""
@@ -228,8 +246,8 @@ class Process:
         await self._launched()
         if (record := self.record) and record.init and not record.exit:
             await record.init.ended()
-            if record.cgroup and cgroups.had_memory_kill(record.cgroup):
-                records.update(self.name, out_of_memory=True)
+            if record.cgroup and (kills := cgroups.memory_kills(record.cgroup)):
+                records.update(self.name, memory_kills=kills)
 
     async def _signal(self, stop: Stop, deadline: float) -> None:
         if (record := self.record) and (init := record.init):
@@ -248,13 +266,15 @@ class Process:
             engine = containers if record.engine == "podman" else host_programs
             status, killed = await engine.collect(self.name)
         await _ends(record.logger, _LOGGER_SECONDS)
-        killed = status == _KILLED and (killed or record.out_of_memory)
+        killed = status == _KILLED and (killed or record.memory_kills > 0)
         reason = _memory_kill(record) if killed else self._last_words(record)
         outcome = Exit(
             status, killed, reason + ("" if status is None else f" (exit status {status})")
         )
         records.update(
-            self.name, exit=outcome, out_of_memory_kills=record.out_of_memory_kills + killed
+            self.name,
+            exit=outcome,
+            out_of_memory_kills=record.out_of_memory_kills + max(killed, record.memory_kills),
         )
         shutil.rmtree(launch.run_folder(self.name), ignore_errors=True)
         if record.cgroup:
@@ -269,17 +289,19 @@ class Process:
             return one_line(f"{record.command} cannot be run: {lines[-1][found.end() :]}", 300)
         return one_line(lines[-1], 300)
 
-    def _write_exec_file(self, identifier: str, argv: Sequence[str], *, terminal: bool) -> Path:
+    def _write_exec_file(
+        self, identifier: str, argv: Sequence[str], variables: Mapping[str, str], *, terminal: bool
+    ) -> Path:
         """It describes the program's own process, with another command."""
         config = json.loads((launch.RUNTIME_STATE / identifier / "config.json").read_bytes())
         process = config["process"] | {"args": list(argv), "terminal": terminal}
-        if terminal and not any(entry.startswith("TERM=") for entry in process["env"]):
-            process["env"].append("TERM=xterm")
+        amend.add_variables(process, dict(variables))
+        content = os.fsencode(json.dumps(process, ensure_ascii=False))
         folder = launch.run_folder(self.name)
         earlier = sorted(folder.glob("exec-*"), key=lambda file: file.stat().st_mtime)
         for old in earlier[:-_KEPT_EXEC_FILES]:
             old.unlink()
-        if not (file := folder / f"exec-{codec.digest([argv, terminal])}").exists():
-            file.write_text(json.dumps(process))
+        if not (file := folder / f"exec-{codec.digest(content)}").exists():
+            file.write_bytes(content)
         file.touch()
         return file

@@ -79,7 +79,7 @@ class Record(Value):
     launched: bool = False
     was_healthy: bool = False
     stop_began: float | None = None  # By the monotonic clock, which lasts as long as this file.
-    out_of_memory: bool = False
+    memory_kills: int = 0  # By its cgroup's count when it ended.
     exit: Exit | None = None
     out_of_memory_kills: int = 0  # Over all of its starts.
 

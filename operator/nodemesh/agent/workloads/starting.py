@@ -18,6 +18,7 @@ from nodemesh.agent.workloads import (
     launch,
     mounts,
     names,
+    namespaces,
     podman,
     records,
     remembered,
@@ -45,7 +46,7 @@ def obstacle(key: str, wanted: Assignment, context: AgentContext) -> str | None:
         )
     if program.image and not podman.local_image(context, wanted, program.image):
         return "it waits for its image"
-    if not launch.network_namespace(key).exists():
+    if not namespaces.network(key).exists():
         return "it waits for its network"
     name = (records.JOB if workload.job else records.INSTANCE) + key
     return cgroups.obstacle(program.limits, container=bool(program.image)) or mounts.obstacle(
@@ -106,7 +107,9 @@ async def begin(start: Launch, earlier_kills: int) -> None:
     daemons.private_folder(records.FOLDER / name)
     daemons.private_folder(start.folder)
     names.write_resolver(start.wanted)
-    logger = daemons.start_logger(records.FOLDER / name)
+    with namespaces.owner(start.key) as owner:
+        logger = daemons.start_logger(records.FOLDER / name, [owner] if owner else [])
+    user_namespace = f"/proc/{logger.pid}/fd/{owner}" if owner else None
     assert logger.stdin is not None
     with logger.stdin as output:
         logger_pid = _reaped(logger)
@@ -114,7 +117,7 @@ async def begin(start: Launch, earlier_kills: int) -> None:
         number = signal_number(workload.stop.signal, default_signal)
         cgroup = await cgroups.create(name, logger.pid, number, workload.stop.seconds)
         if image:
-            launcher = containers.prepare(start, image, binds, cgroup)
+            launcher = containers.prepare(start, image, binds, cgroup, user_namespace)
         else:
             launcher = host_programs.prepare(start, binds, cgroup)
         record = Record(
@@ -124,7 +127,7 @@ async def begin(start: Launch, earlier_kills: int) -> None:
             default_signal,
             engine="podman" if image else "crun",
             command=command[0],
-            network=launch.network_namespace(start.key).stat().st_ino,
+            network=namespaces.network(start.key).stat().st_ino,
             logger=logger_pid,
             log_start=daemons.read_log_in(records.FOLDER / name, 0)[1],
             cgroup=cgroup,

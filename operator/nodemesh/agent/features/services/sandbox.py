@@ -6,10 +6,10 @@ from ipaddress import IPv4Network
 from nodemesh.agent.linux import links, programs
 from nodemesh.agent.linux.links import Route, Topology
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads.launch import NAMESPACES, NETWORK_PREFIX
+from nodemesh.agent.workloads import namespaces
+from nodemesh.agent.workloads.namespaces import PREFIX
 from nodemesh.protocol.mesh import Assignment
 
-PREFIX = NETWORK_PREFIX
 VETHS = f"{PREFIX}*"
 _VETH_ALIAS = f"{links.ALIAS} instance"
 # Any user may listen on a low port, and ping.
@@ -21,7 +21,7 @@ echo 0 2147483647 > /proc/sys/net/ipv4/ping_group_range
 
 def existing(topology: Topology) -> set[str]:
     veths = (link.name for link in topology.links.values() if link.alias == _VETH_ALIAS)
-    names = {*veths, *(path.name for path in NAMESPACES.glob(PREFIX + "[0-9a-f]" * 10))}
+    names = {*veths, *(path.name for path in namespaces.FOLDER.glob(PREFIX + "[0-9a-f]" * 10))}
     return {name.removeprefix(PREFIX) for name in names}
 
 
@@ -33,7 +33,7 @@ def refuse_lookalikes(topology: Topology) -> None:
 
 
 def has_namespace(key: str) -> bool:
-    return (NAMESPACES / (PREFIX + key)).exists()
+    return namespaces.network(key).exists()
 
 
 def intact(key: str, wanted: Assignment, topology: Topology) -> bool:
@@ -48,11 +48,13 @@ def intact(key: str, wanted: Assignment, topology: Topology) -> bool:
     )
 
 
-async def build(key: str, wanted: Assignment, topology: Topology) -> None:
+async def build(key: str, wanted: Assignment, topology: Topology, *, container: bool) -> None:
     """Make the network, or repair it while the program keeps running."""
     name, address, me = PREFIX + key, wanted.contained[key].address, wanted.me
     tunnel = topology.links.get(wanted.mesh.network.interface)
     mtu = tunnel.mtu if tunnel else 1280
+    if container and not has_namespace(key):
+        await namespaces.add_owned(key)
     await links.change(
         [
             *([f"link delete dev {name}"] if name in topology.links else []),
@@ -69,7 +71,7 @@ async def build(key: str, wanted: Assignment, topology: Topology) -> None:
         "link set eth0 up",
         f"route add default via {me.workload_gateway} dev eth0 onlink",
     ]
-    enter, batch = ("nsenter", f"--net={NAMESPACES / name}"), "\n".join([*inside, ""])
+    enter, batch = ("nsenter", f"--net={namespaces.network(key)}"), "\n".join([*inside, ""])
     await programs.run(*enter, programs.locate("ip"), "-batch", "-", stdin=batch.encode())
     await programs.run(*enter, "sh", "-c", _SETTINGS)
 

@@ -97,7 +97,10 @@ class Instances(Subsystem):
                 try:
                     if not sandbox.has_namespace(key):  # A program in a lost one is cut off.
                         await self._stop_cut_off(key)
-                    await sandbox.build(key, wanted, topology)
+                    workload = wanted.mesh.private.workloads[key]
+                    program = remembered.program(self._context.folder, key, workload)
+                    container = bool(program and program.image)
+                    await sandbox.build(key, wanted, topology, container=container)
                 except (HostError, OSError) as error:
                     errors[key] = f"its network cannot be made: {error}"
         self._network_errors, self._retry_at = errors, time.monotonic() + _RETRY_SECONDS
