@@ -165,7 +165,7 @@ def test_limits_hold_and_an_instance_that_hangs_is_restarted(team, rack, registr
         (for n in 1 2 3 4 5 6 7 8; do sleep 1 & done) 2>&1; sleep 2; echo ready
         trap 'exec dd if=/dev/zero of=/dev/null bs=48M count=1' USR1; sleep 999 & wait
     """
-    check = {"command": ["sh", "-c", "echo sick > /dev/stderr; rm /tmp/well"], "interval": "1s"}
+    check = {"command": ["sh", "-c", "echo sick > /dev/stderr && rm /tmp/well"], "interval": "1s"}
     check |= {"restartAfter": "2s", "timeout": "20s"}
     for kind, spec in KINDS.items():
         team.add_service(f"greedy-{kind}", **shell(greedy), **limits, **spec)

@@ -18,14 +18,11 @@ INIT = "/.nodemesh-init"
 _INITS = ("/init", "/sbin/init", "/usr/sbin/init", "/lib/systemd/systemd")
 
 
-def add_variables(process: "dict[str, Any]", added: dict[str, str]) -> None:
-    variables = dict(entry.partition("=")[::2] for entry in process.get("env", ())) | added
-    process["env"] = [f"{name}={value}" for name, value in variables.items()]
-
-
 def amend(config: "dict[str, Any]", additions: "dict[str, Any]") -> None:
     process, linux = config["process"], config["linux"]
-    add_variables(process, additions["environment"])
+    variables = dict(entry.partition("=")[::2] for entry in process.get("env", ()))
+    variables |= additions["environment"]
+    process["env"] = [f"{name}={value}" for name, value in variables.items()]
     if process["args"][0] not in _INITS:
         process["args"] = [INIT, "--", *process["args"]]
     process |= additions["process"]

@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nodemesh.agent.linux import daemons, scopes
+from nodemesh.agent.linux import daemons, programs, scopes
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol.programs import Limits
 from nodemesh.protocol.report import Allocatable
@@ -61,6 +61,14 @@ def folders(cgroup: str) -> dict[str, Path]:
         offered = {*(ROOT / "cgroup.controllers").read_text().split(), "cpuacct"}
         return {name: ROOT / cgroup for name in _CONTROLLERS if name in offered}
     return {name: ROOT / name / cgroup for name in _CONTROLLERS if (ROOT / name).is_dir()}
+
+
+def stand_in() -> list[str]:
+    """The start of a command line that runs crun, which refuses a host with nothing at ROOT."""
+    if os.path.ismount(ROOT):
+        return []
+    script = f'mount -t tmpfs tmpfs {ROOT} && exec "$@"'
+    return [programs.locate("unshare"), "--mount", "--propagation=slave", "sh", "-c", script, "sh"]
 
 
 def obstacle(limits: Limits, *, container: bool) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import amend, launch, names, namespaces
+from nodemesh.agent.workloads import amend, cgroups, launch, names, namespaces
 from nodemesh.agent.workloads.launch import Launch, bind_mount
 from nodemesh.agent.workloads.mounts import Bind
 from nodemesh.agent.workloads.records import Pid
@@ -183,19 +183,21 @@ def prepare(start: Launch, binds: Sequence[Bind], cgroup: str | None) -> list[st
     (start.folder / "config.json").write_text(json.dumps(config))
     identifier, folder = runtime_id(start.name), start.folder
     return [
+        *cgroups.stand_in(),
         *(programs.locate("conmon"), "--api-version=1", "--sync", "--log-path=passthrough:"),
         *(f"--cid={identifier}", f"--cuuid={identifier}", f"--name={identifier}"),
         *(f"--runtime={programs.locate('crun')}", f"--bundle={folder}", "--full-attach"),
         *(() if cgroup else ("--runtime-arg=--cgroup-manager=disabled",)),
         *(f"--container-pidfile={folder / launch.INIT_PID}", f"--persist-dir={folder}"),
         *(f"--exit-dir={folder}", "--log-level=error"),
+        "--no-new-keyring",  # A host that is itself a container may not make one.
     ]
 
 
 async def begin(name: str, init: Pid) -> None:
     """Let the process that was created run, unless the agent's last run has done so."""
     try:
-        await programs.run("crun", "start", runtime_id(name))
+        await programs.run(*cgroups.stand_in(), "crun", "start", runtime_id(name))
     except HostError as error:
         if (launch.RUNTIME_STATE / runtime_id(name) / "exec.fifo").exists():
             log.error("%s was created, and does not start: %s", name, error)
@@ -209,5 +211,5 @@ async def collect(name: str) -> tuple[int | None, bool]:
         status = int((folder / runtime_id(name)).read_text())
     out_of_memory = (folder / "oom").exists()
     with contextlib.suppress(HostError):  # It may never have been created.
-        await programs.run("crun", "delete", "--force", runtime_id(name))
+        await programs.run(*cgroups.stand_in(), "crun", "delete", "--force", runtime_id(name))
     return status, out_of_memory

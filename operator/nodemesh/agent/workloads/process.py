@@ -7,12 +7,11 @@ run under crun, with catatonit as process 1, conmon to keep the exit status, and
 import asyncio
 import contextlib
 import json
-import os
 import re
 import shutil
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -186,17 +185,10 @@ class Process:
             shutil.rmtree(self._folder, ignore_errors=True)
             records.forget(self.name)
 
-    def exec_command(
-        self,
-        argv: Sequence[str],
-        *,
-        terminal: bool = False,
-        options: Sequence[str] = (),
-        variables: Mapping[str, str] | None = None,
-    ) -> list[str]:
+    def exec_command(self, argv: Sequence[str], *, terminal: bool = False) -> list[str]:
         """A command line that runs this inside it, as its user and under its limits.
 
-        `options` are for `crun exec`, and `variables` are added to the program's own.
+        More options of `crun exec` may be put before its last word.
         """
         if not ((record := self.record) and record.init and record.init.alive):
             raise HostError("it is not running")
@@ -205,18 +197,12 @@ class Process:
         engine = containers if record.engine == "podman" else host_programs
         try:
             identifier = engine.runtime_id(self.name)
-            file = self._write_exec_file(identifier, argv, variables or {}, terminal=terminal)
+            file = self._write_exec_file(identifier, argv, terminal=terminal)
         except OSError as error:
             raise HostError(f"nothing can be run in it: {error}") from None
-        crun = [programs.locate("crun"), *(() if record.cgroup else ("--cgroup-manager=disabled",))]
-        return [
-            *crun,
-            "exec",
-            *(("--tty",) if terminal else ()),
-            *options,
-            f"--process={file}",
-            identifier,
-        ]
+        crun = [*cgroups.stand_in(), programs.locate("crun")]
+        crun += ["exec"] if record.cgroup else ["--cgroup-manager=disabled", "exec"]
+        return [*crun, *(("--tty",) if terminal else ()), f"--process={file}", identifier]
 
     def cgroups(self) -> dict[str, Path]:
         """The folder of its processes for each of the controllers memory, cpu, cpuacct and pids."""
@@ -289,14 +275,13 @@ class Process:
             return one_line(f"{record.command} cannot be run: {lines[-1][found.end() :]}", 300)
         return one_line(lines[-1], 300)
 
-    def _write_exec_file(
-        self, identifier: str, argv: Sequence[str], variables: Mapping[str, str], *, terminal: bool
-    ) -> Path:
+    def _write_exec_file(self, identifier: str, argv: Sequence[str], *, terminal: bool) -> Path:
         """It describes the program's own process, with another command."""
         config = json.loads((launch.RUNTIME_STATE / identifier / "config.json").read_bytes())
         process = config["process"] | {"args": list(argv), "terminal": terminal}
-        amend.add_variables(process, dict(variables))
-        content = os.fsencode(json.dumps(process, ensure_ascii=False))
+        if terminal and not any(entry.startswith("TERM=") for entry in process["env"]):
+            process["env"].append("TERM=xterm")
+        content = json.dumps(process).encode()
         folder = launch.run_folder(self.name)
         earlier = sorted(folder.glob("exec-*"), key=lambda file: file.stat().st_mtime)
         for old in earlier[:-_KEPT_EXEC_FILES]:

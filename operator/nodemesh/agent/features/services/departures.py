@@ -8,6 +8,7 @@ from functools import partial
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.features.services import sandbox
 from nodemesh.agent.features.services.supervisor import InstanceSupervisor
+from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.links import read_topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import containers, inherited, records, remembered
@@ -70,6 +71,7 @@ class Departures:
         for process in processes:
             await process.remove()
         entry = remembered.read(self._context.folder, key)
-        if entry and entry.program.image:  # Podman's database also lists it after a reboot.
+        # Podman's database also lists a container that ran before the host booted.
+        if entry and entry.program.image and programs.installed("podman"):
             await containers.discard((records.JOB if entry.job else records.INSTANCE) + key)
         remembered.forget(self._context.folder, key)

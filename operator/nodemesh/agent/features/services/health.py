@@ -11,6 +11,7 @@ from ipaddress import IPv4Address
 import aiohttp
 from yarl import URL
 
+from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import stopping
 from nodemesh.agent.workloads.process import Process
@@ -50,39 +51,52 @@ class Verdict:
         return time.monotonic() - self.failing_since >= check.restart_after
 
 
-async def run_command(check: Check, process: Process) -> str | None:
-    """Return what is wrong, or None if the instance is healthy."""
-    name = one_line(check.command[0], 60)
-    try:
-        running = await asyncio.create_subprocess_exec(
-            *process.exec_command(check.command),
+async def _run(command: list[str], seconds: float) -> tuple[int, bytes]:
+    """Return its exit status, and the end of its output. After `seconds` it is killed."""
+    loop, (reading, writing), output = asyncio.get_running_loop(), os.pipe(), bytearray()
+
+    def read() -> None:
+        with contextlib.suppress(BlockingIOError):
+            output.extend(os.read(reading, 65536))
+        del output[:-_KEPT_OUTPUT]
+
+    with contextlib.ExitStack() as cleanup:
+        for descriptor in (reading, writing):
+            cleanup.callback(os.close, descriptor)
+        os.fchmod(writing, 0o666)  # It may open /dev/stdout.
+        os.set_blocking(reading, False)
+        loop.add_reader(reading, read)
+        cleanup.callback(loop.remove_reader, reading)
+        runtime = await asyncio.create_subprocess_exec(
+            *command,
             stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            env={},
+            stdout=writing,
+            stderr=writing,
+            env={"PATH": programs.host_path()},
             start_new_session=True,
         )
-    except (HostError, OSError) as error:
-        return f"the check {name} cannot be run: {error}"
-    assert running.stdout is not None
-    output = b""
+        try:
+            status = await asyncio.wait_for(runtime.wait(), seconds)
+        finally:
+            if runtime.returncode is None:
+                stopping.kill_tree(runtime.pid)
+                with contextlib.suppress(ProcessLookupError):
+                    runtime.kill()
+        read()
+    return status, bytes(output)
+
+
+async def run_command(check: Check, process: Process) -> str | None:
+    """Return what is wrong, or None if the instance is healthy."""
+    name = f"the check {one_line(check.command[0], 60)}"
     try:
-        async with asyncio.timeout(check.timeout):
-            while data := await running.stdout.read(65536):
-                output = (output + data)[-_KEPT_OUTPUT:]
-            await running.wait()
+        status, output = await _run(process.exec_command(check.command), check.timeout)
     except TimeoutError:
-        if running.returncode is None:  # Otherwise it left a process that has its output open.
-            return f"the check {name} did not finish within {check.timeout:g} s"
-    finally:
-        if running.returncode is None:
-            stopping.kill_tree(running.pid)
-            with contextlib.suppress(ProcessLookupError):
-                running.kill()
-    if running.returncode == 0:
-        return None
+        return f"{name} did not finish within {check.timeout:g} s"
+    except (HostError, OSError) as error:
+        return f"{name} cannot be run: {error}"
     last = one_line(output.decode(errors="replace").strip().rpartition("\n")[2], 200)
-    return f"the check {name} exited with {running.returncode}" + (f": {last}" if last else "")
+    return f"{name} exited with {status}{f': {last}' if last else ''}" if status else None
 
 
 async def probe(check: Check, address: IPv4Address, source: IPv4Address) -> str | None:

@@ -144,8 +144,7 @@ class Instances(Subsystem):
         if seconds:
             log.info("the host is shutting down, so its instances drain for %g s", seconds)
             await asyncio.sleep(seconds)
-        stops = (one.stop() for one in _running() if one.record and not one.record.stop_began)
-        await asyncio.gather(*stops, return_exceptions=True)
+        await asyncio.gather(*(one.stop() for one in _running()), return_exceptions=True)
 
     async def remove(self) -> str:
         self._wanted = None

@@ -84,8 +84,10 @@ class InstanceSupervisor:
         return self.key not in self.wanted.contained
 
     async def follow(self, wanted: Assignment) -> None:
-        was_stopping, self.wanted = self.workload.stopping, wanted
-        if self.workload.stopping != was_stopping:
+        earlier, self.wanted = self.workload, wanted
+        # A shorter grace period is the way to end a stop that takes too long.
+        changed_stop = earlier.stopping and not self._stopped and self.workload.stop != earlier.stop
+        if self.workload.stopping != earlier.stopping or changed_stop:
             self._stopped = False
             await self.pause(_STOPPING if self.workload.stopping else _STARTING)
             self._task = self._context.start(self._run)
