@@ -12,7 +12,7 @@ from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.node import Node
 from nodemesh.api.selector import Role
-from nodemesh.api.service import NodeService, NodeServiceSpec, Strategy
+from nodemesh.api.service import RESTART_ANNOTATION, NodeService, NodeServiceSpec, Strategy
 from nodemesh.errors import some
 from nodemesh.planning.core import traits
 from nodemesh.planning.core.membership import is_address, parse_endpoint
@@ -33,6 +33,7 @@ from nodemesh.planning.services import strategy
 from nodemesh.planning.services.record import present_version
 from nodemesh.planning.services.scheduling import Hosts, instance_id
 from nodemesh.planning.status.conditions import READY, Problem
+from nodemesh.protocol.images import image_key
 from nodemesh.protocol.steps import Permission
 
 
@@ -94,7 +95,7 @@ def node_record(node: Node, meshes: list[KnownMesh]) -> NodeRecord:
 
 
 def service_record(service: NodeService, now: datetime) -> ServiceRecord:
-    """Every listed instance keeps its place.
+    """Every listed instance and volume keeps its place.
 
     An instance's ID proves which spec it runs. One that runs another, or is not known to have
     started, gets the unknown version: its host never starts it, and a rollout replaces it.
@@ -115,14 +116,22 @@ def service_record(service: NodeService, now: datetime) -> ServiceRecord:
             replace(placed, data="its host's files", inherited=True) if holds_data else placed
         )
     stops_first = status.strategy and status.strategy.type is Strategy.RECREATE
-    return ServiceRecord(
+    record = ServiceRecord(
         cluster=service.spec.cluster,
         since=(service.metadata.creation_timestamp or now, now),
         version=version,
         versions=dict.fromkeys({version, *(p.version for p in instances.values())}, spec),
         instances=instances,
         data_nodes=tuple(sorted({p.node for p in instances.values()})) if stops_first else (),
+        volumes={kept.node: kept.names for kept in status.volumes or ()},
     )
+    if service.spec.image and not service.invalid:
+        restart = service.metadata.annotations.get(RESTART_ANNOTATION)
+        key, digest = image_key(name, service.spec.image, restart), status.image or ""
+        proved = "@" in digest and any(placed.version == version for placed in instances.values())
+        digests = {key: digest.partition("@")[2]} if proved else {}
+        record = replace(record, images={version: key}, digests=digests)
+    return record
 
 
 def deployment_record(deployment: HostDeployment, now: datetime) -> DeploymentRecord:

@@ -21,11 +21,12 @@ from nodemesh.controllers.runtime.store import Store
 from nodemesh.controllers.services.scheduler import read_secrets
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.records import NodeRecord, ServiceRecord
+from nodemesh.planning.core.records import NodeRecord
 from nodemesh.planning.core.selectors import select
 from nodemesh.planning.preview import forecast
+from nodemesh.planning.preview import services as service_forecast
 from nodemesh.planning.preview.forecast import effect
-from nodemesh.planning.services import program
+from nodemesh.planning.services import program, volumes
 from nodemesh.planning.services.record import with_spec
 from nodemesh.planning.services.view import specs_of
 from nodemesh.planning.status.conditions import Problem
@@ -61,7 +62,7 @@ async def _record(store: Store, copy: Store) -> None:
             await copy.records.nodes.update(key, NodeRecord.retiring)
     for key, _ in copy.records.services.items():
         if store.services.get(key) and copy.services.get(key) is None:
-            await copy.records.services.put(key, ServiceRecord())
+            await copy.records.services.update(key, volumes.remains)
     for key, service in copy.services.items():
         if not (service.invalid or service.deleting):
             await copy.records.services.update(
@@ -142,13 +143,16 @@ async def _foresee(
         after = await Planner(copy, agents, unstaged, before).plan()
     hosts, services = agents.hosts(key, copy.members(key)), copy.records.services.group(key)
     secrets = await read_secrets(copy, key, services)
-    running = store.records.services.group(key)
-    settled = await compute(
-        forecast.rolled_out, services, hosts, secrets, datetime.now(UTC), after.spec
+    # A service that is created again finds its volumes in a record that belongs to no cluster.
+    known = {name: store.records.services[key.sibling(name)] for name in services}
+    running = {n: volumes.remains(r) for n, r in known.items()} | store.records.services.group(key)
+    schedules = await compute(
+        service_forecast.rolled_out, services, hosts, secrets, datetime.now(UTC), after.spec
     )
+    settled = {name: schedule.record for name, schedule in schedules.items()}
     # A service whose Secret is unusable keeps the instances that it has.
     settled |= {
-        name: running.get(name, ServiceRecord())
+        name: running[name]
         for name, record in services.items()
         if isinstance(program.build(specs_of(record)[record.version], secrets), Problem)
     }
@@ -157,7 +161,8 @@ async def _foresee(
         *forecast.of_quorum(before, after, hosts),
         *_of_deployments(store, copy, key),
         *await compute(list, forecast.of_hosts(before, after)),
-        *forecast.of_services(running, settled),
+        *service_forecast.of_services(running, settled),
+        *service_forecast.of_obstacles(before.schedules if before else {}, schedules),
     ]
     return Forecast(key.name, changed, peers, effects)
 

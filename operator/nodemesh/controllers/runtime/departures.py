@@ -1,17 +1,23 @@
-"""Recording that an object has left its cluster or been deleted. No host is waited for."""
+"""Recording that an object has left its cluster or been deleted."""
 
 from datetime import UTC, datetime, timedelta
+
+from msgspec.structs import replace
 
 from nodemesh.api.base import Key, Resource
 from nodemesh.api.cluster import DeletionPolicy
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.planning.core.records import ClusterRecord, NodeRecord, ServiceRecord
+from nodemesh.planning.core.records import ClusterRecord, NodeRecord
+from nodemesh.planning.services import volumes
 
 # A prune deletes a cluster and its objects in any order. Under Orphan, an object that goes first
 # waits this long to learn whether it goes alone.
 ORPHAN_GRACE = timedelta(seconds=10)
+# The time for a deletion to reach the hosts, beside the grace period of the service's stop.
+_STOP_MARGIN = timedelta(seconds=5)
+_STOP_POLL = 0.1
 
 
 async def record_move(store: Store, node: Node) -> None:
@@ -49,17 +55,34 @@ async def retire_node(store: Store, node: Node) -> float | None:
 
 
 async def remove_service(store: Store, service: NodeService) -> float | None:
+    """Have its instances stopped, and then keep only what its record says of its volumes.
+
+    Return the seconds after which to try again. A host that does not answer is waited for no
+    longer than a stop may take, and stops its instance when it gets its next view.
+    """
     orphaned, wait = _fate(store, service, service.spec.cluster)
-    if wait is None and not orphaned:
-        await store.records.services.put(service.key, ServiceRecord())
-    return wait
+    if wait is not None or orphaned:
+        return wait
+    records, now = store.records.services, datetime.now(UTC)
+    record, cluster = (
+        records[service.key],
+        store.clusters.get(service.key.sibling(service.spec.cluster)),
+    )
+    runs = record.instances or (record.hook and record.hook.running)
+    limit = service.spec.stop.grace_period + ORPHAN_GRACE + _STOP_MARGIN
+    in_time = now < (service.metadata.deletion_timestamp or now) + limit
+    if runs and in_time and cluster and not (cluster.deleting or cluster.spec.suspend):
+        await records.update(service.key, lambda old: replace(old, deleting=bool(old.version)))
+        return _STOP_POLL
+    await records.update(service.key, volumes.remains)
+    return None
 
 
 async def erase_cluster(store: Store, key: Key) -> None:
-    """Drop all that is kept for a cluster, but for the leaves that its hosts are owed."""
+    """Drop all that is kept for a cluster, but for owed leaves and where kept volumes are."""
     records = store.records
     for name in records.services.group(key):
-        await records.services.put(key.sibling(name), ServiceRecord())
+        await records.services.update(key.sibling(name), volumes.remains)
     if mesh_id := records.clusters[key].mesh_id:
         await store.keyrings.discard(mesh_id)
     await records.clusters.put(key, ClusterRecord())

@@ -11,9 +11,12 @@ from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.client import RETRY_REFUSED, RefusedError
 from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.planning.services import sites, volumes
 from nodemesh.planning.services.record import holds_spec, too_large, with_spec
 from nodemesh.planning.services.status import describe_service, unplanned
 from nodemesh.planning.status.conditions import Problem
+from nodemesh.protocol.report import Report
 
 _PAUSE = 0.1
 
@@ -24,6 +27,8 @@ class ServiceReconciler:
         self._store, self._agents, self._plans = store, agents, plans
         store.services.listeners.append(lambda key, _old, _new: self.loop.wake(key))
         store.nodes.listeners.append(lambda key, _old, _new: self._node_changed(key))
+        agents.presence.listeners.append(self._report_changed)
+        store.records.services.listeners.append(self._record_changed)
         plans.listeners.append(lambda key, _old, _new: self._wake_all(key))
 
     def _wake_all(self, cluster: Key) -> None:
@@ -35,9 +40,33 @@ class ServiceReconciler:
         if member and member.traits.ingress:
             self._wake_all(key.sibling(member.cluster))
 
+    def _record_changed(self, key: Key, _: object, record: ServiceRecord | None) -> None:
+        if record and record.deleting:
+            self.loop.wake(key)
+
+    def _report_changed(self, node: Key, old: Report | None, new: Report | None) -> None:
+        """A plan follows the volumes of live services. Others' are recorded here."""
+        report, records = self._agents.report(node), self._store.records.services
+        if report is None or (old and new and old.volumes == new.volumes):
+            return
+        for key in map(node.sibling, report.volumes):
+            if not (records[key].version or "." in key.name):  # A dot marks a NodeJob's.
+                self.loop.spawn(self._record_volumes(key, node))
+
+    async def _record_volumes(self, key: Key, node: Key) -> None:
+        def add(record: ServiceRecord) -> ServiceRecord:
+            report = self._agents.report(node)
+            names = report.volumes.get(key.name, ()) if report else ()
+            return volumes.with_reported(record, node.name, names)
+
+        await self._store.records.services.update(key, add)
+
     async def _reconcile(self, key: Key) -> float | None:
         store = self._store
-        service = store.services.get(key)
+        service, record = store.services.get(key), store.records.services[key]
+        if service is None and record.deleting and not record.instances:
+            # Its finalizer was taken off while its instances stopped.
+            await store.records.services.update(key, volumes.remains)
         if service is None or service.deleting:
             return None
         cluster_key = key.sibling(service.spec.cluster)
@@ -77,12 +106,16 @@ class ServiceReconciler:
     ) -> None:
         store, key, now = self._store, service.key, datetime.now(UTC)
         schedule = plan.schedules.get(key.name) if plan else None
-        nodes = {p.node for p in schedule.record.instances.values()} if schedule else set()
-        if plan and service.spec.ingress:
+        nodes, uses_ingress = set(), sites.uses_ingress(service.spec)
+        if schedule:
+            record = schedule.record
+            nodes = {*record.pulling, *(placed.node for placed in record.instances.values())}
+            nodes |= {record.hook.node} if record.hook and record.hook.running else set()
+        if plan and uses_ingress:
             nodes.update(name for name, member in plan.desired.members.items() if member.ingress)
         reports = {n: s.report for n in nodes if (s := self._agents.session(key.sibling(n)))}
         reachable = {node for node in nodes if self._agents.presence.reachable(key.sibling(node))}
-        unapplied = self._lagging_ingress(service, plan) if plan and service.spec.ingress else None
+        unapplied = self._lagging_ingress(service, plan) if plan and uses_ingress else None
         status = describe_service(service, plan, reports, reachable, unapplied, now, problem)
         await store.services.write_status(service, status)
 

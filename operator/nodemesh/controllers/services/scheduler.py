@@ -32,11 +32,12 @@ async def schedule(
     hosts: Mapping[str, HostView],
     secrets: Secrets,
     jobs: Collection[Claim] = (),
+    held: Collection[str] = (),
 ) -> dict[str, Schedule]:
     """A service whose record cannot be written stays as it is, and holds up no other."""
     now, next_revision = datetime.now(UTC), store.records.clusters[cluster].revision + 1
     schedules = await compute(
-        schedule_all, services, hosts, secrets, now, spec, next_revision, jobs
+        schedule_all, services, hosts, secrets, now, spec, next_revision, jobs, held
     )
 
     def save(name: str, record: ServiceRecord) -> ServiceRecord:

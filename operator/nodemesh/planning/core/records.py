@@ -188,6 +188,7 @@ class HookRecord(Value):
     spec: dict[str, Any]  # The `beforeRollout` that it runs, which an edit does not change.
     succeeded: bool = False
     failure: str | None = None
+    cancelled: bool = False  # Its host is told to stop it.
 
     @property
     def running(self) -> bool:

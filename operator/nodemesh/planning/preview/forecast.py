@@ -2,29 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
 
 from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.firewall import Action, Firewall
-from nodemesh.api.service import Strategy, StrategyStatus
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
 from nodemesh.planning.quorum.record import is_candidate
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
-from nodemesh.planning.services import strategy
-from nodemesh.planning.services.exposed import Secrets
-from nodemesh.planning.services.scheduling import Hosts, HostView
-from nodemesh.planning.services.view import schedule_all, specs_of
+from nodemesh.planning.services.scheduling import Hosts
+from nodemesh.planning.services.view import specs_of
 from nodemesh.protocol.documents import CONFIG_FILE
 from nodemesh.protocol.forecast import Effect
 from nodemesh.protocol.mesh import Member
-from nodemesh.protocol.report import InstanceState, Report
 from nodemesh.protocol.steps import BGP
 
 _LISTED = 100
-_ROUNDS = 6
 _QUORUM_STEPS = 40
 _QUORUM_WORDS = {
     "add": "is added to the quorum as a learner",
@@ -39,89 +32,6 @@ def effect(
 ) -> Effect:
     names = sorted(set(hosts))
     return Effect(kind, subject, text, tuple(names[:_LISTED]), len(names[_LISTED:]), warning)
-
-
-def rolled_out(
-    records: Mapping[str, ServiceRecord],
-    hosts: Hosts,
-    secrets: Secrets,
-    now: datetime,
-    cluster: NodeClusterSpec,
-) -> dict[str, ServiceRecord]:
-    """Run the scheduler until nothing changes, as if each instance were healthy at once."""
-    targets = {n: s.targets for n, s in schedule_all(records, hosts, secrets, now, cluster).items()}
-    for _ in range(_ROUNDS):
-        states: dict[str, dict[str, InstanceState]] = {name: {} for name in hosts}
-        renewed = {}
-        for name, record in records.items():
-            # A new version takes an old one's place on the same node.
-            instances = {
-                key: replace(placed, version=record.version, waiting=False)
-                if placed.node in targets[name]
-                else placed
-                for key, placed in record.instances.items()
-                if not placed.retiring and placed.node in hosts
-            }
-            renewed[name] = replace(record, instances=instances)
-            for key, placed in instances.items():
-                states[placed.node][key] = InstanceState(ready=True)
-        healthy = {
-            name: HostView(h.member, Report(instances=states[name])) if h.report else h
-            for name, h in hosts.items()
-        }
-        schedules = schedule_all(renewed, healthy, secrets, now, cluster)
-        records = {name: schedule.record for name, schedule in schedules.items()}
-        if records == renewed:
-            break
-    return dict(records)
-
-
-def _versions(record: ServiceRecord | None) -> dict[str, str]:
-    placed = record.instances.values() if record else ()
-    return {instance.node: instance.version for instance in placed if not instance.retiring}
-
-
-def _choices(
-    before: ServiceRecord, after: ServiceRecord, nodes: set[str]
-) -> Iterator[tuple[StrategyStatus, list[str]]]:
-    """Group these nodes by the strategy with which their instances are replaced."""
-    spec = specs_of(after)[after.version]
-    alike: defaultdict[str, list[InstanceRecord]] = defaultdict(list)
-    for placed in before.instances.values():
-        if placed.node in nodes and not placed.retiring:
-            alike[strategy.choose(spec, [placed]).reason].append(placed)
-    for _, group in sorted(alike.items()):
-        yield strategy.choose(spec, group), [placed.node for placed in group]
-
-
-def of_services(
-    before: Mapping[str, ServiceRecord], after: Mapping[str, ServiceRecord]
-) -> Iterator[Effect]:
-    for name in sorted(before.keys() | after.keys()):
-        old, new = _versions(before.get(name)), _versions(after.get(name))
-        kept = old.keys() & new.keys()
-        if old and not new:
-            text = f"the service {name} stops, and no instance of it is left"
-            yield effect("stop", name, text, old, warning=True)
-            continue
-        starting, stopping = new.keys() - kept, old.keys() - kept
-        if starting:
-            yield effect("start", name, f"the service {name} starts", starting)
-        if replaced := {node for node in kept if old[node] != new[node]}:
-            external = specs_of(after[name])[after[name].version].external
-            for choice, hosts in _choices(before[name], after[name], replaced):
-                way = "" if external else f": {choice.message}"
-                text = f"the service {name} is replaced, one at a time{way}"
-                harmless = bool(external) or choice.reason in strategy.HARMLESS
-                yield effect("replace", name, text, hosts, warning=not harmless)
-        if stopping and starting:
-            for choice, hosts in _choices(before[name], after[name], stopping):
-                text, first = f"the service {name} stops", choice.type is Strategy.RECREATE
-                if first:
-                    text += f" and moves WITHOUT the files that it has there: {choice.message}"
-                yield effect("stop", name, text, hosts, warning=first)
-        elif stopping:
-            yield effect("stop", name, f"the service {name} stops", stopping)
 
 
 def _changes(before: Plan | None, after: Plan) -> defaultdict[str, set[str]]:
@@ -181,6 +91,14 @@ def _of_settings(
         yield effect("dns", "domain", text, everyone, warning=True)
 
 
+def _published(plan: Plan | None, service: str) -> list[tuple[str, int]]:
+    if plan is None or service not in plan.schedules:
+        return []
+    record = plan.schedules[service].record
+    ports = specs_of(record)[record.version].ports
+    return sorted((port.protocol, port.publish) for port in ports if port.publish)
+
+
 def of_hosts(before: Plan | None, after: Plan) -> Iterator[Effect]:
     old = before.spec if before else after.spec.but(firewall=after.spec.firewall.but(rules=()))
     peers, members = before.desired.members if before else {}, after.desired.members
@@ -196,8 +114,13 @@ def of_hosts(before: Plan | None, after: Plan) -> Iterator[Effect]:
     ]
     for name, schedule in sorted(after.schedules.items()):
         sites = changes[f"services/{name}/site"] & ingress_nodes
-        proxies = changes[f"services/{name}/policy"] & _versions(schedule.record).keys()
+        running = {p.node for p in schedule.record.instances.values() if not p.retiring}
+        proxies = changes[f"services/{name}/policy"] & running
         candidates.append(("site", name, f"the ingress of {name} changes", sites))
+        if _published(before, name) != _published(after, name):
+            candidates.append(
+                ("publish", name, f"the published ports of {name} change", ingress_nodes)
+            )
         candidates.append(("mtls", name, f"the mTLS policy of {name} changes", proxies))
     yield from (effect(kind, name, text, hosts) for kind, name, text, hosts in candidates if hosts)
     yield from _of_firewall(old.firewall, after.spec.firewall, changes, members)

@@ -53,7 +53,8 @@ def pullers(record: ServiceRecord, hosts: Hosts, nodes: Sequence[str]) -> tuple[
         return ()
     able = [node for node in nodes if runs_containers(hosts[node].member)]
     if digest_of(record, record.version):
-        return tuple(sorted(able))
+        placed = {p.node for p in record.instances.values() if p.version == record.version}
+        return tuple(sorted(set(able) - placed))
     asking = []
     for node in sorted(able, key=lambda node: node not in record.pulling):
         if report := hosts[node].report:

@@ -23,12 +23,15 @@ def present_version(service: NodeService) -> str:
 
 
 def pruned(record: ServiceRecord) -> ServiceRecord:
-    """Drop the earlier specs that no instance runs."""
+    """Drop the earlier versions that nothing runs or may go back to."""
     in_use = {record.version, *(placed.version for placed in record.instances.values())}
+    in_use |= {record.fallback} if record.fallback else set()
+    in_use |= {record.hook.version} if record.hook and record.hook.running else set()
     images = {version: key for version, key in record.images.items() if version in in_use}
     return replace(
         record,
         versions={version: s for version, s in record.versions.items() if version in in_use},
+        cleared=tuple(version for version in record.cleared if version in in_use),
         images=images,
         digests={key: digest for key, digest in record.digests.items() if key in images.values()},
     )

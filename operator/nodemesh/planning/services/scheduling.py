@@ -50,6 +50,10 @@ class Schedule(Value):
     targets: tuple[str, ...] = ()  # The nodes that are to run it. There may be too few.
     lagging: tuple[str, ...] = ()  # The nodes for which the rollout waits.
     problem: Problem | None = None  # Why the next step could not be recorded.
+    obstacles: tuple[Problem, ...] = ()  # Why replicas cannot run as the spec says.
+    obstructed: tuple[str, ...] = ()  # The targets that have such an obstacle.
+    hook_failure: str | None = None  # What became of the present version's `beforeRollout`.
+    login_problem: Problem | None = None  # Why hosts get no pull Secret.
 
 
 def version_of(spec: NodeServiceSpec, restart: str | None) -> str:

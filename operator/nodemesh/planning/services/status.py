@@ -3,122 +3,133 @@
 from collections.abc import Mapping, Set
 from datetime import datetime
 
-from nodemesh.api.service import InstanceStatus, NodeService, NodeServiceStatus
+from nodemesh.api.service import (
+    RESTART_ANNOTATION,
+    InstanceStatus,
+    NodeService,
+    NodeServiceStatus,
+    VolumeStatus,
+)
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import ServiceRecord
-from nodemesh.planning.services import strategy
+from nodemesh.planning.services import images, strategy, volumes
+from nodemesh.planning.services.rollout import progress
+from nodemesh.planning.services.rollout.progress import Reports
+from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import (
     READY,
     Finding,
     Problem,
     behind,
-    ready,
     reconciling,
     stalled,
     stamp,
     unready,
 )
-from nodemesh.protocol.report import ACME, Report
+from nodemesh.protocol.report import ACME, UNROUTED, InstanceState, Report
 from nodemesh.protocol.services import service_user, user_id
 
 _REFUSED = "RefusedOnHost"
 _CERTIFIED = "CertificatesIssued"
+_ACME_PENDING, _INGRESS_PENDING = "AcmePending", "IngressPending"
+# These keys of a host's `service_errors` say what it waits for, and name no refusal.
+_WAITS = {ACME: _ACME_PENDING, UNROUTED: _INGRESS_PENDING}
+SETTINGS_CURRENT = "SettingsCurrent"
+
+
+def _awaited(key: str, schedule: Schedule, report: Report | None) -> str:
+    """What an instance that has a place waits for before its host is told."""
+    record, placed = schedule.record, schedule.record.instances[key]
+    if report is None:
+        return "its host is not connected"
+    if not images.is_on(report, record, placed.version):
+        text = images.state_on(report, record, placed.version).message
+        return "it waits for its image" + (f": {text}" if text else "")
+    if any(other.retiring for other in record.instances.values()):
+        return "it waits for the instance that it replaces to stop"
+    if record.hook and not record.hook.succeeded:
+        return "it waits for beforeRollout"
+    return "it waits to be started"
 
 
 def _instance(
-    key: str, record: ServiceRecord, report: Report | None, last: InstanceStatus | None
+    key: str,
+    service: NodeService,
+    schedule: Schedule,
+    report: Report | None,
+    last: InstanceStatus | None,
 ) -> InstanceStatus:
-    placed = record.instances[key]
+    record, placed = schedule.record, schedule.record.instances[key]
     state = report.instances.get(key) if report else None
-    healthy, restarts, message = False, 0, "its host is not connected"
+    if state is None and report is None and last:
+        state = InstanceState(
+            last.ready,
+            restarts=last.restarts,
+            message=last.message or "",
+            outdated=last.outdated or (),
+            last_exit=last.last_exit or "",
+        )
     if placed.waiting:
-        message = "it waits for the instance that it replaces to stop"
+        state = InstanceState(False, message=_awaited(key, schedule, report))
     elif placed.dismissed:
         message = "it is stopping" if report else "it is to stop, but its host is not connected"
+        state = InstanceState(False, message=message)
     elif placed.retiring:
-        message = "it is draining"
-    elif state:
-        healthy, restarts, message = state.ready, state.restarts, state.message
-    elif report:
-        message = "its host has yet to start it"
-    elif last:
-        healthy, restarts, message = last.ready, last.restarts, last.message or ""
+        state = InstanceState(False, message="it is draining")
+    elif state is None:
+        message = "its host has yet to start it" if report else "its host is not connected"
+        state = InstanceState(False, message=message)
+    rolled = placed.outdated or (service.spec.roll_on_change and state.outdated)
     return InstanceStatus(
         id=key,
         node=placed.node,
         address=str(placed.address),
-        ready=healthy,
-        updated=placed.version == record.version,
-        restarts=restarts,
-        message=one_line(message, 300) or None,
+        ready=state.ready,
+        updated=placed.version == record.version and not rolled,
+        restarts=state.restarts,
+        message=one_line(state.message, 300) or None,
+        outdated=tuple(one_line(source, 270) for source in state.outdated) or None,
+        last_exit=one_line(state.last_exit, 300) or None,
     )
 
 
-def _too_few_nodes(service: NodeService, plan: Plan, active: list[InstanceStatus]) -> list[Finding]:
-    schedule = plan.schedules[service.metadata.name]
-    wanted, candidates = schedule.wanted, schedule.candidates
-    if service.spec.external:
-        message = "spec.external selects no member that has connected and is not in maintenance"
-    elif candidates >= wanted:
-        message = f"{candidates} nodes match, but fewer than {wanted} are connected and have room"
-    else:
-        message = (
-            f"{wanted} replicas need as many nodes, but only {candidates} match the placement, "
-            "run their agent with `--allow services` and are not in maintenance"
+def _outdated(service: NodeService, instances: list[InstanceStatus]) -> list[Finding]:
+    """The condition for instances that run with an earlier Secret or ConfigMap."""
+    stale = [instance for instance in instances if instance.outdated]
+    if not stale:
+        return []
+    sources = some(sorted({source for i in stale for source in i.outdated or ()}), 5)
+    message = f"the {sources} changed after the start on {some([i.node for i in stale], 5)}"
+    if not service.spec.roll_on_change:
+        message += (
+            f"; set `rollOnChange: true`, or run `kubectl annotate nodeservice "
+            f"{service.metadata.name} --overwrite {RESTART_ANNOTATION}=$(date +%s)`"
         )
-    problem = Problem("TooFewNodes", message)
-    if service.spec.external or candidates < wanted:
-        problem = plan.unknown_nodes(service.spec) or problem
-    staying = [instance.node for instance in active if instance.node not in schedule.targets]
-    meanwhile = f"; meanwhile it stays on {some(staying, 5)}" if staying else ""
-    return reconciling(problem.reason, problem.message + meanwhile)
+    return [Finding(SETTINGS_CURRENT, False, "OutdatedSettings", message)]
 
 
-def _progress(service: NodeService, plan: Plan, instances: list[InstanceStatus]) -> list[Finding]:
-    schedule = plan.schedules[service.metadata.name]
-    placed = schedule.record.instances
-    active = [instance for instance in instances if not placed[instance.id].retiring]
-    outdated = any(not instance.updated for instance in active)
-    choice = strategy.choose(service.spec, placed.values())
-    if any(instance.waiting for instance in placed.values()):
-        old = next((i for i in instances if placed[i.id].retiring), None)
-        progress = f"; on {old.node} {old.message}" if old else ""
-        return reconciling("RollingOut", choice.message + progress)
-    if bad := next((i for i in active if not i.ready and (i.updated or not outdated)), None):
-        reason = "RolloutWaiting" if outdated else "InstancesNotReady"
-        return reconciling(reason, f"the instance on {bad.node} is not ready: {bad.message}")
-    needed = max(schedule.wanted, 1) if service.spec.external else schedule.wanted
-    if min(len(active), len(schedule.targets)) < needed:
-        return _too_few_nodes(service, plan, active)
-    if schedule.lagging and (outdated or len(active) > schedule.wanted):
-        nodes = some(list(schedule.lagging), 5)
-        message = f"an old instance stays until the new one is applied on {nodes}"
-        return reconciling("ProxyPending", f"{message}; see each Node's status")
-    if outdated or len(instances) > schedule.wanted:
-        return reconciling("RollingOut", f"instances are being replaced; {choice.message}")
-    return ready("Available", f"{len(instances)} of {schedule.wanted} instances are ready")
+def _image(record: ServiceRecord) -> str | None:
+    digest = images.digest_of(record, record.version)
+    name = record.versions[record.version].get("image", "").partition("@")[0]
+    return f"{name}@{digest}" if digest else None
 
 
-def _host_errors(
-    service: NodeService, reports: Mapping[str, Report | None], reachable: Set[str]
-) -> tuple[Problem | None, list[Finding]]:
-    """What a host had to leave out, and the condition for certificates that ACME has not given."""
-    name, errors, uncertified = service.metadata.name, [], []
+def _host_errors(service: NodeService, reports: Reports, reachable: Set[str]) -> dict[str, Problem]:
+    """What hosts had to leave out or still wait for, by its reason."""
+    name, found = service.metadata.name, dict[str, str]()
     for node, report in sorted(reports.items()):
-        for step, found in sorted(report.service_errors.items()) if report else ():
-            if name in found and step == ACME:
-                uncertified.append(f"on {node}, {found[name]}; see its log for the cause")
-            elif name in found:
-                errors.append(f"on {node}, {step}: {found[name]}")
+        for step, errors in sorted(report.service_errors.items()) if report else ():
+            if name in errors and step in _WAITS:
+                found.setdefault(_WAITS[step], f"on {node}, {errors[name]}")
+            elif name in errors:
+                found.setdefault(_REFUSED, f"on {node}, {step}: {errors[name]}")
     last = service.status.condition(READY)
-    if last and last.reason == _REFUSED and not all(map(reports.get, reachable)):
-        errors.append(last.message)  # A host is reconnecting, and its last report stands.
-    return (
-        Problem(_REFUSED, one_line(errors[0]), lasting=False) if errors else None,
-        [Finding(_CERTIFIED, False, "AcmePending", one_line(text)) for text in uncertified[:1]],
-    )
+    if last and last.reason in (_REFUSED, _ACME_PENDING) and not all(map(reports.get, reachable)):
+        # A host is reconnecting, and its last report stands.
+        found.setdefault(last.reason, last.message)
+    return {why: Problem(why, one_line(text), lasting=False) for why, text in found.items()}
 
 
 def _readiness(
@@ -126,7 +137,8 @@ def _readiness(
     plan: Plan | None,
     instances: list[InstanceStatus],
     unapplied: str | None,
-    host_problem: Problem | None,
+    reports: Reports,
+    host_errors: Mapping[str, Problem],
 ) -> list[Finding]:
     name = service.metadata.name
     if service.invalid:
@@ -136,18 +148,23 @@ def _readiness(
         return reconciling("ClusterNotFound", message)
     if plan.suspended:
         return unready("Suspended", "the cluster is suspended")
-    if problem := plan.schedules[name].problem or plan.service_problems.get(name) or host_problem:
+    schedule = plan.schedules[name]
+    if problem := schedule.problem or plan.service_problems.get(name) or host_errors.get(_REFUSED):
         return problem.findings()
-    findings = _progress(service, plan, instances)
-    if findings[0].holds and unapplied:
-        return reconciling("IngressPending", f"the ingress node {unapplied} has not converged")
-    return findings
+    findings = progress.describe(service, plan, instances, reports)
+    if not findings[0].holds:
+        return findings
+    if unapplied:
+        return reconciling(_INGRESS_PENDING, f"the ingress node {unapplied} has not converged")
+    unrouted = host_errors.get(_INGRESS_PENDING) if schedule.wanted else None
+    problem = host_errors.get(_ACME_PENDING) or unrouted
+    return problem.findings() if problem else findings
 
 
 def describe_service(
     service: NodeService,
     plan: Plan | None,
-    reports: Mapping[str, Report | None],
+    reports: Reports,
     reachable: Set[str],
     unapplied: str | None,
     now: datetime,
@@ -160,23 +177,29 @@ def describe_service(
     """
     name, previous = service.metadata.name, service.status
     last = {i.id: i for i in previous.instances or () if i.node in reachable}
-    instances, choice = [], None
+    instances, choice, image, kept = [], None, previous.image, previous.volumes
     if plan and name in plan.schedules:
-        record = plan.schedules[name].record
+        schedule, record = plan.schedules[name], plan.schedules[name].record
+        image, held = _image(record), volumes.held(record).items()
+        kept = tuple(VolumeStatus(node=node, names=tuple(sorted(names))) for node, names in held)
         if not (service.invalid or service.spec.external):
             seen = (
                 strategy.observed(p, reports.get(p.node), k) for k, p in record.instances.items()
             )
             choice = strategy.choose(service.spec, seen)
         for key, placed in sorted(record.instances.items(), key=lambda i: (i[1].node, i[0])):
-            instances.append(_instance(key, record, reports.get(placed.node), last.get(key)))
-    host_problem, certificates = _host_errors(service, reports, reachable)
+            instances.append(
+                _instance(key, service, schedule, reports.get(placed.node), last.get(key))
+            )
+    host_errors = _host_errors(service, reports, reachable)
     if unrecorded:
         findings = unrecorded.findings()
         instances = [instance.but(updated=False) for instance in instances]
     else:
-        findings = _readiness(service, plan, instances, unapplied, host_problem)
-    findings += certificates
+        findings = _readiness(service, plan, instances, unapplied, reports, host_errors)
+    if uncertified := host_errors.get(_ACME_PENDING):
+        findings.append(Finding(_CERTIFIED, False, uncertified.reason, uncertified.message))
+    findings += _outdated(service, instances)
     if plan and not service.invalid:
         findings += references.as_findings(plan.unknown_nodes(service.spec))
     status = NodeServiceStatus(
@@ -184,6 +207,8 @@ def describe_service(
         ready_replicas=sum(instance.ready for instance in instances),
         instances=tuple(instances),
         strategy=choice,
+        image=image,
+        volumes=kept or None,
         user_id=user_id(service_user(name)),
     )
     return stamp(status, service, findings, now)
@@ -191,4 +216,4 @@ def describe_service(
 
 def unplanned(service: NodeService, stall: Problem, now: datetime) -> NodeServiceStatus:
     """The status while its cluster has no plan. The instances keep running, unobserved."""
-    return stamp(NodeServiceStatus(), service, behind(stall), now)
+    return stamp(NodeServiceStatus(volumes=service.status.volumes), service, behind(stall), now)

@@ -14,13 +14,14 @@ from nodemesh.protocol.report import Report
 class Reason(StrEnum):
     SPECIFIED = "Specified"
     SPECIFIED_DESPITE_DATA = "SpecifiedDespiteData"
+    KEPT_VOLUME = "KeptVolume"
     HOLDS_DATA = "HoldsData"
     NO_DATA_SEEN = "NoDataSeen"
     AGENT_TOO_OLD = "AgentTooOld"
 
 
 # The reasons that neither endanger data, nor bring an outage that the spec did not ask for.
-HARMLESS = (Reason.SPECIFIED, Reason.NO_DATA_SEEN)
+HARMLESS = (Reason.SPECIFIED, Reason.KEPT_VOLUME, Reason.NO_DATA_SEEN)
 
 
 def observed(placed: InstanceRecord, report: Report | None, key: str) -> InstanceRecord:
@@ -50,6 +51,9 @@ def choose(spec: NodeServiceSpec, instances: Iterable[InstanceRecord]) -> Strate
         reason, cause = Reason.SPECIFIED_DESPITE_DATA, f"as spec.strategy says, although {writes}"
     elif spec.strategy:
         reason, cause = Reason.SPECIFIED, "as spec.strategy says"
+    elif spec.kept_volumes:
+        kind, reason = Strategy.RECREATE, Reason.KEPT_VOLUME
+        cause = f"because the volume {spec.kept_volumes[0]} must never have two writers"
     elif unseen := next((placed for placed in ordered if placed.unobserved), None):
         reason = Reason.AGENT_TOO_OLD
         cause = (

@@ -7,30 +7,33 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
-from nodemesh.api.service import NodeServiceSpec, Strategy
+from nodemesh.api.service import NodeServiceSpec
 from nodemesh.api.traffic import MtlsMode
 from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Feature, Sources
 from nodemesh.planning.core.records import (
-    UNKNOWN_VERSION,
     WORKLOAD_AUTHORITY,
     InstanceRecord,
+    Membership,
     ServiceRecord,
 )
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.services import exposed, images, program
-from nodemesh.planning.services.capacity import Capacity, Claim
+from nodemesh.planning.services.capacity import Capacity, Claim, runs_containers
 from nodemesh.planning.services.certificates import certify
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.record import pruned
 from nodemesh.planning.services.rollout import scheduler
+from nodemesh.planning.services.rollout.state import Round
 from nodemesh.planning.services.scheduling import Hosts, Schedule
 from nodemesh.planning.services.sites import Sites
+from nodemesh.planning.services.workloads import Workloads
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import services as wire
 from nodemesh.protocol import steps
 from nodemesh.protocol.mesh import Subject
 from nodemesh.protocol.names import Names
+from nodemesh.protocol.report import Report
 
 
 def specs_of(record: ServiceRecord) -> dict[str, NodeServiceSpec]:
@@ -42,10 +45,13 @@ def _routers(
     spec: NodeServiceSpec,
     cluster: NodeClusterSpec,
     records: Mapping[str, ServiceRecord],
-    ingress_nodes: Collection[str],
+    ingress_nodes: Mapping[str, Membership],
 ) -> set[tuple[str, str]]:
     """Each node that passes requests on to the service, with the step that does so."""
     routers = {(node, steps.INGRESS) for node in ingress_nodes if spec.ingress}
+    if any(port.publish for port in spec.ports):
+        able = (node for node, member in ingress_nodes.items() if member.has_step(steps.INGRESS, 2))
+        routers |= {(node, steps.PUBLISH) for node in able}
     if policy := _policy(name, cluster):
         for service, step in [(name, steps.MTLS), *((c, steps.FIREWALL) for c in policy.callers)]:
             instances = records[service].instances.values() if service in records else ()
@@ -58,6 +64,8 @@ def claims_of(records: Mapping[str, ServiceRecord]) -> Iterator[Claim]:
         specs = specs_of(record)
         for placed in record.instances.values():
             yield Claim.of(placed.node, placed.address, specs[placed.version])
+        if record.hook and record.hook.running:
+            yield Claim(record.hook.node, record.hook.address)
 
 
 def _is_hosted(placed: InstanceRecord, hosts: Hosts) -> bool:
@@ -75,14 +83,20 @@ def schedule_all(
     cluster: NodeClusterSpec,
     next_revision: int = 0,
     jobs: Iterable[Claim] = (),
+    held: Collection[str] = (),
 ) -> dict[str, Schedule]:
-    """A service whose selector names a pool or class that `cluster` lacks stays as it is."""
+    """A service whose selector names a pool or class that `cluster` lacks stays as it is.
+
+    `jobs` is what NodeJobs take up. Nothing new starts for the services in `held`.
+    """
     capacity = Capacity(hosts, [*claims_of(records), *jobs])
-    ingress_nodes = [name for name, host in hosts.items() if host.member.traits.ingress]
+    shared = Round(capacity, secrets, now, next_revision)
+    ingress_nodes = {name: h.member for name, h in hosts.items() if h.member.traits.ingress}
     schedules = {}
     for name, record in sorted(records.items()):
-        spec = specs_of(record)[record.version]
-        if any(references.to_groups(spec, cluster)):
+        specs = specs_of(record)
+        spec = specs[record.version]
+        if any(references.to_groups(spec, cluster)) and not record.deleting:
             schedules[name] = Schedule(record)
             continue
         hosted = {key: p for key, p in record.instances.items() if _is_hosted(p, hosts)}
@@ -90,11 +104,10 @@ def schedule_all(
         if spec.external:
             result = scheduler.schedule_external(name, record, spec.external, capacity)
         else:
-            may_start = not isinstance(program.build(spec, secrets), Problem)
             routers = _routers(name, spec, cluster, records, ingress_nodes)
-            result = scheduler.schedule(
-                name, record, spec, capacity, routers, now, next_revision, may_start=may_start
-            )
+            result = scheduler.schedule(name, record, specs, shared, routers, held=name in held)
+        if spec.image:
+            result = replace(result, login_problem=program.image(spec, secrets, None)[1])
         schedules[name] = replace(result, record=pruned(result.record))
     return schedules
 
@@ -102,27 +115,6 @@ def schedule_all(
 def _instance(placed: InstanceRecord, spec: NodeServiceSpec) -> wire.Instance:
     ports = tuple(wire.NamedPort(p.name, p.protocol.wire, p.port) for p in spec.ports)
     return wire.Instance(placed.node, placed.address, ports, spec.http_port, placed.retiring)
-
-
-def _workload(
-    name: str, spec: NodeServiceSpec, secrets: Secrets, strategy: Strategy | None, image: str | None
-) -> wire.Workload:
-    health, built = spec.health_check, program.build(spec, secrets, image)
-    check = wire.Check(
-        interval=health.interval.total_seconds(),
-        timeout=health.timeout.total_seconds(),
-        failures=health.failure_threshold,
-        port=None if health.command else spec.tcp_port(health.port),
-        path=health.http_path,
-        command=health.command or (),
-        start_period=health.start_period.total_seconds() if health.start_period else None,
-        restart_after=health.restart_after.total_seconds(),
-    )
-    runnable = None if isinstance(built, Problem) else built
-    drain_time = spec.drain_time.total_seconds()
-    return wire.Workload(
-        name, check, runnable, strategy.value if strategy else None, drain_time, program.stop(spec)
-    )
 
 
 def _policy(name: str, cluster: NodeClusterSpec) -> wire.Policy | None:
@@ -139,8 +131,43 @@ class _Builder:
         self._problems = views.service_problems
         self._names = Names(sources.spec.dns.domain)
         self._sites = Sites(sources, views, self.ingress_nodes)
+        self.workloads = Counter[str]()  # How many each host is to have.
+        self._hosts = sources.hosts
 
-    def add(self, name: str, record: ServiceRecord, instances: dict[str, InstanceRecord]) -> None:
+    def _is_sent(self, placed: InstanceRecord, spec: NodeServiceSpec) -> bool:
+        """An older agent is told to stop an instance by its absence."""
+        member = self._hosts.get(placed.node)
+        if member is None or placed.waiting:
+            return False
+        return placed.assigned or (runs_containers(member) and spec.external is None)
+
+    def _add_workloads(
+        self, name: str, record: ServiceRecord, specs: Mapping[str, NodeServiceSpec]
+    ) -> set[str]:
+        """Return the nodes that get one."""
+        views, workloads = self._views, Workloads(name, record, specs, self._secrets)
+        sent: dict[str, tuple[wire.Instance, wire.Workload]] = {}
+        for key, placed in record.instances.items():
+            if self._is_sent(placed, spec := specs[placed.version]):
+                workload = workloads.of_instance(placed, self._hosts[placed.node])
+                sent[key] = _instance(placed, spec), workload
+        hook = record.hook
+        member = self._hosts.get(hook.node) if hook and hook.running else None
+        if hook and member and runs_containers(member):
+            listed = wire.Instance(hook.node, hook.address, retiring=True)
+            sent[hook.id] = listed, workloads.of_hook(hook)
+            views.require(steps.JOBS, "JobsReady", [hook.node])
+        # Every node answers DNS queries for the service.
+        instances = {key: instance for key, (instance, _) in sent.items()}
+        external = specs[record.version].external is not None
+        views.add(f"services/{name}", wire.Service(instances, external))
+        for key, (instance, workload) in sent.items():
+            views.add(f"private/duties/{key}", workload, [instance.node])
+            self.workloads[instance.node] += 1
+        images.add_to_views(views, record, specs, self._secrets)
+        return {instance.node for instance in instances.values()}
+
+    def add(self, name: str, record: ServiceRecord) -> None:
         views, specs = self._views, specs_of(record)
         spec, policy = specs[record.version], _policy(name, self._cluster)
         if isinstance(problem := program.build(spec, self._secrets), Problem):
@@ -149,24 +176,11 @@ class _Builder:
             self._problems[name] = refusal
         if broken := references.as_problem(references.to_groups(spec, self._cluster)):
             self._problems.setdefault(name, broken)
-        # Every node answers DNS queries for the service.
-        listed = {key: _instance(p, specs[p.version]) for key, p in instances.items()}
-        views.add(f"services/{name}", wire.Service(listed, spec.external is not None))
-
-        workloads = {
-            v: _workload(name, s, self._secrets, spec.strategy, record.images.get(v))
-            for v, s in specs.items()
-        }
-        if UNKNOWN_VERSION in workloads:  # It keeps running if it runs, and is never started.
-            workloads[UNKNOWN_VERSION] = replace(workloads[UNKNOWN_VERSION], program=None)
-        for key, placed in instances.items():
-            views.add(f"private/duties/{key}", workloads[placed.version], [placed.node])
-        images.add_to_views(views, record, specs, self._secrets)
-        nodes, user = {placed.node for placed in instances.values()}, wire.service_user(name)
+        nodes, user = self._add_workloads(name, record, specs), wire.service_user(name)
         hosts, uris = (self._names.service(name),), (self._names.service_identity(name),)
         certify(views, user, Subject(WORKLOAD_AUTHORITY, name, user, hosts, uris), nodes)
 
-        ingress_nodes = self._sites.add(name, spec, nodes)
+        ingress_nodes = () if record.deleting else self._sites.add(name, spec, nodes)
         if policy:
             views.add(f"services/{name}/policy", policy, [*nodes, *ingress_nodes])
             views.require(steps.MTLS, "MTLSReady", nodes)
@@ -176,24 +190,23 @@ class _Builder:
 
 
 def _build(sources: Sources, views: Views) -> None:
-    builder, counts = _Builder(sources, views), Counter[str]()
+    builder = _Builder(sources, views)
     for name, record in sorted(sources.services.items(), key=lambda item: (item[1].since, item[0])):
-        sent = {k: p for k, p in record.instances.items() if p.node in sources.hosts and p.assigned}
-        builder.add(name, record, sent)
-        counts.update(placed.node for placed in sent.values())
-    for node, count in counts.items():
+        builder.add(name, record)
+    for node, count in builder.workloads.items():
         views.require(steps.INSTANCES, "InstancesReady", [node], instances=count)
     views.require(steps.INGRESS, "IngressReady", builder.ingress_nodes)
+
+
+def _read(report: Report) -> object:
+    workloads = report.instances, report.runs, report.service_errors
+    return workloads, report.images, report.volumes, report.allocatable
 
 
 FEATURE = Feature(
     _build,
     reads=lambda inputs: inputs.services,
-    reads_of_node=lambda inputs: (
-        inputs.contact,
-        inputs.report
-        and (inputs.report.instances, inputs.report.service_errors, inputs.report.images),
-    ),
+    reads_of_node=lambda inputs: (inputs.contact, inputs.report and _read(inputs.report)),
     in_use=lambda inputs: inputs.services,
 )
 # Which revision a node has applied matters only while a rollout waits for it.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.protocol.report import Report
 
 _ByNode = Mapping[str, tuple[str, ...]]
 
@@ -22,6 +23,10 @@ def held(record: ServiceRecord) -> dict[str, set[str]]:
     return {n: {*known.get(n, ()), *unconfirmed.get(n, ())} for n in sorted(known | unconfirmed)}
 
 
+def may_have(record: ServiceRecord, node: str, name: str) -> bool:
+    return name in (*record.volumes.get(node, ()), *record.unconfirmed_volumes.get(node, ()))
+
+
 def with_reported(record: ServiceRecord, node: str, names: Iterable[str]) -> ServiceRecord:
     """A volume that a host no longer reports stays on record, so that its loss is noticed."""
     names = tuple(names)
@@ -30,6 +35,20 @@ def with_reported(record: ServiceRecord, node: str, names: Iterable[str]) -> Ser
         volumes=_changed(record.volumes, node, added=names),
         unconfirmed_volumes=_changed(record.unconfirmed_volumes, node, removed=names),
     )
+
+
+def observed(record: ServiceRecord, service: str, reports: Mapping[str, Report]) -> ServiceRecord:
+    """Take in what the connected hosts have. One that never made its volume is released."""
+    for node, report in reports.items():
+        if not set(names := report.volumes.get(service, ())) <= set(record.volumes.get(node, ())):
+            record = with_reported(record, node, names)
+    users = {placed.node for placed in record.instances.values()}
+    users |= {record.hook.node} if record.hook and record.hook.running else set()
+    unconfirmed = record.unconfirmed_volumes.items()
+    pending = {node: names for node, names in unconfirmed if node in users or node not in reports}
+    record = replace(record, unconfirmed_volumes=pending)
+    holders = record.volumes | pending
+    return replace(record, volume_order=tuple(n for n in record.volume_order if n in holders))
 
 
 def with_unconfirmed(record: ServiceRecord, node: str, names: Iterable[str]) -> ServiceRecord:
