@@ -212,6 +212,7 @@ class ServiceRecord(Value):
     volume_order: tuple[str, ...] = ()
     images: dict[str, str] = {}  # The image key of each version that has an image.
     pulling: tuple[str, ...] = ()  # The nodes that get the present image ahead of an instance.
+    missing_images: tuple[str, ...] = ()  # The nodes that lack the image of a started instance.
     hook: HookRecord | None = None
     cleared: tuple[str, ...] = ()  # The versions that need no `beforeRollout` any more.
     fallback: str | None = None  # The version that runs if the present `beforeRollout` fails.

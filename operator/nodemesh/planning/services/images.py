@@ -33,15 +33,23 @@ def is_on(report: Report | None, record: ServiceRecord, version: str) -> bool:
     return digest is not None and state_on(report, record, version).digest == digest
 
 
-def pinned(record: ServiceRecord, hosts: Hosts) -> ServiceRecord:
-    """Record the first digest that a host reports for each image."""
+def observed(record: ServiceRecord, hosts: Hosts) -> ServiceRecord:
+    """Record the first digest that a host reports for each image, and who has lost one."""
     digests = dict(record.digests)
     for node in (*(placed.node for placed in record.instances.values()), *record.pulling):
         report = hosts[node].report if node in hosts else None
         for version, key in record.images.items():
             if digest := state_on(report, record, version).digest:
                 digests.setdefault(key, digest)
-    return replace(record, digests=digests)
+    record = replace(record, digests=digests)
+    missing = {
+        placed.node
+        for placed in record.instances.values()
+        if placed.assigned
+        and (report := hosts[placed.node].report)
+        and not is_on(report, record, placed.version)
+    }
+    return replace(record, missing_images=tuple(sorted(missing)))
 
 
 def pullers(record: ServiceRecord, hosts: Hosts, nodes: Sequence[str]) -> tuple[str, ...]:
@@ -67,7 +75,12 @@ def pullers(record: ServiceRecord, hosts: Hosts, nodes: Sequence[str]) -> tuple[
 def add_to_views(
     views: Views, record: ServiceRecord, specs: Mapping[str, NodeServiceSpec], secrets: Secrets
 ) -> None:
-    """A host keeps the image of each version that it runs, so that a restart needs no registry."""
+    """A host keeps the image of each version that it runs, so that a restart needs no registry.
+
+    It stores its view, so it has the login only for as long as it may have to pull.
+    """
+    waiting = {placed.node for placed in record.instances.values() if placed.waiting}
+    pulling = {*record.pulling, *record.missing_images, *waiting}
     nodes = defaultdict(set, {record.version: set(record.pulling)})
     for placed in record.instances.values():
         if not placed.waiting or digest_of(record, placed.version):
@@ -75,11 +88,12 @@ def add_to_views(
     if record.hook and record.hook.running:
         nodes[record.hook.version].add(record.hook.node)
     if record.fallback:
-        nodes[record.fallback].update(p.node for p in record.instances.values() if p.waiting)
+        nodes[record.fallback].update(waiting)
     # Versions may share an image. The present one comes last, so that its pull Secret is used.
     users: defaultdict[str, set[str]] = defaultdict(set)
     for version in sorted(record.images, key=lambda version: version == record.version):
         key = record.images[version]
         users[key] |= nodes[version]
         image, _ = program.image(specs[version], secrets, record.digests.get(key))
-        views.add(f"private/images/{key}", image, users[key])
+        views.add(f"private/images/{key}", image, users[key] & pulling)
+        views.add(f"private/images/{key}", replace(image, login=None), users[key] - pulling)

@@ -101,7 +101,7 @@ def schedule(
     """
     hosts = shared.capacity.hosts
     reports = {node: host.report for node, host in hosts.items() if host.report}
-    record = images.pinned(volumes.observed(record, name, reports), hosts)
+    record = images.observed(volumes.observed(record, name, reports), hosts)
     rollout = Rollout(name, record, specs, shared)
     hook.follow(rollout)
     lagging = replacing.await_routers(rollout, routers)
