@@ -65,6 +65,23 @@ def _check_service(service):
             assert "external" in service["spec"] or len(instances) >= service["spec"]["replicas"]
 
 
+def _check_job(job):
+    status, found = job["status"], conditions(job)
+    runs = status.get("history", [])
+    assert len(runs) <= 10
+    assert all(("finishTime" in run) != (run["phase"] == "Running") for run in runs)
+    running = [run for run in runs if run["phase"] == "Running"]
+    assert running in ([], runs[:1]), "only the newest run may be under way"
+    assert bool(running) == (status["phase"] == "Running")
+    assert all(run.get("exitStatus") == 0 for run in runs if run["phase"] == "Succeeded")
+    assert all(run["message"] for run in runs if run["phase"] == "Failed")
+    assert ("OnSchedule" in found) == ("nextScheduleTime" in status)
+    if holds(job, "Ready"):
+        ended = runs[len(running) :]
+        assert not ended or ended[0]["phase"] == "Succeeded", "a failing job is not ready"
+        assert holds(job, "OnSchedule") or status["phase"] == "Succeeded"
+
+
 def _check_cluster(cluster):
     status = cluster["status"]
     if "phase" not in status:
@@ -99,7 +116,12 @@ def _check_transition(before, after):
             assert earlier["lastTransitionTime"] == entry["lastTransitionTime"]
 
 
-_BY_KIND = {"Node": _check_node, "NodeCluster": _check_cluster, "NodeService": _check_service}
+_BY_KIND = {
+    "Node": _check_node,
+    "NodeCluster": _check_cluster,
+    "NodeService": _check_service,
+    "NodeJob": _check_job,
+}
 
 
 def check(versions):
