@@ -10,6 +10,7 @@ from nodemesh import __version__
 from nodemesh.agent.install import bundle
 from nodemesh.cli import (
     agent,
+    compose,
     doctor,
     execute,
     graph,
@@ -47,6 +48,7 @@ app.add_typer(agent.app, name="agent")
 app.add_typer(token.app, name="token")
 app.add_typer(node.app, name="node")
 app.add_typer(quorum.app, name="quorum")
+app.add_typer(compose.app, name="import")
 app.add_typer(lab.app, name="lab")
 
 

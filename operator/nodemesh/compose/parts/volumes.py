@@ -1,0 +1,195 @@
+"""`volumes`: kept volumes and paths of the host. It also decides what a project's folder is."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from nodemesh.compose import naming
+from nodemesh.compose.parts import files
+from nodemesh.compose.reading.nodes import Node
+from nodemesh.compose.reading.project import located
+from nodemesh.compose.service import Service
+
+TMPFS = "the path is an ordinary folder of the container, which is emptied when it restarts"
+_SOURCE_CODE = "the image must hold it; COPY it in the Dockerfile"
+_ENGINE_SOCKET = re.compile(r"(docker|podman|containerd)\.sock$")
+_WINDOWS = re.compile(r"[a-zA-Z]:\\|[a-zA-Z]:/[^:]*:/|\\\\")
+# These matter only to SELinux and to Docker Desktop, or say what holds anyway.
+_HARMLESS = {"", "ro", "rw", "z", "Z", "cached", "delegated", "consistent", "rprivate"}
+_CODE = re.compile(r"\.(py|js|jsx|ts|tsx|vue|go|rs|rb|php|java|kt|cs|c|cpp|ex|exs)$")
+_DATA_FILE = re.compile(r"\.(db|sqlite3?|rdb|aof|ibd|wt|log)$|^PG_VERSION$")
+_DATA_PATH = re.compile(
+    r"^/var/(lib|log|cache)/|(data|storage|uploads?|logs?|backups?|cache|media|letsencrypt)$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class _Mount:
+    origin: Node
+    kind: str
+    source: str
+    target: str
+    read_only: bool
+
+
+def _parse(service: Service, entry: Node) -> _Mount:
+    if isinstance(entry.value, dict):
+        kind, source, target = entry["type"].required, entry["source"].text, entry["target"].text
+        read_only = entry["read_only"].boolean()
+    elif _WINDOWS.match(entry.required):
+        kind, source, target, read_only = "windows", "", f"/{entry.text}", False
+    else:
+        fields = entry.text.split(":")
+        source, target, flags, *rest = ["", *fields, ""] if len(fields) == 1 else [*fields, ""]
+        if any(rest) or (len(fields) > 1 and not source):
+            raise entry.error("must be [SOURCE:]PATH[:ro]; is a variable in it empty?")
+        if target in ("ro", "rw"):
+            source, target, flags = "", source, target
+        kind = "bind" if source.startswith((".", "/", "~")) else "volume"
+        read_only = "ro" in flags.split(",")
+        if others := sorted(set(flags.split(",")) - _HARMLESS):
+            service.notes.add(
+                entry, f"is mounted without {', '.join(others)}, which nodemesh lacks"
+            )
+    if not target.startswith("/"):
+        raise entry.error("needs a path in the container that starts with /")
+    return _Mount(entry, kind, source, "/" + posixpath.normpath(target).lstrip("/"), read_only)
+
+
+def _keep(service: Service, mount: _Mount, wish: str, identity: str | None) -> str | None:
+    """Add a kept volume, and return its name. Others may name it by `identity` too."""
+    owners = service.shared.volumes
+    if identity and owners.get(identity) == service.key:
+        why = "a volume is mounted once; link the second path to the first in the image"
+        service.notes.leave_out(mount.origin, why)
+        return None
+    if identity and (owner := owners.setdefault(identity, service.key)) != service.key:
+        service.notes.add(
+            mount.origin,
+            f"cannot be shared with {owner}, so each gets a volume of its own and neither sees "
+            "the other's files; to share, give both one `hostPath` and one node in `placement`",
+        )
+    return files.mount(service, mount.origin, wish, mount.target, read_only=mount.read_only)
+
+
+def _named(service: Service, mount: _Mount) -> None:
+    root = service.shared.project.root
+    if mount.source not in root["volumes"]:
+        hint = "start a path with ./" if "/" in mount.source else "declare it at the top"
+        raise mount.origin.error(f"there is no volume {mount.source} under `volumes`; {hint}")
+    root["volumes"][mount.source].seen = True
+    if name := _keep(service, mount, mount.source, mount.source):
+        advice = f"to bring its files, see `nodemesh volume import {service.name} {name} --help`"
+        service.notes.add(mount.origin, f"is a new volume, without what Docker's holds; {advice}")
+
+
+def _folder_as_volume(service: Service, mount: _Mount, path: Path, why: str) -> None:
+    if name := _keep(service, mount, path.name, str(path)):
+        advice = f"to bring files, see `nodemesh volume import {service.name} {name} --help`"
+        service.notes.add(mount.origin, f"{why}, so it becomes a new kept volume; {advice}")
+
+
+def _host_path(service: Service, mount: _Mount, path: Path) -> None:
+    origin, host_path = mount.origin, str(path)
+    if files.mount(service, origin, path.name, mount.target, mount.read_only, hostPath=host_path):
+        service.notes.add(
+            origin,
+            "is a path of whichever node runs it, which needs `--allow host-paths` and must let an "
+            "unprivileged user in; set `placement`, or remove `hostPath` to get a kept volume",
+        )
+
+
+def _in_build(service: Service, path: Path) -> Path | None:
+    """The service's build context, if the path lies in it."""
+    if not (build := service.node["build"]):
+        return None
+    context = located(build["context"] or build.holding("."))
+    return context if path.is_relative_to(context) else None
+
+
+def _missing(service: Service, mount: _Mount, path: Path) -> bool:
+    context = _in_build(service, path)
+    is_data = _DATA_PATH.search(mount.target) or _DATA_PATH.search(path.name)
+    if path.suffix not in ("", ".d") or mount.read_only:
+        service.notes.leave_out(mount.origin, f"there is no {mount.source}; add it, or drop this")
+    elif context and not is_data:
+        service.notes.leave_out(mount.origin, f"it is source code, so {_SOURCE_CODE}")
+        return True
+    else:
+        _folder_as_volume(service, mount, path, f"there is no {mount.source}")
+    return False
+
+
+def _folder(service: Service, mount: _Mount, path: Path, targets: list[str]) -> bool:
+    context, project = _in_build(service, path), service.shared.project
+    listed = files.listing(path)
+    names = [file.name for file in listed or ()]
+    if path in (context, project.folder) or (context and any(map(_CODE.search, names))):
+        service.notes.leave_out(mount.origin, f"it is source code, so {_SOURCE_CODE}")
+        return True
+    is_data = any(map(_DATA_PATH.search, (mount.target, path.name))) or any(
+        map(_DATA_FILE.search, names)
+    )
+    if not mount.read_only and (is_data or listed == []):
+        _folder_as_volume(service, mount, path, "it seems to be for the program's own data")
+    elif listed == []:
+        service.notes.leave_out(mount.origin, "it is empty and read-only; add files, or drop this")
+    elif why := files.add_folder(service, mount.origin, path, listed, mount.target, targets):
+        if mount.read_only or context:
+            service.notes.leave_out(mount.origin, f"{why}, so {_SOURCE_CODE}")
+        else:
+            _folder_as_volume(service, mount, path, why)
+    elif not mount.read_only:
+        files.note_read_only(service, mount.origin)
+    return False
+
+
+def _bind(service: Service, mount: _Mount, targets: list[str]) -> bool:
+    """Return whether it was left out for being source code."""
+    origin, notes = mount.origin, service.notes
+    path = located(origin.holding(mount.source))
+    roots = (service.shared.project.folder, origin.folder)
+    if _ENGINE_SOCKET.search(mount.source):
+        why = "nodes run no Docker, and its socket would give root on the host"
+        notes.leave_out(origin, f"{why}; a program that manages containers cannot work here")
+    elif mount.source.startswith("/") and not any(map(path.is_relative_to, roots)):
+        _host_path(service, mount, path)
+    elif mount.source.startswith("~") or not files.is_inside(path, roots):
+        why = "it lies outside the project, or is a link that leads there, and so is not read"
+        notes.leave_out(origin, f"{why}; copy it in, or name it under `configs` or `secrets`")
+    elif path.is_dir():
+        return _folder(service, mount, path, targets)
+    elif not path.exists():
+        return _missing(service, mount, path)
+    elif _DATA_FILE.search(path.name) and not mount.read_only:
+        notes.leave_out(origin, "the program writes to it; mount a volume at its folder")
+    elif files.add_file(service, origin, path, mount.target) and not mount.read_only:
+        files.note_read_only(service, origin)
+    return False
+
+
+def convert(service: Service) -> None:
+    """Of two mounts at one path the last wins, as it does when files are merged."""
+    parsed = [_parse(service, entry) for entry in service.node["volumes"].entries()]
+    mounts = {mount.target: mount for mount in parsed}
+    for mount in parsed:
+        if mounts[mount.target] is not mount:
+            mount.origin.settle()
+    sources: list[str] = []
+    for mount in sorted(mounts.values(), key=lambda mount: mount.kind != "bind"):
+        if mount.kind == "bind":
+            sources += [mount.target] if _bind(service, mount, list(mounts)) else []
+        elif mount.kind == "tmpfs":
+            service.notes.leave_out(mount.origin, TMPFS)
+        elif mount.kind != "volume":
+            why = "only volumes and Linux paths can be mounted; put the files in the project"
+            service.notes.leave_out(mount.origin, why)
+        elif mount.source:
+            _named(service, mount)
+        elif any(map(PurePosixPath(mount.target).is_relative_to, sources)):
+            why = "it only kept the mounted source code from hiding the image's files there"
+            service.notes.leave_out(mount.origin, f"{why}; nothing is needed")
+        else:
+            _keep(service, mount, naming.label(mount.target), None)
