@@ -27,6 +27,7 @@ from nodemesh.cli import (
     status,
     token,
     top,
+    volume,
 )
 from nodemesh.errors import NodemeshError, exit_on_error
 
@@ -47,6 +48,7 @@ app.command("peer-config")(peer_config.peer_config)
 app.add_typer(agent.app, name="agent")
 app.add_typer(token.app, name="token")
 app.add_typer(node.app, name="node")
+app.add_typer(volume.app, name="volume")
 app.add_typer(quorum.app, name="quorum")
 app.add_typer(compose.app, name="import")
 app.add_typer(lab.app, name="lab")

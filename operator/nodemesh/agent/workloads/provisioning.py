@@ -104,7 +104,7 @@ def is_new(volume: Volume) -> bool:
 
 def create(volume: Volume, owner: tuple[int, int], image_root: Path | None, path: str) -> None:
     """Make it with what the image has at this path."""
-    template = _within(image_root, path) if image_root else None
+    template = within(image_root, path) if image_root else None
     if template and template.exists() and not template.is_dir():
         raise HostError(
             f"the image has a file at {path}, and the volume {volume} is a folder; "
@@ -137,7 +137,7 @@ def _tree(top: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in (*folders, *files))
 
 
-def _within(root: Path, path: str) -> Path:
+def within(root: Path, path: str) -> Path:
     """Follow the image's symbolic links as its program would, and so never out of the image."""
     here, rest, links = PurePosixPath(), path.split("/"), 0
     while rest:

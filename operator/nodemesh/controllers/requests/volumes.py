@@ -14,6 +14,7 @@ from nodemesh.controllers.runtime.store import Store
 from nodemesh.controllers.streams.destination import Destination
 from nodemesh.errors import NodemeshError, some
 from nodemesh.kube.client import RefusedError
+from nodemesh.planning.jobs.program import owner as owner_of_job
 from nodemesh.planning.services import volumes
 from nodemesh.protocol import codec, steps, streams
 from nodemesh.protocol.messages import DeleteVolume, Done, ListVolumes, VolumesListed
@@ -155,9 +156,15 @@ class VolumeRequests:
         return order.node or nodes[0]
 
     def _declared(self, owner: Key) -> set[str]:
-        """The kept volumes that the specs give this owner."""
+        """The kept volumes that a service and its jobs name, or a job with no service."""
         service = self._store.services.get(owner)
-        return set(service.spec.kept_volumes if service else ())
+        jobs = (
+            job.spec
+            for key, job in self._store.jobs.items()
+            if key.sibling(owner_of_job(key.name, job.spec.service)) == owner
+        )
+        specs = [*([service.spec] if service else []), *jobs]
+        return {name for spec in specs for name in spec.kept_volumes}
 
     async def _list_node(
         self, node: Key, held: set[tuple[str, str]], query: VolumeQuery
