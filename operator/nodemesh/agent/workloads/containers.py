@@ -163,8 +163,9 @@ def prepare(
     taken = {bind.path for bind in binds}
     own = [bind for bind in _own_files(start, image) if bind.path not in taken]
     in_order = sorted([*binds, *own], key=lambda bind: Path(bind.path).parts)
-    additions = start.additions(in_order, cgroup) | {"userNamespace": user_namespace}
+    additions = start.additions(in_order, cgroup)
     if user_namespace:
+        additions["userNamespace"] = user_namespace
         additions["mounts"] += _OWN_SYS
     hooks = _write_hook(start, additions)
     first, *arguments = image.command(program.command, program.arguments)

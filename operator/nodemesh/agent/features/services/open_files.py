@@ -102,7 +102,9 @@ def may_share_data(program: Program | None) -> bool:
     return True
 
 
-def data_paths(leader: int, user: int, named: Iterable[Path], program: Program | None) -> list[str]:
+def data_paths(
+    leader: int, user: int, named: Iterable[Path], program: Program | None = None
+) -> list[str]:
     """The host's files and folders in which the instance of process `leader` keeps data."""
     found: set[str] = set()
     with contextlib.suppress(OSError):  # It has ended.
