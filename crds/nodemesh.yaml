@@ -3019,13 +3019,6 @@ spec:
               image:
                 type: string
                 description: The image of the next run, with its digest.
-              volumes:
-                additionalProperties:
-                  items:
-                    type: string
-                  type: array
-                type: object
-                description: The job's own kept volumes, by node.
               specDigest:
                 type: string
                 description: Identifies the spec that was last taken up, so that it is not run twice.
@@ -3377,6 +3370,8 @@ spec:
                 - Doctor
                 - Graph
                 - Plan
+                - RunJob
+                - JobOutput
                 - Top
                 - ListVolumes
                 - DeleteVolume
@@ -3385,7 +3380,8 @@ spec:
                   reads a service''s output. `Snapshot` and `Restore` each carry one chunk of a quorum''s
                   data. `Doctor` examines a node, and `Graph` a cluster''s links. `Plan` says what some
                   objects would change. `Top` measures what a cluster''s instances use. `ListVolumes`
-                  describes the kept volumes, and `DeleteVolume` deletes one of a service''s.'
+                  describes the kept volumes, and `DeleteVolume` deletes one of a service''s. `RunJob`
+                  starts a run of a job, and `JobOutput` reads a run''s output.'
               target:
                 description: The name of what the action concerns, in this namespace.
                 maxLength: 63

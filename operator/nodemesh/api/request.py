@@ -19,6 +19,8 @@ class RequestAction(StrEnum):
     DOCTOR = "Doctor"
     GRAPH = "Graph"
     PLAN = "Plan"
+    RUN_JOB = "RunJob"
+    JOB_OUTPUT = "JobOutput"
     TOP = "Top"
     LIST_VOLUMES = "ListVolumes"
     DELETE_VOLUME = "DeleteVolume"
@@ -32,7 +34,8 @@ class NodeRequestSpec(Model):
     output. `Snapshot` and `Restore` each carry one chunk of a quorum's data. `Doctor` examines a
     node, and `Graph` a cluster's links. `Plan` says what some objects would change. `Top`
     measures what a cluster's instances use. `ListVolumes` describes the kept volumes, and
-    `DeleteVolume` deletes one of a service's."""
+    `DeleteVolume` deletes one of a service's.
+    `RunJob` starts a run of a job, and `JobOutput` reads a run's output."""
     target: ObjectName
     """The name of what the action concerns, in this namespace."""
     arguments: Annotated[str, Field(max_length=MAX_ARGUMENTS)] = "{}"

@@ -14,6 +14,7 @@ from nodemesh.cli import (
     doctor,
     execute,
     graph,
+    job,
     lab,
     logs,
     manifests,
@@ -49,6 +50,7 @@ app.add_typer(agent.app, name="agent")
 app.add_typer(token.app, name="token")
 app.add_typer(node.app, name="node")
 app.add_typer(volume.app, name="volume")
+app.add_typer(job.app, name="job")
 app.add_typer(quorum.app, name="quorum")
 app.add_typer(compose.app, name="import")
 app.add_typer(lab.app, name="lab")

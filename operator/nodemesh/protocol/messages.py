@@ -11,6 +11,7 @@ from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.deployments import Order
 from nodemesh.protocol.diagnosis import Dial, Links, Verdict
+from nodemesh.protocol.jobs import Output, OutputQuery
 from nodemesh.protocol.logs import EndedInstance
 from nodemesh.protocol.quorum import Change, Chunk, RaftView
 from nodemesh.protocol.report import Report
@@ -206,6 +207,15 @@ class Measure(Command):
 class Measured(Answer):
     time: Annotated[float, Meta(ge=0, le=2**40)]  # By the host's monotonic clock.
     usage: Annotated[dict[InstanceId, Usage], Meta(max_length=512)] = {}
+
+
+class ReadRunOutput(Command):
+    instance: InstanceId
+    query: OutputQuery
+
+
+class RunOutput(Answer):
+    output: Output
 
 
 class ChangeMembers(Protocol1Command):

@@ -19,7 +19,7 @@ from nodemesh.planning.core.records import InstanceRecord, Membership, ServiceRe
 from nodemesh.planning.jobs import changes, history
 from nodemesh.planning.jobs.program import owner
 from nodemesh.planning.jobs.records import JobRecord
-from nodemesh.planning.jobs.scheduling import Inputs, schedule_all, with_volumes
+from nodemesh.planning.jobs.scheduling import Inputs, held_services, schedule_all, with_volumes
 from nodemesh.planning.jobs.status import Observed, describe_job
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.images import ImageState
@@ -292,6 +292,9 @@ def test_a_restore_waits_for_its_service_to_stop_and_runs_on_its_volume():
     model.serve("one", replicas=0, volumes=DATA)
     assert (model.settle(), model.running()) == ("Running", ["b"])
     assert model.started[0][1].existing_volumes == ("data",)
+    model.serve("one", replicas=1, volumes=DATA)
+    assert (model.settle(), held_services({"j": model.record})) == ("Running", {"db"})
+    assert (model.end(), held_services({"j": model.record})) == ("Succeeded", set())
 
 
 def test_a_kept_volume_ties_a_job_to_its_node_once_it_has_run():

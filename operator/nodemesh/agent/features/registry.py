@@ -11,6 +11,7 @@ from nodemesh.agent.features.firewall.foreign import ForeignFirewalls
 from nodemesh.agent.features.firewall.forwarding import Forwarding
 from nodemesh.agent.features.firewall.step import Firewall
 from nodemesh.agent.features.images.step import Images
+from nodemesh.agent.features.jobs.step import Jobs
 from nodemesh.agent.features.proxy.step import Ingress, MtlsProxy
 from nodemesh.agent.features.publish.step import Publish
 from nodemesh.agent.features.quorum.step import Quorum
@@ -36,6 +37,7 @@ def subsystems(context: AgentContext) -> list[Subsystem]:
         Images(context),
         Volumes(context),
         Instances(context),
+        Jobs(context),
         MtlsProxy(context),
         Ingress(context),
         Publish(context),

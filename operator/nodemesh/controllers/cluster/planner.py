@@ -35,7 +35,7 @@ from nodemesh.planning.core.records import (
 )
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.jobs.records import JobSchedule
-from nodemesh.planning.jobs.scheduling import Inputs, claims_of
+from nodemesh.planning.jobs.scheduling import Inputs, claims_of, held_services
 from nodemesh.planning.network import canaries, rotation
 from nodemesh.planning.services import program
 from nodemesh.planning.services.exposed import Secrets
@@ -151,7 +151,7 @@ class Planner:
             return schedules, {name: JobSchedule(found) for name, found in jobs.items()}, secrets
         hosts, claims = self._agents.hosts(key, members), list(claims_of(jobs))
         schedules = await scheduler.schedule(
-            store, key, self._spec, services, hosts, secrets, claims
+            store, key, self._spec, services, hosts, secrets, claims, held=held_services(jobs)
         )
         inputs = Inputs(
             self._spec,

@@ -65,7 +65,8 @@ def rebuild_from_statuses(store: Store) -> None:
                 records.nodes.assume(key, record)
     for key, service in store.services.items():
         listed = service.status.instances
-        known = listed or (listed is not None and key in records.services.unreadable)
+        unreadable = listed is not None and key in records.services.unreadable
+        known = listed or service.status.volumes or unreadable
         if known and records.services.get(key) is None and not _finalized(service):
             records.services.assume(key, recovery.service_record(service, now))
     for key, job in store.jobs.items():

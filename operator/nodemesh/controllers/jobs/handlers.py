@@ -1,5 +1,6 @@
 """kopf's handlers for NodeJobs."""
 
+from functools import partial
 from typing import Any
 
 import kopf
@@ -7,10 +8,9 @@ import kopf
 from nodemesh.api.base import GROUP, VERSION
 from nodemesh.api.job import NodeJob
 from nodemesh.controllers.jobs.reconciler import JobReconciler
-from nodemesh.controllers.runtime import finalizers
+from nodemesh.controllers.runtime import departures, finalizers
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.controllers.runtime.watches import is_in, key_of
-from nodemesh.planning.jobs import changes
 
 
 def register(registry: kopf.OperatorRegistry, store: Store, jobs: JobReconciler) -> None:
@@ -20,7 +20,5 @@ def register(registry: kopf.OperatorRegistry, store: Store, jobs: JobReconciler)
 
     @kopf.on.delete(GROUP, VERSION, NodeJob.plural, registry=registry)
     async def remove(meta: kopf.Meta, **_: Any) -> None:
-        async def record(job: NodeJob) -> None:
-            await store.records.jobs.update(job.key, changes.deleted)
-
+        record = partial(departures.remove_job, store)
         await finalizers.finalize(store.jobs, jobs.loop, key_of(meta), record)

@@ -6,6 +6,7 @@ from functools import partial
 
 from nodemesh.api.base import Key
 from nodemesh.api.request import NodeRequest, NodeRequestStatus, RequestAction
+from nodemesh.controllers.jobs import requests as jobs
 from nodemesh.controllers.requests.doctor import doctor
 from nodemesh.controllers.requests.forget import forget
 from nodemesh.controllers.requests.graph import graph
@@ -40,6 +41,8 @@ class RequestReconciler:
             RequestAction.DOCTOR: partial(doctor, store, agents, plans),
             RequestAction.GRAPH: partial(graph, store, agents, plans),
             RequestAction.TOP: partial(top, agents, plans),
+            RequestAction.RUN_JOB: partial(jobs.run, store),
+            RequestAction.JOB_OUTPUT: partial(jobs.output, store, agents),
             RequestAction.PLAN: partial(plan, store, agents, plans),
             RequestAction.LIST_VOLUMES: volumes.list_all,
             RequestAction.DELETE_VOLUME: volumes.delete,

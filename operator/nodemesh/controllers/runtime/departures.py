@@ -6,10 +6,13 @@ from msgspec.structs import replace
 
 from nodemesh.api.base import Key, Resource
 from nodemesh.api.cluster import DeletionPolicy
+from nodemesh.api.job import NodeJob
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.planning.core.records import ClusterRecord, NodeRecord
+from nodemesh.planning.jobs import changes as job_changes
+from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.services import volumes
 
 # A prune deletes a cluster and its objects in any order. Under Orphan, an object that goes first
@@ -78,11 +81,20 @@ async def remove_service(store: Store, service: NodeService) -> float | None:
     return None
 
 
+async def remove_job(store: Store, job: NodeJob) -> float | None:
+    orphaned, wait = _fate(store, job, job.spec.cluster)
+    if wait is None and not orphaned:
+        await store.records.jobs.update(job.key, job_changes.deleted)
+    return wait
+
+
 async def erase_cluster(store: Store, key: Key) -> None:
     """Drop all that is kept for a cluster, but for owed leaves and where kept volumes are."""
     records = store.records
     for name in records.services.group(key):
         await records.services.update(key.sibling(name), volumes.remains)
+    for name in records.jobs.group(key):
+        await records.jobs.put(key.sibling(name), JobRecord())
     if mesh_id := records.clusters[key].mesh_id:
         await store.keyrings.discard(mesh_id)
     await records.clusters.put(key, ClusterRecord())

@@ -22,6 +22,8 @@ class Placement(Value):
     stop: Stop = Stop()
     pulled: str | None = None  # The key of the image that its host was last seen to have.
     sent: tuple[str, ...] = ()  # The requested runs that its host is told to make.
+    # Its service was at 0 replicas when these were sent, and stays stopped until they end.
+    exclusive: bool = False
     # The revision that brought it, until the other hosts have its address in their rules.
     pending_revision: int = 0
     pending_until: datetime | None = None

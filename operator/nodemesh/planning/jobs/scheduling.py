@@ -52,6 +52,12 @@ def claims_of(records: Mapping[str, JobRecord]) -> Iterator[Claim]:
             yield Claim.of(node, address, spec) if spec else Claim(node, address)
 
 
+def held_services(records: Mapping[str, JobRecord]) -> set[str]:
+    """A restore must have the volumes to itself, also if the service is scaled up too early."""
+    placements = (record.placement for record in records.values() if record.placement)
+    return {p.service for p in placements if p.service and p.exclusive and (p.sent or p.stopping)}
+
+
 def _observed(record: JobRecord, inputs: Inputs) -> JobRecord:
     """Only its host's word, or that host's leaving the cluster, ends a placement."""
     if (placed := record.placement) is None:
@@ -260,6 +266,7 @@ class _Step:
                 wait = wait or service.why_not_settled(placed.node)
             if able and not (wait or placed.pending_until):
                 sent.add(run)
+                placed = replace(placed, exclusive=bool(service and service.spec.replicas == 0))
             problem = problem or wait
         return replace(placed, sent=tuple(r for r in self._record.requested if r in sent)), problem
 

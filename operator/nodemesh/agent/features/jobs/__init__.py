@@ -1,0 +1,1 @@
+"""Running NodeJobs, and services' `beforeRollout`."""

@@ -1,0 +1,136 @@
+"""Jobs on a real host, through restarts, a power cut and a time with no operator."""
+
+import json
+
+import pytest
+
+from tests.support import records
+from tests.support.invariants import conditions
+from tests.support.metrics import scrape
+from tests.support.programs import web
+from tests.support.team import CLUSTER, one_line_error
+from tests.support.waiting import eventually
+
+DATA = [{"name": "data", "mountPath": "/data"}]
+UNTIL_TOLD = "echo begun; echo >> /data/starts; until [ -e /data/go ]; do sleep 0.1; done; exit 7"
+
+
+def add_job(team, name, script, **spec):
+    team.create("NodeJob", name, {"cluster": CLUSTER, "command": ["sh", "-c", script], **spec})
+
+
+def wait(team, name, reason):
+    def check():
+        job = team.get("nodejobs", name)
+        assert conditions(job)["Ready"]["reason"] == reason, job["status"]
+        assert job["status"]["observedGeneration"] == job["metadata"]["generation"]
+        return job["status"]
+
+    return eventually(check)
+
+
+def volume(host, owner):
+    (folder,) = eventually(lambda: list((host.state / "volumes" / owner).glob("data")))
+    return folder
+
+
+def starts(folder):
+    return (folder / "starts").exists() and len((folder / "starts").read_text())
+
+
+def test_a_run_is_made_once_and_its_failure_is_shown(lab, team, rack, control):
+    (a,) = rack.mesh("a")
+    add_job(team, "once", UNTIL_TOLD, volumes=DATA)
+    add_job(team, "slow", "trap 'exit 0' TERM; sleep 60 & wait", timeout="1s", retries=1)
+    folder = volume(a, "job.once")
+    wait(team, "once", "Running")
+    eventually(lambda: starts(folder))
+    assert team.cli("job", "logs", "once").stdout == "begun\n"
+    (slow,) = wait(team, "slow", "RunFailed")["history"]
+    assert (slow["attempts"], slow["exitStatus"], "timeout" in slow["message"]) == (2, 0, True)
+
+    # It ends while there is no agent, no operator and no record.
+    control.stop_operator()
+    records.lose(team, *records.records(team, "job").values())
+    a.stop_agent()
+    (folder / "go").touch()
+    a.start_agent()
+    control.restart_operator()
+    status = wait(team, "once", "RunFailed")
+    assert (status["phase"], status["exitStatus"], status["output"]) == ("Failed", 7, "begun\n")
+    assert f'nodemesh_job_failed{{namespace="{team.namespace}",nodejob="once"}} 1' in scrape(lab)
+    assert "exit status 7" in eventually(lambda: team.events("once", "RunFailed"))[0]
+    assert "NodeJob once: RunFailed" in team.cli("status").stdout
+    assert starts(folder) == 1
+
+    again = team.cli("job", "run", "once", "--wait")
+    assert (again.returncode, again.stdout, starts(folder)) == (7, "begun\n", 2)
+    assert team.get("nodejobs", "once")["metadata"]["generation"] == 1
+    assert "there is no NodeJob" in one_line_error(team.cli("job", "run", "typo"))
+
+    (folder / "go").unlink()
+    assert team.cli("job", "run", "once").returncode == 0
+    eventually(lambda: starts(folder) == 3)
+    a.reboot()
+    eventually(lambda: "cut off" in team.get("nodejobs", "once")["status"]["history"][0]["message"])
+    runs = json.loads(team.cli("job", "list", "once", "-o", "json").stdout)
+    assert ([run["phase"] for run in runs], starts(folder)) == (["Failed"] * 3, 3)
+    assert team.cli("job", "logs", "once", runs[-1]["id"]).stdout == "begun\n"
+
+    team.patch("nodejobs", "once", {"spec": {"retries": 3}})
+    eventually(lambda: starts(folder) == 4)
+    team.delete("nodejobs", "once")
+    eventually(lambda: ("job", "once") not in records.records(team))
+    assert not a.sh("grep -al 'data/g[o]' /proc/[0-9]*/cmdline || true")
+    assert starts(folder) == 4
+
+
+def test_a_job_has_its_services_container_and_the_rules_that_name_it(team, rack, registry):
+    rule = {"name": "r", "from": {"services": ["store"], "jobs": ["named"]}}
+    a, _ = rack.mesh("ab", firewall={"rules": [rule | {"to": {"services": ["web"]}}]})
+    image, on_a = "registry.lab.test/busybox", {"nodes": ["a"]}
+    team.add_service("web", **web(placement={"nodes": ["b"]}))
+    team.wait_service("web")
+    call = "timeout 3 wget -qO /dev/null http://web:8080/"
+    add_job(team, "backup", f"{call} && cat /data/rows && echo $WHO", service="store")
+    team.add_service(
+        "store",
+        image=image,
+        command=["sh", "-c", "echo row > /data/rows; exec sleep 1000"],
+        healthCheck={"command": ["test", "-s", "/data/rows"], "interval": "1s"},
+        env=[{"name": "WHO", "value": "store"}],
+        volumes=DATA,
+        placement=on_a,
+    )
+    for name in ("named", "stranger"):
+        add_job(team, name, call, image=image, placement=on_a)
+    add_job(team, "typo", "true", image=f"{image}:missing", placement=on_a)
+    status = wait(team, "backup", "Succeeded")
+    assert (status["output"], status["history"][0]["node"]) == ("row\nstore\n", "a")
+    assert "@sha256:" in wait(team, "named", "Succeeded")["image"]
+    wait(team, "stranger", "RunFailed")
+    assert wait(team, "typo", "ImageNotFound")["phase"] == "Pending"
+    assert len(a.lookup("store.svc.mesh.internal")) == 1
+    team.settle()
+
+
+@pytest.mark.long
+def test_a_schedule_runs_with_no_operator(team, rack, control):
+    (a,) = rack.mesh("a")
+    schedule = {"schedule": "* * * * *", "timeZone": "Asia/Kathmandu"}
+    add_job(team, "tick", "echo >> /data/starts; echo tick", volumes=DATA, **schedule)
+    wait(team, "tick", "Scheduled")
+    control.stop_operator()
+    folder = a.state / "volumes/job.tick/data"
+    before = starts(folder)
+    a.reboot()
+    eventually(lambda: starts(folder) > before, 90)
+    control.restart_operator()
+
+    def reported():
+        status = team.get("nodejobs", "tick")["status"]
+        assert (status["phase"], status["output"]) == ("Succeeded", "tick\n")
+        assert status["lastScheduleTime"] <= status["lastSuccessTime"] < status["nextScheduleTime"]
+        return len(status["history"]) == starts(folder)
+
+    eventually(reported)
