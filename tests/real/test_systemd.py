@@ -8,14 +8,17 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 from nodemesh import __version__
 from nodemesh.agent.install.systemd import UNIT
 from nodemesh.agent.nameserver.records import TTL
+from nodemesh.lab.containers.engines import REGISTRY
 from nodemesh.lab.operator_pod import BUNDLES
-from nodemesh.lab.site import GATEWAY_URL
+from nodemesh.lab.site import GATEWAY_URL, REGISTRY_ADDRESS
 from tests.support.hosts import PingStream, ServerMachine
 from tests.support.joining import join, paste
-from tests.support.programs import on
+from tests.support.programs import on, open_to_nodes
 from tests.support.project import RELEASE, ROOT, run
 from tests.support.team import nodemesh, one_line_error
 from tests.support.waiting import eventually
@@ -124,10 +127,10 @@ def start_service(team, **spec):
 
 def processes_by_unit(server):
     """The processes of the agent's service and of its scopes, by their names with no numbers."""
-    listing = server.sh("cd /sys/fs/cgroup/system.slice; grep -H . nodemesh-*/cgroup.procs")
+    listing = server.sh("cd /sys/fs/cgroup; grep -r --include=cgroup.procs . *.slice")
     found = defaultdict(set)
     for unit, pid in re.findall(
-        r"^nodemesh-(.*?)(?:-[0-9a-f]+)*\.\w+/.*:(\d+)$", listing, re.MULTILINE
+        r"^\w+\.slice/nodemesh-(.*?)(?:-[0-9a-f]+)*\.\w+/.*:(\d+)$", listing, re.MULTILINE
     ):
         found[unit].add(int(pid))
     return found
@@ -166,17 +169,61 @@ def check_drained(peer, server, address, shut_down):
     eventually(lambda: peer.lookup("web.svc.mesh.internal") == [address])
 
 
-def test_a_server_restarts_its_agent_reboots_and_uninstalls_cleanly(lab, team, rack):
+def start_container(team, server, registry):
+    """Return a check that it serves. Its variable has a name that a shell would drop."""
+    authority = server.root / "etc/containers/certs.d" / REGISTRY
+    authority.mkdir(parents=True)
+    shutil.copy(registry.etc / "ca.crt", authority)
+    server.sh(f"echo {REGISTRY_ADDRESS} {REGISTRY} >> /etc/hosts")
+    page = "tr '\\0' '\\n' < /proc/1/environ | grep ^a.b > /tmp/index.html"
+    team.add_service(
+        "box",
+        image=f"{REGISTRY}/busybox",
+        command=["sh", "-c", f"{page}; exec httpd -f -p 8080 -h /tmp"],
+        env=[{"name": "a.b", "value": "kept"}],
+        ports=[{"name": "http", "port": 8080}],
+        drainTime="1s",
+        **on("server"),
+    )
+    team.edit_cluster(firewall=open_to_nodes("box"))
+    (instance,) = team.wait_service("box", timeout=90)["instances"]
+    return lambda client: client.fetch(f"http://{instance['address']}:8080") == "a.b=kept\n"
+
+
+def check_limit(team, server):
+    """A server has only the controllers that this machine hands down with cgroup v2."""
+    limits = {"limits": {"memory": "32Mi"}}
+    hog = ["/bin/dd", "if=/dev/zero", "of=/dev/null", "bs=64M"]
+    team.add_service("hog", command=hog, resources=limits, drainTime="1s", **on("server"))
+    enforced = "memory" in server.sh("cat /sys/fs/cgroup/cgroup.controllers")
+    field, words = ("lastExit", "memory") if enforced else ("message", "no memory controller")
+    eventually(lambda: words in team.get("nodeservices", "hog")["status"]["instances"][0][field])
+    team.delete("nodeservices", "hog")
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("debian", [13, pytest.param(12, marks=pytest.mark.long)])
+def test_a_server_restarts_its_agent_reboots_and_uninstalls_cleanly(
+    lab, team, rack, registry, debian
+):
     (a,) = rack.mesh("a")
-    server = join(team, rack.server("server", 13), "--allow=services", "--allow=host-deployments")
+    allowed = ("services", "host-deployments", "host-paths", "capabilities")
+    server = join(team, rack.server("server", debian), *(f"--allow={one}" for one in allowed))
+    assert set(allowed) <= set(re.findall(r"[-a-z]+", str(team.node("server")["agent"])))
     check_contained(server)
+    check_limit(team, server)
     address = start_service(team, drainTime="6s")
+    assert list(server.root.glob("opt/nodemesh/parts/*")) == []
+    container_serves = start_container(team, server, registry)
+    eventually(lambda: container_serves(a))
+    server.sh(f"sed -i /{REGISTRY}/d /etc/hosts")  # From now on it cannot pull.
     before = daemon_processes(server)
 
     with PingStream(a, server.mesh_address) as stream:
         restart_agent(server)
     assert stream.lost == []
     assert daemon_processes(server) == before
+    assert container_serves(a)
     assert "drain" not in server.agent_log()
     assert a.lookup("web.svc.mesh.internal") == [address]
 
@@ -190,6 +237,7 @@ def test_a_server_restarts_its_agent_reboots_and_uninstalls_cleanly(lab, team, r
     team.wait("hostdeployments", "reboot", phase="Complete")
     assert "deployment reboot: checking" in server.sh(f"journalctl --boot --unit={UNIT}")
     team.wait_active(2)
+    eventually(lambda: container_serves(a))
     daemon_processes(server)
     assert team.events("server", "DriftRepaired") == team.events("server", "DriftDetected") == []
 
@@ -200,7 +248,7 @@ def test_a_server_restarts_its_agent_reboots_and_uninstalls_cleanly(lab, team, r
         lab_command(lab, f"{verb} server")
         assert server.sh(f"systemctl show --value --property=ActiveState {UNIT}") == state
 
-    server.sh("nodemesh agent uninstall; test ! -e /run/nodemesh")
+    server.sh("nodemesh agent uninstall; test ! -e /run/nodemesh; test ! -e /var/lib/nodemesh")
     eventually(lambda: server.sh("systemctl list-units --all --no-legend 'nodemesh*'") == "")
     assert not re.search("left-over|stays in the agent's cgroup", server.agent_log())
 

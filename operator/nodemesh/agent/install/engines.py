@@ -28,6 +28,10 @@ _SPARE_BYTES = 20_000_000
 _COPIES_KEPT = 2
 
 
+class StillFetchingError(HostError):
+    """Nothing has gone wrong, but the download is slow."""
+
+
 class Engines:
     def __init__(self, download: Download | None = None) -> None:
         self.on_arrival: Callable[[], None] = lambda: None
@@ -45,7 +49,7 @@ class Engines:
         await asyncio.wait([task], timeout=_WAIT_SECONDS)
         obstacle = task.result() if task.done() else f"{name} is still being downloaded"
         if obstacle and not programs.installed(name):
-            raise HostError(obstacle)
+            raise (HostError if task.done() else StillFetchingError)(obstacle)
         if obstacle:
             log.warning("%s; using %s for now", obstacle, programs.locate(name))
 

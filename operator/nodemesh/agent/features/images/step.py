@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import time
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from nodemesh.agent.features.images.catalog import Catalog
 from nodemesh.agent.features.images.disk import Room
 from nodemesh.agent.features.images.failures import PullError
 from nodemesh.agent.features.images.names import Reference
+from nodemesh.agent.install.engines import StillFetchingError
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import podman
 from nodemesh.errors import NodemeshError, one_line
@@ -118,10 +120,7 @@ class Images(Subsystem):
             if downloaded or not self._states[image].failure:
                 self._set(image, ImageState(message=progress))
 
-        try:
-            await podman.require(self._context)
-        except HostError as error:
-            raise PullError("EngineUnusable", str(error)) from None
+        await self._require_engines(show)
         async with self._catalog.pulling():
             pulled = await pull.pull(image, show)
             await self._catalog.enter(pulled)
@@ -132,6 +131,15 @@ class Images(Subsystem):
         log.info("pulled %s as %s", image.name, pulled.digest)
         self._post()
         self._context.repair_requested.set()
+
+    async def _require_engines(self, show: Callable[[str, int], None]) -> None:
+        while True:
+            try:
+                return await podman.require(self._context)
+            except StillFetchingError:
+                show("fetching Podman from the gateway", 0)
+            except HostError as error:
+                raise PullError("EngineUnusable", str(error)) from None
 
     async def _collect(self, grace: float) -> None:
         try:
