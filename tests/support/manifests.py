@@ -24,6 +24,10 @@ def _volume(field, **changes):
     return _service(f".volumes[0]{field}", volumes=[{"name": "v", "mountPath": "/v", **changes}])
 
 
+def _job(field, **changes):
+    return "NodeJob", {"cluster": "mesh", "args": ["x"], "service": "s", **changes}, f"spec{field}"
+
+
 def _deployment(field, value):
     spec = {"cluster": "mesh", "selector": ALL, "revision": "1", "apply": ["x"], field: value}
     return "HostDeployment", spec, f"spec.{field}"
@@ -58,6 +62,11 @@ REFUSED = [
     ("NodeCluster", {"deletionPolicy": "orphan"}, "spec.deletionPolicy"),
     ("NodeCluster", {"firewall": {"rules": _TWICE}}, "spec.firewall.rules"),
     _rule("to", to={}),
+    _cluster(".firewall.rules[0]", firewall={"rules": [_TWICE[0] | {"to": {"jobs": ["j"]}}]}),
+    _job("", image="busybox"),
+    _job("", timeZone="UTC"),
+    _job(".retries", retries=-1),
+    ("NodeJob", {"cluster": "mesh", "service": "s"}, "spec"),
     _rule("to.all", to={"all": False}),
     _rule("to.nodes", to={"nodes": []}),
     _rule("to.roles", to={"roles": ["master"]}),

@@ -21,8 +21,10 @@ data:
           return {status = "Progressing", message = "the operator has not seen this spec yet"}
         end
 
-        -- A failed host is retried, so its object is Reconciling too.
-        local failed = {ApplyFailed = true, NodesFailed = true}
+        -- A failed host is retried, so its object is Reconciling too. So is a job that misses runs.
+        local failed = {
+          ApplyFailed = true, NodesFailed = true, NodeUnreachable = true, ScheduleMissed = true
+        }
         local health = "Degraded"
         if holds("Stalled") then
           return {status = "Degraded", message = conditions.Stalled.message}

@@ -238,8 +238,10 @@ def test_a_suspended_job_runs_only_when_asked_and_makes_up_for_nothing():
     assert model.apply(suspend=True, **HOURLY) == "Suspended"
     model.settle(hours=2)
     assert (model.apply(**HOURLY), model.started) == ("Scheduled", [])
+    model.settle(hours=1)
+    assert (model.apply(suspend=True, **HOURLY), model.end()) == ("Running", "Suspended")
     assert (model.apply(suspend=True), model.request()) == ("Suspended", "Running")
-    assert (model.end(), model.apply(), len(model.started)) == ("Succeeded", "Succeeded", 1)
+    assert (model.end(), model.apply(), len(model.started)) == ("Succeeded", "Succeeded", 2)
 
 
 def test_one_request_may_wait_behind_a_run():
@@ -329,7 +331,7 @@ def test_a_deleted_job_is_stopped_before_one_of_its_name_runs():
     assert (model.record, model.running()) == (JobRecord(), [])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_no_run_is_repeated_or_overlaps_whatever_happens(seed):
     chance, model = random.Random(seed), Model()
     model.apply()

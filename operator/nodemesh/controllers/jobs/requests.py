@@ -25,6 +25,9 @@ async def run(store: Store, key: Key, arguments: str) -> None:
     request, job = codec.decode(arguments, RunRequest), _job(store, key)
     if job.invalid:
         raise NodemeshError(f"the spec of {key} is invalid: {job.invalid}")
+    cluster = store.clusters.get(key.sibling(job.spec.cluster))
+    if cluster and cluster.spec.suspend:
+        raise NodemeshError(f"the cluster {job.spec.cluster} is suspended; resume it first")
     if not holds_spec(store.records.jobs[key], job):
         raise NodemeshError(f"the spec of {key} is not in force yet; see `nodemesh job list`")
     try:

@@ -113,7 +113,8 @@ class _Step:
         placed = self._record.placement
         if placed and placed.closing:
             return self._close(None)
-        if not (self._runs_to_make() or history.timetable(self._record)):
+        running = placed and any(not past.run.finished for past in self._record.history)
+        if not (running or self._runs_to_make() or history.timetable(self._record)):
             return self._close(None)
         permitted = self._permitted()
         if isinstance(permitted, Problem):

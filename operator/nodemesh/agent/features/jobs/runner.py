@@ -118,7 +118,7 @@ class JobRunner:
             return await self._start(due[0])
         if self.terms.schedule is None:
             return _IDLE_SECONDS
-        now = datetime.now(UTC)
+        now = _now()
         following = Timetable(self.terms.schedule, self.terms.time_zone).after(now)
         return min((following - now).total_seconds(), _IDLE_SECONDS)
 
