@@ -1,0 +1,225 @@
+"""Ports published on ingress nodes, and what happens to connections when a host dies."""
+
+import sys
+
+import pytest
+
+from tests.support import firewalls
+from tests.support.programs import on, web
+from tests.support.waiting import eventually
+
+INGRESS = {"ingress": True}
+TABLE = "table inet nodemesh-ingress"
+
+# Answers each message with its node, its GREETING and the client's address, but ignores "wait".
+SERVER = """
+import contextlib, os, socket, threading
+def answer(client):
+    return f"{os.environ['NODEMESH_NODE']} {os.environ['GREETING']} {client[0]}".encode()
+def datagrams(udp):
+    while True:
+        client = udp.recvfrom(100)[1]; udp.sendto(answer(client), client)
+def stream(connection, client):
+    with connection, contextlib.suppress(OSError):
+        while data := connection.recv(100):
+            if data != b"wait": connection.sendall(answer(client))
+udp = socket.socket(type=socket.SOCK_DGRAM); udp.bind(("", 7000))
+threading.Thread(target=datagrams, args=[udp]).start()
+tcp = socket.create_server(("", 7000))
+while True: threading.Thread(target=stream, args=tcp.accept()).start()
+"""
+
+# Keeps one connection or flow, and prints each outcome that differs from the last.
+CLIENT = """
+import socket, sys, time
+protocol, address, port, mode = sys.argv[1:]
+client = socket.socket(type=socket.SOCK_DGRAM if protocol == "udp" else socket.SOCK_STREAM)
+client.settimeout(2 if mode == "once" or protocol == "udp" else 300)
+message, last, end = b"hello", None, time.time() + 300
+while time.time() < end:
+    try:
+        if last is None: client.connect((address, int(port)))
+        client.send(message); outcome = client.recv(100).decode() or "closed"
+    except OSError as error: outcome = type(error).__name__
+    if outcome != last: print(last := outcome, flush=True)
+    if mode == "once" or (protocol == "tcp" and " " not in outcome): break
+    message = b"wait" if mode == "wait" else message
+    time.sleep(0.1)
+"""
+
+
+def service(*nodes, publish=17000, greeting="one"):
+    ports = [
+        {"name": protocol.lower(), "protocol": protocol, "port": 7000, "publish": publish}
+        for protocol in ("TCP", "UDP")
+    ]
+    return {
+        "command": ["/usr/bin/python3", "-c", SERVER],
+        "env": [{"name": "GREETING", "value": greeting}],
+        "ports": [{key: value for key, value in port.items() if value} for port in ports],
+        "healthCheck": {"interval": "1s"},
+        "strategy": "RollingUpdate",
+        "drainTime": "3s",
+        **on(*nodes),
+    }
+
+
+def ask(client, address, protocol="tcp", port=17000):
+    return client.python(CLIENT, protocol, address, port, "once").stdout.strip()
+
+
+def keep(client, address, protocol, node, mode="talk"):
+    """Hold a connection to the instance on this node. Return what lists its outcomes."""
+
+    def attempt():
+        process = client.spawn(sys.executable, "-IS", "-c", CLIENT, protocol, address, 17000, mode)
+        if eventually(process.log.read_text).startswith(f"{node} "):
+            return lambda: [
+                " ".join(line.split()[:2]) for line in process.log.read_text().splitlines()
+            ]
+        process.stop()
+        return None
+
+    return eventually(attempt)
+
+
+def test_a_published_port_leads_to_instances_from_everywhere_until_it_is_withdrawn(team, rack):
+    a, b = rack.mesh("ab", nodes={"a": INGRESS})
+    client = rack.bare("client")
+    team.add_service("db", **service("a", "b"))
+    near, far = team.wait_service("db")["instances"]
+    gateway = team.node("a")["workloadCIDR"].replace(".0/24", ".1")
+    for protocol in ("tcp", "udp"):
+        expected = {f"a one {client.address}", f"b one {gateway}"}
+        eventually(lambda p=protocol, e=expected: {ask(client, a.address, p) for _ in "12"} == e)
+        for source, address in (
+            (a, a.address),
+            (a, a.mesh_address),
+            (a, "127.0.0.1"),
+            (b, a.mesh_address),
+            (a.inside(near), a.address),
+            (a.inside(near), a.mesh_address),
+            (b.inside(far), a.address),
+            (b.inside(far), a.mesh_address),
+        ):
+            nodes = {ask(source, address, protocol).split()[0] for _ in "12"}
+            assert nodes == {"a", "b"}, (protocol, source.name, address)
+    assert ask(client, b.address) == "ConnectionRefusedError"
+    assert team.events("a", "DriftRepaired") == []
+    a.sh(f"nft delete {TABLE}")
+    eventually(lambda: " one " in ask(client, a.address))
+
+    # The connection lasts while its instance drains, and the flow then moves.
+    stream, flow = keep(client, a.address, "tcp", "b"), keep(client, a.address, "udp", "b")
+    team.edit_service("db", **service("a", "b", greeting="two"))
+
+    def only_new_instances_answer():
+        answers = {ask(client, a.address).rpartition(" ")[0] for _ in "1234"}
+        assert "" not in answers
+        return answers == {"a two", "b two"}
+
+    eventually(only_new_instances_answer)
+    assert stream() == flow() == ["b one"]
+    instances = team.wait_service("db")["instances"]
+    eventually(lambda: flow()[-1].endswith(" two"))
+
+    streams = [keep(client, a.address, "tcp", node, "wait") for node in "ab"]
+    team.edit_service("db", **service("a", "b", greeting="two", publish=None))
+    eventually(lambda: all(stream()[-1] == "ConnectionResetError" for stream in streams))
+    eventually(lambda: flow()[-1] == "ConnectionRefusedError")
+    assert ask(client, a.address) == "ConnectionRefusedError"
+    assert TABLE not in a.tables()
+
+    team.edit_service("db", **service("a", "b", greeting="two"))
+    eventually(lambda: flow()[-1].endswith(" two"))
+    assert team.wait_service("db")["instances"] == instances
+
+
+def test_the_host_and_its_sites_keep_their_ports(team, rack):
+    (a,) = rack.mesh("a", nodes={"a": INGRESS})
+    client = rack.bare("client")
+    a.serve(22)
+    team.add_service("git", **service("a", publish=22))
+    (instance,) = (status := team.wait_service("git", "RefusedOnHost"))["instances"]
+    assert "port 22 is not published, since port 22 is held by python" in status["message"]
+    assert client.dials(a.address, 22)
+    assert not a.inside(instance).dials(a.address, 22)
+    assert not a.inside(instance).dials(a.mesh_address, 22)
+
+    team.edit_service("git", **service("a", publish=80))
+    team.wait_service("git")
+    assert ask(client, a.address, port=80) == f"a one {client.address}"
+    team.add_service("web", **web(ingress={"hosts": ["web.test"]}))
+    assert "for the ingress of web" in team.wait_service("git", "PortTaken")["message"]
+    team.wait_service("web")
+    assert client.fetch(f"http://{a.address}", "-HHost:web.test") == "a hello"
+
+    # With no agent to notice it, a program of the host still gets the port that it listens on.
+    team.edit_service("git", **service("a", publish=2222))
+    team.wait_service("git")
+    a.stop_agent()
+    assert ask(client, a.address, port=2222).startswith("a one")
+    a.spawn(sys.executable, "-m", "http.server", "--directory", "/run/nodemesh/dns", 2222)
+    eventually(lambda: "zone.json" in client.fetch(f"http://{a.address}:2222"))
+    a.start_agent()
+    assert "port 2222 is held by" in team.wait_service("git", "RefusedOnHost")["message"]
+
+
+def test_nothing_waits_for_a_dead_host_and_slow_answers_of_a_live_one_arrive(team, rack):
+    policies = {"p": {"to": "safe", "from": ["safe"]}}
+    a, b = rack.mesh("ab", nodes={"a": INGRESS}, mtlsPolicies=policies)
+    client = rack.bare("client")
+    team.add_service("db", **service("a", "b"))
+    sites = {"plain": b, "safe": b, "live": a}
+    for name, host in sites.items():
+        team.add_service(name, **web(**on(host.name), ingress={"hosts": [f"{name}.test"]}))
+    instances = {name: team.wait_service(name)["instances"][0] for name in ("db", *sites)}
+
+    def request(name, path):
+        options = ("-s", "-m120", "-w %{http_code}", f"-HHost:{name}.test")
+        return client.spawn("curl", *options, f"http://{a.address}{path}").log.read_text
+
+    accepts_one = "/run?socket.create_server(('',9000)).accept()[0].close()"
+    in_flight = {name: request(name, accepts_one) for name in sites}
+    for name, host in sites.items():
+        eventually(lambda n=name, h=host: h.inside(instances[n]).listener(":9000"))
+    assert client.fetch(f"http://{a.address}", "-HHost:plain.test") == "b hello"
+    waiting = [
+        keep(client, a.address, "tcp", "b", "wait"),
+        keep(a, "127.0.0.1", "tcp", "b", "wait"),
+    ]
+    talking, flow = keep(client, a.address, "tcp", "b"), keep(client, a.address, "udp", "b")
+    live = keep(client, a.address, "tcp", "a")
+
+    b.cut()
+    kept_alive = request("plain", "/")
+    ended = (kept_alive, in_flight["plain"], in_flight["safe"])
+    eventually(lambda: all(answer()[-3:] in ("502", "503") for answer in ended), 30)
+    eventually(lambda: all(c()[-1] == "ConnectionResetError" for c in (*waiting, talking)), 10)
+    eventually(lambda: flow()[-1] == "a one", 10)
+    assert live() == ["a one"]
+    a.inside(instances["live"]).dials("127.0.0.1", 9000)
+    assert eventually(in_flight["live"]) == "None 200"
+    assert not any("publish:" in event for event in team.events("a", "DriftRepaired"))
+
+    b.heal()
+    eventually(lambda: client.fetch(f"http://{a.address}", "-HHost:safe.test") == "b hello")
+    eventually(lambda: ask(client, a.address).startswith("b one"))
+
+
+@pytest.mark.long
+def test_another_firewall_that_blocks_a_published_port_is_named_or_opened(team, rack):
+    a, b = rack.mesh("ab", nodes={"a": INGRESS})
+    client = rack.bare("client")
+    firewalls.install(a)
+    firewalls.start_docker(a)
+    team.add_service("db", **service("b"))
+    assert "(Docker) blocks forwarding from mesh0" in team.wait_node("a", "Error")["error"]
+    a.restart_agent(allow=firewalls.ALLOWED)
+    a.sh("ufw --force enable")
+    team.request_reconcile("nodes", "a")
+    team.edit_service("db", **service("a", "b"))
+    team.wait_service("db")
+    eventually(lambda: {ask(client, a.address)[:5] for _ in "12"} == {"a one", "b one"})
+    team.delete("nodeclusters", "mesh")
+    eventually(lambda: not any("nodemesh" in table for m in (a, b) for table in m.tables()))
