@@ -176,7 +176,7 @@ def test_nothing_waits_for_a_dead_host_and_slow_answers_of_a_live_one_arrive(tea
     instances = {name: team.wait_service(name)["instances"][0] for name in ("db", *sites)}
 
     def request(name, path):
-        options = ("-s", "-m120", "-w %{http_code}", f"-HHost:{name}.test")
+        options = ("-gs", "-m120", "-w %{http_code}", f"-HHost:{name}.test")
         return client.spawn("curl", *options, f"http://{a.address}{path}").log.read_text
 
     accepts_one = "/run?socket.create_server(('',9000)).accept()[0].close()"
