@@ -1,0 +1,94 @@
+"""Images, hooks, stops and kept volumes, through the API and through restarts of the operator."""
+
+import json
+
+from nodemesh.api.service import RESTART_ANNOTATION
+from tests.support.model_agent import ModelAgent
+from tests.support.model_cluster import DATA
+from tests.support.model_host import IMAGE, digest
+from tests.support.team import manifest
+from tests.support.waiting import eventually
+
+DATABASE = {"cluster": "mesh", "image": IMAGE, "volumes": DATA, "drainTime": "1s"}
+
+
+def mesh(team, gateway_url, folder, names):
+    registry = {IMAGE: digest(1)}
+    agents = [ModelAgent(name, gateway_url, folder / name, registry) for name in names]
+    team.add_cluster()
+    for agent in agents:
+        team.agents.append(agent)
+        agent.enroll(team.token(agent.name))
+        agent.connect()
+        team.add_node(agent.name)
+    team.wait_active(len(agents))
+    return agents
+
+
+def test_a_database_through_a_release_a_deletion_and_the_end_of_its_cluster(
+    team, control, gateway_url, tmp_path
+):
+    a, b = mesh(team, gateway_url, tmp_path, "ab")
+    team.create("NodeService", "db", DATABASE | {"placement": {"nodes": ["b"]}})
+    assert team.wait_service("db")["image"] == f"{IMAGE}@{digest(1)}"
+    kept = [{"node": "b", "names": ["data"]}]
+    assert team.wait_service("db")["volumes"] == kept
+    assert "Recreate (KeptVolume)" in team.cli("status").stdout
+
+    release = {"args": ["two"], "beforeRollout": {"args": ["fail"]}, "placement": None}
+    file = tmp_path / "next.json"
+    file.write_text(json.dumps(manifest("NodeService", "db", DATABASE | release)))
+    assert "the beforeRollout of db runs once, on its volume" in team.cli("plan", file).stdout
+    b.host.paused.add("hook")
+    team.edit_service("db", **release)
+    team.wait_service("db", "BeforeRolloutRunning")
+    control.restart_operator()
+    b.restart()
+    b.host.paused.clear()
+    assert "no such table" in team.wait_service("db", "BeforeRolloutFailed")["message"]
+    eventually(lambda: team.wait_service("db", "BeforeRolloutFailed")["readyReplicas"] == 1)
+    assert len(b.host.hooks) == 1
+    team.kubectl("annotate", "nodeservice/db", f"{RESTART_ANNOTATION}=now")
+    eventually(lambda: len(b.host.hooks) == 2)
+    team.edit_service("db", beforeRollout={"args": ["ok"]})
+    team.wait_service("db")
+    assert (len(b.host.hooks), b.host.started[-1].program.arguments) == (3, ("two",))
+
+    # The object stays for as long as its instance is stopping, unless the host goes away.
+    b.host.paused.add("stop")
+    team.edit_service("db", stop={"gracePeriod": "1h"})
+    team.kubectl("delete", "nodeservice/db", "--wait=false")
+    eventually(lambda: [workload.stopping for workload in b.host.workloads.values()] == [True])
+    assert team.get("nodeservices", "db")
+    team.take_offline(b)
+    eventually(lambda: team.get("nodeservices", "db") is None)
+    assert "absentServices" not in team.cluster()
+
+    team.delete("nodeclusters", "mesh")
+    eventually(lambda: team.get("nodeclusters", "mesh") is None)
+    control.restart_operator()
+    team.add_cluster()
+    team.create("NodeService", "db", DATABASE)
+    assert team.wait_service("db", "VolumePinned")["volumes"] == kept
+    b.host.paused.clear()
+    b.connect()
+    assert [instance["node"] for instance in team.wait_service("db")["instances"]] == ["b"]
+    assert a.host.started == []
+
+
+def test_ready_waits_for_a_certificate_and_hosts_rebuild_the_record_of_a_volume(
+    team, gateway_url, tmp_path
+):
+    a, b = mesh(team, gateway_url, tmp_path, "ab")
+    b.host.volumes["db"].add("data")
+    a.service_errors = {"acme": {"web": "web.test has no certificate: the name does not resolve"}}
+    team.edit_node("a", ingress=True)
+    site = {"hosts": ["web.test"], "tls": {"mode": "ACME"}}
+    team.add_service("web", image=IMAGE, ports=[{"name": "http", "port": 80}], ingress=site)
+    assert "on a, web.test has no certificate" in team.wait_service("web", "AcmePending")["message"]
+    a.service_errors = {}
+    team.wait_service("web")
+
+    b.disconnect()
+    team.create("NodeService", "db", DATABASE)
+    assert team.wait_service("db", "VolumePinned")["instances"] == []
