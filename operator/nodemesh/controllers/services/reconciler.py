@@ -18,18 +18,25 @@ from nodemesh.planning.services.status import describe_service, unplanned
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.report import Report
 
-_PAUSE = 0.1
+_LONGEST_PAUSE, _PAUSE_PER_ITEM = 0.1, 0.001
 
 
 class ServiceReconciler:
     def __init__(self, store: Store, agents: Agents, plans: Plans) -> None:
-        self.loop = ReconcileLoop("NodeService", self._reconcile, store.services, lambda _: _PAUSE)
+        self.loop = ReconcileLoop("NodeService", self._reconcile, store.services, self._pause)
         self._store, self._agents, self._plans = store, agents, plans
         store.services.listeners.append(lambda key, _old, _new: self.loop.wake(key))
         store.nodes.listeners.append(lambda key, _old, _new: self._node_changed(key))
         agents.presence.listeners.append(self._report_changed)
         store.records.services.listeners.append(self._record_changed)
         plans.listeners.append(lambda key, _old, _new: self._wake_all(key))
+
+    def _pause(self, key: Key) -> float:
+        """Each plan wakes every service, so those of a large cluster merge more of their rounds."""
+        record = self._store.records.services[key]
+        plan = self._plans.get(key.sibling(record.cluster or ""))
+        items = len(record.instances) + (len(plan.schedules) if plan else 0)
+        return min(_LONGEST_PAUSE, _PAUSE_PER_ITEM * items)
 
     def _wake_all(self, cluster: Key) -> None:
         for name in self._store.services.group(cluster):
