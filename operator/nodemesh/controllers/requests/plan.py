@@ -12,6 +12,7 @@ from nodemesh.api.crds import KINDS
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.service import NodeService
 from nodemesh.controllers.cluster.planner import Planner
+from nodemesh.controllers.jobs import preview as job_preview
 from nodemesh.controllers.requests.rehearsal import rehearse
 from nodemesh.controllers.runtime import departures
 from nodemesh.controllers.runtime.agents import Agents
@@ -44,7 +45,7 @@ def _read(store: Store, namespace: str, proposal: Proposal) -> Iterator[Resource
             raise NodemeshError(f"the operator cannot read an object ({cause})") from None
         if found.key.namespace != namespace:
             raise NodemeshError(f"{found.key} is outside {namespace}; plan each namespace alone")
-        for cache in (store.services, store.deployments):
+        for cache in (store.services, store.deployments, store.jobs):
             old = cache.get(found.key)
             if old and isinstance(found, cache.model) and old.spec.cluster != found.spec.cluster:
                 raise NodemeshError(
@@ -54,7 +55,7 @@ def _read(store: Store, namespace: str, proposal: Proposal) -> Iterator[Resource
 
 
 async def _record(store: Store, copy: Store) -> None:
-    """What the controllers of Nodes and NodeServices record before a cluster is planned."""
+    """What the controllers of Nodes, services and jobs record before a cluster is planned."""
     for key, record in copy.records.nodes.items():
         if node := copy.nodes.get(key):
             await departures.record_move(copy, node)
@@ -68,6 +69,7 @@ async def _record(store: Store, copy: Store) -> None:
             await copy.records.services.update(
                 key, partial(with_spec, service=service, now=datetime.now(UTC))
             )
+    await job_preview.record(store, copy)
 
 
 def _of_members(store: Store, copy: Store, key: Key) -> Iterator[Effect]:
@@ -160,6 +162,7 @@ async def _foresee(
         *_of_members(store, copy, key),
         *forecast.of_quorum(before, after, hosts),
         *_of_deployments(store, copy, key),
+        *job_preview.effects(store, copy, key, before, after),
         *await compute(list, forecast.of_hosts(before, after)),
         *service_forecast.of_services(running, settled),
         *service_forecast.of_obstacles(before.schedules if before else {}, schedules),
