@@ -22,6 +22,8 @@ from nodemesh.api.selector import Selector
 from nodemesh.api.values import Command, Duration, Name, ObjectName, Port
 
 RESTART_ANNOTATION = f"{GROUP}/restart-requested-at"
+# This condition is there, and false, while an instance runs with an earlier Secret or ConfigMap.
+SETTINGS_CURRENT = "SettingsCurrent"
 
 Alias = Annotated[
     str, Field(pattern=r"^[a-z0-9_][-a-z0-9_]*(\.[a-z0-9_][-a-z0-9_]*)*$", max_length=63)

@@ -101,10 +101,11 @@ def service_record(service: NodeService, now: datetime) -> ServiceRecord:
     started, gets the unknown version: its host never starts it, and a rollout replaces it.
     """
     name, status, spec = service.metadata.name, service.status, service.spec.document()
+    volumes = {kept.node: kept.names for kept in status.volumes or ()}
     try:
         NodeServiceSpec.model_validate(spec)
     except ValidationError:
-        return ServiceRecord()
+        return ServiceRecord(volumes=volumes)
     version = UNKNOWN_VERSION if service.invalid else present_version(service)
     holds_data = status.strategy and status.strategy.reason == strategy.Reason.HOLDS_DATA
     instances = {}
@@ -123,7 +124,7 @@ def service_record(service: NodeService, now: datetime) -> ServiceRecord:
         versions=dict.fromkeys({version, *(p.version for p in instances.values())}, spec),
         instances=instances,
         data_nodes=tuple(sorted({p.node for p in instances.values()})) if stops_first else (),
-        volumes={kept.node: kept.names for kept in status.volumes or ()},
+        volumes=volumes,
     )
     if service.spec.image and not service.invalid:
         restart = service.metadata.annotations.get(RESTART_ANNOTATION)

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from nodemesh.api.service import (
     RESTART_ANNOTATION,
+    SETTINGS_CURRENT,
     InstanceStatus,
     NodeService,
     NodeServiceStatus,
@@ -36,7 +37,6 @@ _CERTIFIED = "CertificatesIssued"
 _ACME_PENDING, _INGRESS_PENDING = "AcmePending", "IngressPending"
 # These keys of a host's `service_errors` say what it waits for, and name no refusal.
 _WAITS = {ACME: _ACME_PENDING, UNROUTED: _INGRESS_PENDING}
-SETTINGS_CURRENT = "SettingsCurrent"
 
 
 def _awaited(key: str, schedule: Schedule, report: Report | None) -> str:

@@ -100,3 +100,16 @@ def test_outdated_instances_are_shown_and_rolled_on_request_with_no_hook():
         assert "old" not in passwords() or not cluster.status().holds("Ready")
     assert (passwords(), len(cluster.hooks())) == (["new"] * 3, 1)
     assert cluster.status().condition("SettingsCurrent") is None
+
+
+def test_a_new_password_reaches_the_earlier_version_while_a_release_is_broken():
+    cluster, spec = ModelCluster(), FROM_SECRET | {"rollOnChange": True}
+    cluster.set_secret("db", KEY="old")
+    for release in ({}, {"command": ["two"], "beforeRollout": {"args": ["fail"]}}):
+        cluster.want(**spec, **release)
+        cluster.settle()
+    cluster.set_secret("db", KEY="new")
+    cluster.settle()
+    programs = [workload.program for _, workload, _ in cluster.running()]
+    assert [(*p.command, p.environment["KEY"]) for p in programs] == [("good", "new")] * 3
+    assert len(cluster.hooks()) == 1

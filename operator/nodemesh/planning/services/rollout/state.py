@@ -85,8 +85,8 @@ class Rollout:
         return bool(self.ready(key)) and not self.instances[key].pending_revision
 
     def current(self, placed: InstanceRecord) -> bool:
-        """Whether it needs no successor. A failed `beforeRollout` stops every replacement."""
-        return bool(self.hook_failure) or (placed.version == self.version and not placed.outdated)
+        """Whether it needs no successor. After a failed `beforeRollout`, any version will do."""
+        return not placed.outdated and (placed.version == self.version or bool(self.hook_failure))
 
     def up_to_date(self) -> set[str]:
         """The nodes that have been told to run an instance which needs no successor."""
