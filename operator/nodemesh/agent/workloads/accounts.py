@@ -1,31 +1,23 @@
 """The users and groups of an image, whose files are not to be trusted."""
 
-import os
-import stat
 from pathlib import Path
 
 from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.workloads import provisioning
 from nodemesh.errors import one_line
 from nodemesh.protocol.services import CONTAINER_IDS
 
-_MOST_BYTES, _MOST_LINKS = 2**20, 16
+_MOST_BYTES = 2**20
 
 
 def read(root: Path, file: str) -> str:
     """The text of a file in the image's /etc, or "". No link leads out of the image."""
-    inside, waiting, links = Path("/"), ["etc", file], 0
-    while waiting and links < _MOST_LINKS:
-        step = Path(os.path.normpath(inside / waiting.pop(0)))
-        if (place := root / step.relative_to(step.anchor)).is_symlink():
-            waiting, links = [*place.readlink().parts, *waiting], links + 1
-        else:
-            inside = step
     try:
-        if waiting or not stat.S_ISREG(place.lstat().st_mode):
+        if not (place := provisioning.within(root, f"/etc/{file}")).is_file():
             return ""
         with place.open("rb") as opened:
             return opened.read(_MOST_BYTES).decode(errors="replace")
-    except OSError:
+    except (HostError, OSError):
         return ""
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from nodemesh.agent.workloads.records import Pid
 
 # A shell puts off a signal that it handles until the command that it waits for has ended.
-_SHELLS = {"ash", "bash", "busybox", "dash", "ksh", "mksh", "sh", "zsh"}
+_SHELLS = {"ash", "bash", "dash", "ksh", "mksh", "sh", "zsh"}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 
 
@@ -42,9 +42,10 @@ def kill_tree(pid: int) -> None:
 
 def _is_shell(process: Pid) -> bool:
     try:
-        return Path(f"/proc/{process.number}/exe").readlink().name in _SHELLS
+        words = Path(f"/proc/{process.number}/cmdline").read_text(errors="replace")
     except OSError:
         return False
+    return words.partition("\0")[0].rpartition("/")[2] in _SHELLS
 
 
 def _through_shells(processes: list[Pid]) -> Iterator[Pid]:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# An instance gets this long to open its files. One that answers on its port is further along.
-_OPENING_SECONDS, _OPENING_SECONDS_WITH_PORT = 30, 10
+# An instance gets this long to open its files. One that passes a check is further along.
+_OPENING_SECONDS, _OPENING_SECONDS_IF_CHECKED = 30, 10
 # A tool that renames a service creates the new one first, and deletes the old one this soon after.
 _RENAME_SECONDS = 30
 _SCAN_EVERY, _SCAN_EVERY_IN_OVERLAP = 3, 0.1
@@ -145,7 +145,8 @@ class OverlapGuard:
             return f"{waiting} to stop, which writes to {sibling.guard.data}"
         if not open_files.may_share_data(sibling.program):
             return None
-        needed = _OPENING_SECONDS_WITH_PORT if sibling.workload.check.port else _OPENING_SECONDS
+        checked = sibling.workload.check.port or sibling.workload.check.command
+        needed = _OPENING_SECONDS_IF_CHECKED if checked else _OPENING_SECONDS
         if not sibling.state.ready or sibling.age < needed:
             return f"{waiting}, which may not have opened its files yet"
         return None
