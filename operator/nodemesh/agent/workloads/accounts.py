@@ -1,5 +1,6 @@
 """The users and groups of an image, whose files are not to be trusted."""
 
+import re
 from pathlib import Path
 
 from nodemesh.agent.linux.programs import HostError
@@ -8,6 +9,7 @@ from nodemesh.errors import one_line
 from nodemesh.protocol.services import CONTAINER_IDS
 
 _MOST_BYTES = 2**20
+_NUMBER = re.compile("[0-9]{1,10}")
 
 
 def read(root: Path, file: str) -> str:
@@ -24,12 +26,14 @@ def read(root: Path, file: str) -> str:
 def _find(text: str, word: str) -> list[str] | None:
     """The entry of a passwd or group file that has this name or number."""
     entries = (line.split(":") for line in text.splitlines())
-    whole = (entry for entry in entries if len(entry) > 3 and entry[2].isdecimal())
-    return next((entry for entry in whole if word == entry[2 if word.isdecimal() else 0]), None)
+    whole = (entry for entry in entries if len(entry) > 3 and _NUMBER.fullmatch(entry[2]))
+    return next(
+        (entry for entry in whole if word == entry[2 if _NUMBER.fullmatch(word) else 0]), None
+    )
 
 
 def _number(word: str, entry: list[str] | None, kind: str) -> int:
-    if not (entry or word.isdecimal() or word == "root"):
+    if not (entry or _NUMBER.fullmatch(word) or word == "root"):
         raise HostError(f"the image has no {kind} {one_line(word, 64)}; give `user` a number")
     number = int(entry[2]) if entry else int(word.replace("root", "0"))
     if number >= len(CONTAINER_IDS):
