@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support import firewalls
+from tests.support import firewalld, firewalls
 from tests.support.programs import on, web
 from tests.support.waiting import eventually
 
@@ -45,6 +45,28 @@ while time.time() < end:
     if mode == "once" or (protocol == "tcp" and " " not in outcome): break
     message = b"wait" if mode == "wait" else message
     time.sleep(0.1)
+"""
+
+# Each nft on the command line writes the table, and each must then find no difference in it.
+WRITE_AND_READ = """
+import asyncio, os, random, sys
+sys.path.append(sys.argv[1])
+from nodemesh.agent.features.firewall import tables
+from nodemesh.agent.features.publish import conntrack, routing, table
+from tests.support.rulesets import random_assignment
+wanted = random_assignment(random.Random(1))
+blocks = [member.workload_cidr for member in wanted.peers.values()]
+def targets(*ports):
+    return routing.Targets(frozenset(conntrack.Endpoint(b[2], p) for b, p in zip(blocks, ports)))
+ports = {("tcp", 22): targets(22), ("tcp", 23): targets(1, 2, 9), ("udp", 53): targets(53, 53)}
+async def main():
+    for decided in (routing.Routing(ports, blocks[:3]), routing.Routing({("udp", 1): targets()})):
+        for os.environ["PATH"] in sys.argv[2:]:
+            await tables.replace(table.TABLE, table.render(wanted, decided))
+            for os.environ["PATH"] in sys.argv[2:]:
+                needed = tables.digests(table.render(wanted, decided))
+                print(tables.differences(await tables.read(table.TABLE), needed))
+asyncio.run(main())
 """
 
 
@@ -205,6 +227,17 @@ def test_nothing_waits_for_a_dead_host_and_slow_answers_of_a_live_one_arrive(tea
     b.heal()
     eventually(lambda: client.fetch(f"http://{a.address}", "-HHost:safe.test") == "b hello")
     eventually(lambda: ask(client, a.address).startswith("b one"))
+
+
+def test_the_table_is_no_drift_for_the_hosts_nft_or_debian_13s(rack, pytestconfig):
+    machine = rack.bare("a")
+    (loader,) = firewalld.FILES.glob("usr/lib/*-linux-gnu/ld-linux*")
+    newer = f'exec {loader} --library-path {loader.parent} {firewalld.FILES}/usr/sbin/nft "$@"'
+    machine.run("install", "-D", "/dev/stdin", "/run/newer/nft", stdin=f"#!/bin/sh\n{newer}\n")
+    arguments = (pytestconfig.rootpath, "/usr/sbin", "/run/newer")
+    assert (
+        machine.run(sys.executable, "-c", WRITE_AND_READ, *arguments).stdout.split() == ["[]"] * 8
+    )
 
 
 @pytest.mark.long
