@@ -89,6 +89,7 @@ def test_a_volume_moves_and_outlives_everything_but_its_deletion(team, rack, vol
     said = volume.ok("import", "store/data", backup, "--node", new.name)
     assert f"`nodemesh volume delete store/data --node {old.name}`" in said
     assert "choose one with --node" in volume.refused("delete", "store/data", "--yes")
+    assert "no volume store/dta" in volume.refused("delete", "store/dta", "--node", old.name, "-y")
     volume.ok("delete", "store/data", "--node", old.name, "--yes")
     scale(team, 1)
     eventually(lambda: starts(new) == [old.name, new.name])
@@ -155,6 +156,11 @@ def test_no_fault_leaves_a_part_of_a_volume_or_an_empty_one(team, rack, volume, 
 
     disk = "/var/lib/nodemesh/disk"  # A reboot keeps this folder, and no mount.
     host.sh(f"umount {place}; mkdir -p {disk}/lost+found; mount --bind {disk} {place}")
+    with half_an_import() as command:
+        host.reboot()
+        command.kill()
+    eventually(lambda: host.agent_log().count("is connected to") == 3)
+    host.sh(f"mount --bind {disk} {place}")
     volume.ok("import", "store/data", backup, "--node", "a")
     add_store(team, command=COUNT_STARTS)
     eventually(lambda: starts(host) == ["backup", "a"])

@@ -10,6 +10,7 @@ import pytest
 from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import kept, mounts
+from nodemesh.protocol.jobs import JobTerms
 from nodemesh.protocol.programs import Mount, Program
 from nodemesh.protocol.services import CONTAINER_IDS, Check, Workload, user_id
 from nodemesh.protocol.steps import Permission
@@ -81,6 +82,19 @@ def test_the_files_follow_the_programs_user(folder, tmp_path):
         prepare(folder, DATA, user=user)
         assert (row.stat().st_uid, bind.source.stat().st_gid) == (expected, expected)
     assert outside.stat().st_uid == 0
+
+
+def test_a_job_with_another_user_leaves_the_services_files_alone(folder):
+    (bind,) = prepare(folder, DATA, user=POSTGRES)
+    job = {"name": "job-b", "user": CONTAINER_IDS[1000], "job": JobTerms(60)}
+
+    prepare(folder, DATA, **job)
+    mounts.release("instance-a")
+    prepare(folder, Mount("data", "/data", read_only=True), **job)
+    assert bind.source.stat().st_uid == POSTGRES
+
+    prepare(folder, DATA, **job)  # As a migration does, before a release with a new user.
+    assert bind.source.stat().st_uid == CONTAINER_IDS[1000]
 
 
 @pytest.mark.parametrize("known_to", ["the cluster", "the host"])

@@ -167,8 +167,9 @@ def _take(
         volume.make_parents()
         if new := provisioning.is_new(volume):
             provisioning.create(volume, owner, image_root, mount.path)
-        # A job never takes the files from a program that is running on them.
-        if not (workload.job and volume.users()):
+        # A job takes the files from no running program, and not merely to read them.
+        is_owned = (record := volume.record()) is not None and record.user is not None
+        if not (workload.job and is_owned and (volume.users() or (mount.read_only and not new))):
             provisioning.hand_over(volume, owner)
         volume.claim(name)
     return new

@@ -81,11 +81,10 @@ class VolumeRequests:
 
     async def delete(self, key: Key, arguments: str) -> str:
         order = _order(key, arguments)
-        # A host does not report a volume that was cut short, which can still be deleted.
-        node = key.sibling(order.node or self._holder(key, order))
+        node = key.sibling(await self._cut_short_on(key, order) or self._holder(key, order))
         if self._agents.session(node):
             await self._delete_on_host(node, order)
-        elif self._holder(key, order) and not order.forget:
+        elif not order.forget:
             raise NodemeshError(
                 f"the agent of {node.name} is not connected, so its files cannot be deleted; "
                 "if the host is gone for good, pass --forget"
@@ -98,6 +97,15 @@ class VolumeRequests:
         else:
             log.info("in %s: %s", key.namespace, done)
         return done
+
+    async def _cut_short_on(self, key: Key, order: VolumeOrder) -> str | None:
+        """A host lists a volume that was cut short, but does not report it."""
+        node = key.sibling(order.node) if order.node else None
+        session = node and self._agents.session(node)
+        if node and session and steps.VOLUMES in session.hello.capabilities:
+            rows = await self._list_node(node, set(), VolumeQuery(order.service, measure=False))
+            return next((row.node for row in rows if row.name == order.name), None)
+        return None
 
     async def _delete_on_host(self, node: Key, order: VolumeOrder) -> None:
         session = self._agents.session(node)

@@ -96,9 +96,10 @@ def delete(volume: Volume, users: Users, on_gone: Callable[[], None]) -> None:
         provisioning.discard(scratch)
 
 
-def forget(volume: Volume) -> None:
+def forget(volume: Volume, users: Users) -> None:
     """Give up a volume whose disk is gone. One whose files are here is deleted, never forgotten."""
     with volume.locked("forgotten"):
+        _require_unused(volume, users)
         if not volume.is_empty():
             raise HostError(
                 f"the volume {volume} has files in {volume.path}; "

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from nodemesh.agent.core.subsystem import (
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_MOST_REPORTED = 1000  # Services. The gateway would refuse a report with more.
 _SCAN_SECONDS = 10
 _MEASURE_SECONDS = 8
 _PURGE_SECONDS = 5
@@ -95,7 +97,11 @@ class Volumes(Subsystem):
         while True:
             seen = workloads(reporter.report)
             self._post()
-            if trouble := await _in_thread(self._scan):
+            try:
+                trouble = await _in_thread(self._scan)
+            except OSError as error:
+                trouble = [str(error)]
+            if trouble:
                 problems.report(f"cannot look after the volumes: {some(trouble, 3)}")
             self._post()
             with contextlib.suppress(TimeoutError):  # A workload that starts may have made one.
@@ -117,7 +123,7 @@ class Volumes(Subsystem):
                 record = volume.record()
             if not (record and record.unfinished):
                 names[volume.service] = (*names.get(volume.service, ()), volume.name)
-        self._context.reporter.post(volumes=names)
+        self._context.reporter.post(volumes=dict(islice(names.items(), _MOST_REPORTED)))
 
     def _scan(self) -> list[str]:
         """Record what an admin has put in place or mounted, and remove what a crash has left."""
@@ -186,7 +192,7 @@ class Volumes(Subsystem):
         order, gone = command.order, threading.Event()
         volume = Volume(self._folder, order.service, order.name)
         if order.forget:
-            work = _in_thread(partial(actions.forget, volume))
+            work = _in_thread(partial(actions.forget, volume, self._users))
         else:
             work = _in_thread(partial(actions.delete, volume, self._users, gone.set))
         # The files of a large volume are removed in the background.
