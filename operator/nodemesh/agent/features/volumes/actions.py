@@ -16,11 +16,11 @@ Users = Callable[[Volume], list[str]]
 
 def _require_unused(volume: Volume, users: Users, alternative: str = "") -> None:
     if names := users(volume):
-        scale = f"stop it with `kubectl scale nodeservice {volume.service} --replicas=0`"
+        scale = f"run `kubectl scale nodeservice {volume.service} --replicas=0` and "
         is_job = all(n.startswith("job-") for n in names)
         raise HostError(
             f"the volume {volume} is in use by {some([n.replace('-', ' ', 1) for n in names])}; "
-            f"{'wait until it has ended' if is_job else scale}{alternative}"
+            f"{'' if is_job else scale}wait until it has ended{alternative}"
         )
 
 
