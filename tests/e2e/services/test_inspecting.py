@@ -1,4 +1,4 @@
-"""`exec`, `top` and `logs`, on a real host with a host program and a container."""
+"""`exec`, `top` and `logs`, on a real host behind NAT, with a host program and a container."""
 
 import fcntl
 import json
@@ -13,6 +13,7 @@ import termios
 
 import pytest
 
+from nodemesh.lab.host import Uplink
 from tests.support.metrics import scrape
 from tests.support.team import one_line_error
 from tests.support.waiting import eventually
@@ -97,9 +98,10 @@ def check_terminal(team, service):
 
 @pytest.mark.usefixtures("registry")
 def test_a_user_looks_into_host_programs_and_containers(lab, team, rack):
-    (a,) = rack.mesh("a")
+    (a,) = rack.mesh("a", uplinks={"a": Uplink(rack.nat("nat-1").number)})
     spec = {"command": PROGRAM, "env": [{"name": "COLOUR", "value": "blue"}], "resources": LIMITS}
-    team.add_service("plain", **spec)
+    team.add_service("plain", beforeRollout={"command": ["/bin/echo", "migrated"]}, **spec)
+    team.create("NodeJob", "long", {"cluster": "mesh", **spec})
     team.add_service("boxed", image="registry.lab.test/busybox", **spec)
     ids = {name: team.wait_service(name)["instances"][0]["id"] for name in ("plain", "boxed")}
     for service in ids:
@@ -132,6 +134,7 @@ def test_a_user_looks_into_host_programs_and_containers(lab, team, rack):
     assert run(team, "plain", "--", "tail", "/dev/zero").returncode == 137
     top = json.loads(team.cli("top", "-ojson").stdout)
     usage = {row["service"]: row["usage"] for row in top["workloads"]}
+    assert [row["service"] for row in top["workloads"] if row["job"]] == ["job.long"]
     assert {(u["memoryLimit"], u["processLimit"]) for u in usage.values()} == {(2**26, 51)}
     assert all(0 < u["memory"] < 2**26 and u["processes"] >= 2 for u in usage.values())
     assert [usage[name].get("outOfMemoryKills", 0) for name in ids] == [1, 0]
@@ -145,6 +148,14 @@ def test_a_user_looks_into_host_programs_and_containers(lab, team, rack):
     user.shows("nodemesh: the connection to a was lost")
     assert user.exit_status() == 1
     eventually(lambda: not stubborn())
+
+    # A beforeRollout is shown when asked for, or when it holds a rollout up.
+    assert team.cli("logs", "plain", "--before-rollout").stdout.endswith("] migrated\n")
+    assert team.cli("logs", "plain").stdout == f"[a/{ids['plain']}] born in blue\n"
+    failing = {"command": ["/bin/sh", "-c", "echo no table; exit 1"]}
+    team.edit_service("plain", command=[*PROGRAM, "second"], beforeRollout=failing)
+    eventually(lambda: "beforeRollout, which failed" in team.cli("logs", "plain").stderr)
+    assert team.cli("logs", "plain").stdout.endswith("] no table\n")
 
     team.edit_service("boxed", replicas=0)
     team.wait("nodeservices", "boxed", replicas=0, Ready="True")
