@@ -17,7 +17,8 @@ from tests.support.project import RELEASE, ROOT, run
 _ONLINE = """
 mount --bind -o ro /proc/sys/net /proc/sys/net
 mount --bind /root/resolv.conf /etc/resolv.conf
-export PIP_CERT=/root/authorities.crt DEBIAN_FRONTEND=noninteractive
+export PIP_CERT=/root/authorities.crt SSL_CERT_FILE=/root/authorities.crt
+export DEBIAN_FRONTEND=noninteractive
 """
 
 
@@ -77,7 +78,13 @@ def test_a_host_changes_how_it_is_installed_and_loses_no_packet(team, rack):
         agent_runs(7002, "0.1.0")
 
         server.sh("systemctl unmask bird; dpkg --purge bird2")
-        with_mirrors(server, "/root/new/scripts/install-agent --with bird")
+        # As on a system whose own crun is too old.
+        server.sh(
+            "printf '#!/bin/sh\\necho crun version 0.17' >/usr/bin/crun; chmod +x /usr/bin/crun"
+        )
+        with_mirrors(server, "/root/new/scripts/install-agent --with bird --with podman")
+        for program in ("crun", "conmon", "catatonit", "podman"):
+            assert "0.17" not in server.sh(f"nodemesh agent exec {program} --version")
         agent_runs(7001)
         assert packaged_services(server) == ["masked", "masked"]
     assert pings.lost == []

@@ -107,7 +107,7 @@ def test_a_secret_cannot_name_a_program_and_is_never_quoted():
         assert "hunter2" not in str(raised.value)
 
 
-# The lab's registry cannot give these answers, so they are worded after Podman's source.
+# The lab's registry cannot give these answers, so they are only examples of Podman's words.
 @pytest.mark.parametrize(
     ("cause", "failure", "remedy"),
     [
@@ -124,6 +124,7 @@ def test_a_secret_cannot_name_a_program_and_is_never_quoted():
             "ImageNotFound",
             "tag",
         ),
+        ("mkdir /x: permission denied: no", "PullFailed", "permission denied"),
         ("something \x1b[2Jnew", "PullFailed", "something [2Jnew"),
     ],
 )

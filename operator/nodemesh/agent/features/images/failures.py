@@ -55,7 +55,7 @@ _CAUSES: tuple[tuple[str, PullFailure, str], ...] = (
         "{registry} has no image {image}, or refuses access to it; check the name; {login}",
     ),
     (
-        "unauthorized|authentication required|invalid username/password|denied:|"
+        "unauthorized|authentication required|invalid username/password|(?<!permission )denied|"
         r"\b40[13] \(?(forbidden|unauthorized)|status(code| code from registry):? 40[13]",
         "LoginRefused",
         "{registry} refuses the login for {image}; {login}",
