@@ -25,6 +25,7 @@ from nodemesh.errors import one_line
 from nodemesh.protocol import codec, messages, parts
 from nodemesh.protocol.messages import Answer, Command, Drift, Message, Unreadable
 from nodemesh.protocol.report import Report
+from nodemesh.ratelimit import RateLimit
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,9 @@ Socket = aiohttp.ClientWebSocketResponse
 
 _WELCOME_TIMEOUT = 15
 _DRIFT_EVERY = 1
-_REPORTS_EVERY = 0.1
+# The steps of a rollout are reported at once. A flood stays well below the gateway's limit.
+_REPORTS_PER_SECOND, _REPORT_BURST = 10, 20
+_REPORT_PAUSE = 0.01
 _UNKNOWN = f"the agent ({__version__}) cannot read the command {{}}; upgrade nodemesh on the host"
 
 
@@ -122,10 +125,12 @@ class Link:
             await asyncio.sleep(_DRIFT_EVERY)
 
     async def _send_reports(self, socket: Socket) -> None:
+        limit = RateLimit(_REPORTS_PER_SECOND, _REPORT_BURST)
         while True:
             await self.context.reporter.until(lambda report: report != self._sent_report)
-            await _send(socket, messages.News(self._latest_report()))
-            await asyncio.sleep(_REPORTS_EVERY)
+            if limit.allows():
+                await _send(socket, messages.News(self._latest_report()))
+            await asyncio.sleep(_REPORT_PAUSE)
 
     async def _handle(
         self, identity: Identity, socket: Socket, message: Message | Unreadable
