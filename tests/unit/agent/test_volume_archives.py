@@ -201,7 +201,7 @@ def test_an_archive_that_is_cut_anywhere_leaves_nothing(volume):
         (bytes(10240), "holds nothing"),
         (archive_of(("a", b"1")) * 2, "more follows its end"),
         (archive_of(("a", b"1"), ("b", b"2")).replace(b"b\0\0", b"c\0\0"), "damaged"),
-        (archive_of(("a", {"type": tarfile.XHDTYPE, "size": 2**30})), "limit of 8 MiB"),
+        (archive_of(("a", {"pax_headers": {"comment": "x" * (9 << 20)}})), "limit of 8 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
