@@ -1,23 +1,49 @@
 """What `nodemesh import compose` prints, given to kubectl and the API server."""
 
+import base64
 import json
 
-from tests.support.team import manifest
+from tests.support.team import manifest, nodemesh
+
+COMPOSE = """
+services:
+  web:
+    image: web
+    environment: {A: no, B: 22:22, C: 0755, D: 1e3, E: y, PASSWORD: 1e3}
+    volumes: [./logo.png:/logo.png:ro]
+    mem_limit: 64m
+    depends_on: {migrate: {condition: service_completed_successfully}}
+  migrate: {image: web, command: migrate}
+"""
 
 
-def test_an_imported_cluster_is_created_but_replaces_none(team):
-    def apply(name, spec, *flags):
-        text = json.dumps(manifest("NodeCluster", name, spec))
+def test_the_output_is_stored_as_written_and_replaces_no_cluster(team, tmp_path):
+    (tmp_path / "compose.yaml").write_text(COMPOSE)
+    (tmp_path / "logo.png").write_bytes(b"\x89PNG")
+
+    def imported(cluster):
+        flags = ("--cluster", cluster, "--project-name", "shop")
+        return nodemesh("import", "compose", tmp_path, *flags).stdout
+
+    def apply(text, *flags):
         return team.kubectl("apply", *flags, "-f-", stdin=text, check=False)
 
-    imported = {"createOnly": True, "firewall": {"rules": []}}
-    assert apply("own", {"environment": "prod"}).returncode == 0
-    before = team.get("nodeclusters", "own")["spec"]
+    assert apply(json.dumps(manifest("NodeCluster", "own", {"environment": "a"}))).returncode == 0
+    before, cluster = team.get("nodeclusters", "own")["spec"], imported("own").split("---\n")[0]
     for flags in ((), ("--server-side", "--force-conflicts")):
-        assert "--merge-into" in apply("own", imported, *flags).stderr
+        assert "--merge-into" in apply(cluster, *flags).stderr
     assert team.get("nodeclusters", "own")["spec"] == before
 
-    assert [apply("new", imported).returncode for _ in range(2)] == [0, 0]
+    text = imported("new")
+    assert [apply(text).stderr for _ in range(2)] == ["", ""]
     team.wait("nodeclusters", "new")
-    assert "remove createOnly" in apply("new", imported | {"environment": "prod"}).stderr
-    assert apply("new", {"environment": "prod"}).returncode == 0
+    variables = team.get("nodeservices", "web")["spec"]["env"]
+    assert [variable["value"] for variable in variables] == ["no", "22:22", "0755", "1e3", "y"]
+    assert base64.b64decode(team.get("secrets", "shop-web-env")["data"]["PASSWORD"]) == b"1e3"
+    logo = team.get("configmaps", "shop-logo-png")["binaryData"]["logo.png"]
+    assert base64.b64decode(logo) == b"\x89PNG"
+    assert team.get("nodejobs", "migrate")["spec"]["args"] == ["migrate"]
+
+    edited = text.replace("createOnly: true", "createOnly: true\n  environment: a")
+    assert "remove createOnly" in apply(edited).stderr
+    assert apply(edited.replace("createOnly: true\n  ", "")).returncode == 0

@@ -96,6 +96,10 @@ def compose(
     )
     result = convert(project, cluster, prefix)
     text, said = result.application, list(map(str, project.notes.in_order()))
+    said.append(
+        "Services keep their names, and so replace any of those names in the namespace; "
+        "`nodemesh plan` shows that beforehand."
+    )
     if merge_into:
         content, changes = _merge(merge_into, cluster, result)
         if content != merge_into.read_bytes():

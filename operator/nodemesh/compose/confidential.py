@@ -54,7 +54,7 @@ def announce(services: list[Service]) -> None:
         own = (node for node in service.node.walk() if node in shared.confidential)
         known = [node.text for node in own if len(node.text) >= _SHORTEST_SOUGHT]
         for command in _commands(service):
-            text = " ".join(node.text for node in command.walk() if not node.children and node)
+            text = " ".join(node.text for node in command.walk() if isinstance(node.value, str))
             if _PASSWORD.search(text) or any(value in text for value in known):
                 advice = "have a shell read it from a variable, as in `sh -c '... \"$$PASSWORD\"'`"
                 notes.add(command, f"seems to hold a password, which would go to Git; {advice}")

@@ -29,7 +29,7 @@ _GROUPS: dict[str, dict[str, str]] = {
         "read_only": "a container can write to its own files until it restarts; set `user` to "
         "keep it from that",
         "tmpfs": TMPFS,
-        "shm_size": "/dev/shm has 64 MB; set the program to need no more",
+        "shm_size": "/dev/shm has Podman's default of 64 MB; for more, mount a volume there",
         "ulimits": "set a soft limit with `ulimit` in the command, and processes in `resources`",
         "sysctls": "kernel settings cannot be set for a container; do without, or run it on the "
         "host as an `external` service",
@@ -170,9 +170,9 @@ def report(project: Project, services: list[Service]) -> None:
                 _report(notes, definition, section)
             else:
                 notes.leave_out(definition, "no imported service uses it")
-    for entry in root["include"].entries():
-        _report(notes, entry, "include")
     # Those of included files are among them, under longer keys, so each is known by its path.
     for node in root.children:
-        if not node.seen and not _is_harmless("", node.path, node):
+        if node.path == "include":
+            _report(notes, node, "include")
+        elif not node.seen and not _is_harmless("", node.path, node):
             notes.leave_out(node, _remedy(root, "", node.path, job=False))

@@ -74,6 +74,12 @@ def _keep(service: Service, mount: _Mount, wish: str, identity: str | None) -> s
     return files.mount(service, mount.origin, wish, mount.target, read_only=mount.read_only)
 
 
+def _how_to_fill(service: Service, volume: str) -> str:
+    owner = f"job.{service.name}" if service.is_job else service.name
+    command = f"nodemesh volume import {owner}/{volume} FILE.tar --node NODE"
+    return f"to bring files along, first run `{command}`"
+
+
 def _named(service: Service, mount: _Mount) -> None:
     root = service.shared.project.root
     if mount.source not in root["volumes"]:
@@ -81,13 +87,13 @@ def _named(service: Service, mount: _Mount) -> None:
         raise mount.origin.error(f"there is no volume {mount.source} under `volumes`; {hint}")
     root["volumes"][mount.source].seen = True
     if name := _keep(service, mount, mount.source, mount.source):
-        advice = f"to bring its files, see `nodemesh volume import {service.name} {name} --help`"
+        advice = _how_to_fill(service, name)
         service.notes.add(mount.origin, f"is a new volume, without what Docker's holds; {advice}")
 
 
 def _folder_as_volume(service: Service, mount: _Mount, path: Path, why: str) -> None:
     if name := _keep(service, mount, path.name, str(path)):
-        advice = f"to bring files, see `nodemesh volume import {service.name} {name} --help`"
+        advice = _how_to_fill(service, name)
         service.notes.add(mount.origin, f"{why}, so it becomes a new kept volume; {advice}")
 
 
@@ -112,13 +118,14 @@ def _in_build(service: Service, path: Path) -> Path | None:
 def _missing(service: Service, mount: _Mount, path: Path) -> bool:
     context = _in_build(service, path)
     is_data = _DATA_PATH.search(mount.target) or _DATA_PATH.search(path.name)
-    if path.suffix not in ("", ".d") or mount.read_only:
-        service.notes.leave_out(mount.origin, f"there is no {mount.source}; add it, or drop this")
-    elif context and not is_data:
-        service.notes.leave_out(mount.origin, f"it is source code, so {_SOURCE_CODE}")
+    absent = f"there is no {mount.source}"
+    if context and not is_data:
+        service.notes.leave_out(mount.origin, f"{absent}; if it is source code, {_SOURCE_CODE}")
         return True
+    if path.suffix not in ("", ".d") or mount.read_only:
+        service.notes.leave_out(mount.origin, f"{absent}; add it, and import again")
     else:
-        _folder_as_volume(service, mount, path, f"there is no {mount.source}")
+        _folder_as_volume(service, mount, path, absent)
     return False
 
 

@@ -61,11 +61,12 @@ def merge(base: Node, over: Node, key: str = "") -> Node:
             earlier = base.value.get(name)
             whole = key in _ASSIGNMENTS
             base.value[name] = item if whole or earlier is None else merge(earlier, item, name)
-        return base
-    if isinstance(base.value, list) and isinstance(over.value, list) and key not in _REPLACED:
+    elif isinstance(base.value, list) and isinstance(over.value, list) and key not in _REPLACED:
         base.value += over.value
-        return base
-    return over if over or key in _REPLACED else base
+    else:
+        return over if over or key in _REPLACED else base
+    base.additions += (over, *over.additions)
+    return base
 
 
 def drop_resets(node: Node) -> None:

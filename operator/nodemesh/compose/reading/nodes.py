@@ -40,6 +40,7 @@ class Node:
     tag: str | None = None  # `!reset` or `!override`.
     anchored: bool = False
     variables: frozenset[str] = frozenset()  # Those whose values went into it.
+    additions: "tuple[Node, ...]" = ()  # The lists or mappings that were merged into it.
     seen: bool = False
     asked: set[str] = field(default_factory=set)  # The keys that were looked for in it.
 
@@ -134,7 +135,8 @@ class Notes:
 
     def leave_out(self, node: Node, why: str) -> None:
         node.settle()
-        self.add(node, f"left out: {why}")
+        for place in (node, *node.additions):
+            self.add(place, f"left out: {why}")
 
     def in_order(self) -> list[Fault]:
         return sorted(self._faults, key=lambda fault: (fault.file, fault.line or 0))

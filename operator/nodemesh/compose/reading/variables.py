@@ -50,6 +50,8 @@ class Variables:
 
     def get(self, name: str, node: Node) -> str | None:
         if name in self.shell:
+            if self.shell[name].encode(errors="replace").decode() != self.shell[name]:
+                raise node.error(f"{name} in your shell is not UTF-8; correct or unset it")
             self.notes.add(node, f"takes {name} from your shell, so the result depends on it")
         if (value := self.shell.get(name, self.defined.get(name))) is not None:
             node.variables |= {name}
