@@ -103,7 +103,7 @@ def compose(
     if merge_into:
         content, changes = _merge(merge_into, cluster, result)
         if content != merge_into.read_bytes():
-            merge_into.write_bytes(content)
+            write_atomically(merge_into.resolve(), content, merge_into.stat().st_mode & 0o777)
         said += changes
     else:
         text = result.cluster + text

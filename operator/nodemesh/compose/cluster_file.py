@@ -113,9 +113,11 @@ def _with_rule(text: str, root: yaml.Node, rule: Json) -> str:
 
 def merged(file: str, cluster: str, rules: list[Json]) -> tuple[bytes, NodeClusterSpec]:
     """The file's new content, and its spec until now. A rule replaces the one with its name."""
-    data = Path(file).read_bytes()
     try:
+        data = Path(file).read_bytes()
         text = data.decode("utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise NodemeshError(f"{file} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise NodemeshError(f"{file} is not UTF-8; save it as UTF-8 text") from None
     before = _spec(file, text, cluster)

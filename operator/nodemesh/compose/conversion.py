@@ -59,12 +59,10 @@ def _fill(service: Service, cluster: str) -> None:
         return
     ports.convert(service)
     spec["resolveWhenUnhealthy"] = True  # As in Docker, where a name resolves from the start.
-    mounted = [
-        volume.keys() & {"configMap", "secret", "hostPath"} for volume in spec.get("volumes", ())
-    ]
-    if "envFrom" in spec or any(source - {"hostPath"} for source in mounted):
+    if any(service.stored()):
         spec["rollOnChange"] = True
-    if service.has_many and not all(mounted):
+    sources = {"configMap", "secret", "hostPath"}
+    if service.has_many and any(map(sources.isdisjoint, spec.get("volumes", ()))):
         advice = "run one replica, unless they copy their data to each other"
         service.notes.add(service.node["volumes"], f"each replica has its own volumes; {advice}")
 
@@ -119,7 +117,8 @@ def convert(project: Project, cluster: str, image_prefix: str | None) -> Result:
         )
         for service in services
     ]
-    stores = [store for store in shared.stores.by_name.values() if store.data is not None]
+    used = {name for service in services for name, _ in service.stored()}
+    stores = [store for name, store in shared.stores.by_name.items() if name in used and store.data]
     secrets = [store for store in stores if store.kind == "Secret"]
     settings = [store.document(labels) for store in stores if store.kind == "ConfigMap"]
     result = Result(

@@ -1,5 +1,6 @@
 """A Compose service on its way to being a NodeService or a NodeJob."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -61,6 +62,14 @@ class Service:
     def has_many(self) -> bool:
         """Whether it runs several instances."""
         return bool(self.spec.get("replicas", 1) > 1 or self.spec.get("everyNode"))
+
+    def stored(self) -> Iterator[tuple[str, str | None]]:
+        """Each ConfigMap and Secret that it uses, with the key if it uses only one."""
+        for entry in self.spec.get("envFrom", ()):
+            yield entry["secretRef"]["name"], None
+        for volume in self.spec.get("volumes", ()):
+            if name := volume.get("configMap") or volume.get("secret"):
+                yield name, volume.get("key")
 
     def refusal(self, fields: Json) -> str | None:
         """Why the API would not take these fields."""

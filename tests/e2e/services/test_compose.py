@@ -29,6 +29,12 @@ services:
     volumes: [./www:/www:ro]
     ports: ["18080:8000", "127.0.0.1:18081:8000"]
     networks: [back, front]
+    depends_on: {migrate: {condition: service_completed_successfully}}
+  migrate:
+    <<: *base
+    command: wget -T 2 -qO- http://store:5432/starts
+    networks: [back]
+    depends_on: [Shop_DB]
   edge:
     <<: *base
     command: sleep 999
@@ -61,6 +67,9 @@ def test_an_imported_project_works(team, rack, registry, tmp_path):
     outside = rack.bare("outside")
     team.kubectl("apply", "-f", own, "-f", secrets, "-f-", stdin=done.stdout)
     status = {name: team.wait_service(name, timeout=120) for name in ("shop-db", "api", "edge")}
+    assert team.wait("nodejobs", "migrate", timeout=90, phase="Succeeded")["output"].endswith(
+        "started\n"
+    )
     team.settle()
 
     def inside(service, script):

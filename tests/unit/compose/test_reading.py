@@ -76,8 +76,16 @@ def test_an_env_file_is_read_as_compose_reads_it_and_kept_out_of_git(run):
     listed = "[a.env, {path: b.env, format: raw}, {path: c.env, required: false}]"
     found = run(f"env_file: {listed}, environment: [H=own, BARE]", files=files)
     assert found.env() == {
-        "A": "one", "B": "two#three", "C": "$A 'x' # y", "D": 'one\t$A "x"\nend',
-        "E": "spaced", "F": "colon", "G": "", "H": "own", "INHERITED": "i", "R": '"$A" # x',
+        "A": "one",
+        "B": "two#three",
+        "C": "$A 'x' # y",
+        "D": 'one\t$A "x"\nend',
+        "E": "spaced",
+        "F": "colon",
+        "G": "",
+        "H": "own",
+        "INHERITED": "i",
+        "R": '"$A" # x',
     }
     assert "two#three" not in found.public
     assert found.says("environment.BARE", "no value")
@@ -136,7 +144,9 @@ FULL = {
             "build": {"context": "."},
             "healthcheck": {"test": "true"},
             "deploy": {
-                "update_config": {}, "restart_policy": {}, "placement": {},
+                "update_config": {},
+                "restart_policy": {},
+                "placement": {},
                 "resources": {"limits": {}, "reservations": {}},
             },
             "depends_on": {"db": {}},
@@ -200,6 +210,7 @@ BOMB = "x-0: &a0 [x]\n" + "".join(f"x-{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
         ("services: {a: {image: Upper}}", "services.a.image: must be an image name"),
         ("services: {a: {image: '${X:?say which}'}}", r"needs the variable X \(say which\)"),
         ("services: {a: {image: '${X/a/b}'}}", "that Compose does not know"),
+        ("services: {a: {image: 'a:$TAG'}}", "the variable TAG in it is not set"),
         ("services: {a: {image: a, ports: ['80:99999']}}", r"ports\[0\]: must be"),
         ("services: {a: {image: a, volumes: ['v:/v']}}", "there is no volume v"),
         ("services: {a: {image: a, networks: [n]}}", "there is no network n"),

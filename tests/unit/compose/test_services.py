@@ -47,8 +47,12 @@ def test_keys_become_fields(run, web, fields):
 
 def test_a_health_check_keeps_dockers_defaults(run):
     assert run("healthcheck: {test: a || b, start_period: 500ms}").spec()["healthCheck"] == {
-        "command": ["/bin/sh", "-c", "a || b"], "interval": "30s", "timeout": "30s",
-        "failureThreshold": 3, "startPeriod": "1s", "restartAfter": "5m",
+        "command": ["/bin/sh", "-c", "a || b"],
+        "interval": "30s",
+        "timeout": "30s",
+        "failureThreshold": 3,
+        "startPeriod": "1s",
+        "restartAfter": "5m",
     }
 
 
@@ -152,8 +156,12 @@ def test_volumes_are_kept_and_a_shared_one_is_named(run):
 def test_files_of_the_project_become_config_maps_and_keys_secrets(run):
     key = "-----BEGIN PRIVATE KEY-----\nabc\n"
     files = {
-        "conf/a.conf": "a\r\n", "conf/logo.png": b"\x89\xff", "tls.pem": key,
-        "tree/top file": "t", "tree/sub/b": "b", "pw.txt": "sesame",
+        "conf/a.conf": "a\r\n",
+        "conf/logo.png": b"\x89\xff",
+        "tls.pem": key,
+        "tree/top file": "t",
+        "tree/sub/b": "b",
+        "pw.txt": "sesame",
     }
     found = run(
         "volumes: ['./conf:/conf', '$PWD/tree:/tree:ro', './tls.pem:/tls.pem:ro'],"

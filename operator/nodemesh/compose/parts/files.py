@@ -59,7 +59,7 @@ def listing(folder: Path) -> list[Path] | None:
     return sorted(found)
 
 
-def _read(path: Path, most: int) -> bytes | str:
+def _read(service: Service, path: Path, most: int) -> bytes | str:
     """Return its content, or why that cannot be used."""
     try:
         if not path.is_file():
@@ -70,6 +70,7 @@ def _read(path: Path, most: int) -> bytes | str:
             content = stream.read(most + 1)
     except OSError as error:
         return f"{path.name} cannot be read ({error.strerror})"
+    service.shared.project.budget.spend_on_file(service.node, len(content))
     too_large = "it is above the limit of 1 MB for a mount, or of 2 MB for those of a service"
     return content if len(content) <= most else too_large
 
@@ -77,11 +78,9 @@ def _read(path: Path, most: int) -> bytes | str:
 def _room(service: Service) -> int:
     """How many bytes its next mount may have."""
     stores, taken = service.shared.stores.by_name, 0
-    secrets = [entry["secretRef"]["name"] for entry in service.spec.get("envFrom", ())]
-    for volume in (*service.spec.get("volumes", ()), *({"secret": name} for name in secrets)):
-        if name := volume.get("configMap") or volume.get("secret"):
-            files = (stores[name].data or {}).items()
-            taken += sum(len(data) for key, data in files if volume.get("key") in (None, key))
+    for name, only in service.stored():
+        files = (stores[name].data or {}).items()
+        taken += sum(len(data) for key, data in files if only in (None, key))
     return max(min(MAX_BYTES, MAX_TAKEN_BYTES - taken), 0)
 
 
@@ -106,7 +105,7 @@ def _mount_file(service: Service, origin: Node, path: Path, content: bytes, targ
 
 
 def add_file(service: Service, origin: Node, path: Path, target: str) -> bool:
-    if isinstance(content := _read(path, _room(service)), str):
+    if isinstance(content := _read(service, path, _room(service)), str):
         service.notes.leave_out(origin, f"{content}; put it in the image, or in a volume")
         return False
     _note_programs(service, origin, {path: content})
@@ -148,7 +147,7 @@ def add_folder(
     readable = [path for path in listed if is_inside(path, roots) and path.is_file()]
     by_place = defaultdict[PurePosixPath, dict[Path, bytes]](dict)
     for path in readable:
-        if isinstance(content := _read(path, room), str):
+        if isinstance(content := _read(service, path, room), str):
             return content
         by_place[PurePosixPath(target, path.parent.relative_to(folder))][path] = content
         room -= len(content)
@@ -179,7 +178,7 @@ def _content(service: Service, definition: Node) -> bytes | str:
     if file := definition["file"]:
         if not is_inside(path := located(file), (project.folder, file.folder)):
             service.notes.add(file, "lies outside the project; check that it is meant to be read")
-        return _read(path, MAX_BYTES)
+        return _read(service, path, MAX_BYTES)
     if variable := definition["environment"]:
         value = project.variables[service.key].get(variable.required, variable)
         return f"{variable.text} is not set" if value is None else os.fsencode(value)

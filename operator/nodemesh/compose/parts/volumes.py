@@ -12,6 +12,7 @@ from nodemesh.compose.reading.project import located
 from nodemesh.compose.service import Service
 
 TMPFS = "the path is an ordinary folder of the container, which is emptied when it restarts"
+_MAX_MOUNTS = 100  # Some of them may be left out, so this is above what a spec holds.
 _SOURCE_CODE = "the image must hold it; COPY it in the Dockerfile"
 _ENGINE_SOCKET = re.compile(r"(docker|podman|containerd)\.sock$")
 _WINDOWS = re.compile(r"[a-zA-Z]:\\|[a-zA-Z]:/[^:]*:/|\\\\")
@@ -44,7 +45,7 @@ def _parse(service: Service, entry: Node) -> _Mount:
         fields = entry.text.split(":")
         source, target, flags, *rest = ["", *fields, ""] if len(fields) == 1 else [*fields, ""]
         if any(rest) or (len(fields) > 1 and not source):
-            raise entry.error("must be [SOURCE:]PATH[:ro]; is a variable in it empty?")
+            raise entry.error("must be [SOURCE:]PATH[:ro]")
         if target in ("ro", "rw"):
             source, target, flags = "", source, target
         kind = "bind" if source.startswith((".", "/", "~")) else "volume"
@@ -181,6 +182,8 @@ def convert(service: Service) -> None:
     """Of two mounts at one path the last wins, as it does when files are merged."""
     parsed = [_parse(service, entry) for entry in service.node["volumes"].entries()]
     mounts = {mount.target: mount for mount in parsed}
+    if len(mounts) > _MAX_MOUNTS:
+        raise service.node["volumes"].error(f"has over {_MAX_MOUNTS} entries; a service takes 32")
     for mount in parsed:
         if mounts[mount.target] is not mount:
             mount.origin.settle()

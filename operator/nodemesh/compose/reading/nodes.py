@@ -13,6 +13,8 @@ from nodemesh.manifests.faults import Fault
 # For a whole project, after aliases, variables and `extends` are expanded.
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 16 * 2**20
+MAX_READ_BYTES = 512 * 2**20  # A file counts each time that a service names it.
+MAX_NOTES = 5000
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "y"), True),
@@ -40,6 +42,7 @@ class Node:
     tag: str | None = None  # `!reset` or `!override`.
     anchored: bool = False
     variables: frozenset[str] = frozenset()  # Those whose values went into it.
+    unset: str | None = None  # A variable in it that has no value.
     additions: "tuple[Node, ...]" = ()  # The lists or mappings that were merged into it.
     seen: bool = False
     asked: set[str] = field(default_factory=set)  # The keys that were looked for in it.
@@ -121,7 +124,8 @@ class Node:
         return Fault(self.file, self.line, message, field=self.path)
 
     def error(self, message: str) -> ComposeError:
-        return ComposeError(self.fault(message))
+        hint = f"; the variable {self.unset} in it is not set" if self.unset else ""
+        return ComposeError(self.fault(message + hint))
 
 
 class Notes:
@@ -132,6 +136,8 @@ class Notes:
 
     def add(self, node: Node, message: str) -> None:
         self._faults[node.fault(message)] = None
+        if len(self._faults) > MAX_NOTES:
+            raise node.error(f"over {MAX_NOTES:,} keys cannot be carried over; split the project")
 
     def leave_out(self, node: Node, why: str) -> None:
         node.settle()
@@ -146,7 +152,12 @@ class Budget:
     """Stops a small file from expanding to a huge project."""
 
     def __init__(self) -> None:
-        self._values = self._characters = 0
+        self._values = self._characters = self._read = 0
+
+    def spend_on_file(self, node: Node, size: int) -> None:
+        self._read += size
+        if self._read > MAX_READ_BYTES:
+            raise node.error(f"the project reads over {MAX_READ_BYTES >> 20} MiB; name fewer files")
 
     def spend(self, node: Node) -> None:
         self._values += 1

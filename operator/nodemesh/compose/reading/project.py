@@ -27,6 +27,7 @@ class Project:
     services: dict[str, Node]  # Those that the profiles leave.
     variables: Mapping[str, Variables]  # By service, since an included file has its own.
     notes: Notes
+    budget: Budget
 
 
 def located(node: Node) -> Path:
@@ -102,7 +103,8 @@ class _Loader:
     def _extended(
         self, service: Node, siblings: dict[str, Node], variables: Variables, depth: int = 0
     ) -> Node:
-        own = merging.copy(service, self.budget)
+        # The service itself was counted when it was parsed, so only its bases count here.
+        own = merging.copy(service, self.budget if depth else Budget())
         if not (extends := own["extends"]):
             return own
         if depth == _MAX_CHAIN:
@@ -214,5 +216,5 @@ def load(
     wanted = profiles or (variables.get("COMPOSE_PROFILES", origin) or "").replace(",", " ").split()
     services = _active(root, set(wanted), notes)
     return Project(
-        name or written or folder.name, folder, root, services, loader.variables_of, notes
+        name or written or folder.name, folder, root, services, loader.variables_of, notes, budget
     )

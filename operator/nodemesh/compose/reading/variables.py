@@ -100,6 +100,7 @@ class Variables:
         if operator == "?":
             reason = f" ({self._expand(node, rest, depth + 1)})" if rest else ""
             raise node.error(f"needs the variable {name}{reason}; set it in .env")
+        node.unset = name
         advice = "set it in .env, or write `$$` for a dollar sign"
         self.notes.add(node, f"the variable {name} is not set, and so is empty; {advice}")
         return ""
@@ -107,6 +108,7 @@ class Variables:
     def read_file(self, file: str, *, raw: bool = False) -> dict[str, Node]:
         """The variables of a `.env` file. Its values may use those that stand above them."""
         text, entries = syntax.read_text(file), dict[str, Node]()
+        self.budget.spend_on_file(Node(None, file, Path(file).parent), len(text))
         above: dict[str, str] = {}
         scope = replace(self, defined=ChainMap(dict(self.defined), above))
         line, counted, position = 1, 0, 0
