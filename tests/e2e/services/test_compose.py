@@ -32,7 +32,7 @@ services:
     depends_on: {migrate: {condition: service_completed_successfully}}
   migrate:
     <<: *base
-    command: wget -T 2 -qO- http://store:5432/starts
+    command: wget -qO- http://store:5432/starts
     networks: [back]
     depends_on: [Shop_DB]
   edge:
