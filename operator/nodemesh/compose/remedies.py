@@ -44,7 +44,6 @@ _GROUPS: dict[str, dict[str, str]] = {
         "a node, or put the name in your DNS",
         "mac_address": _ADDRESSES,
         "group_add": "give the group in `user`, as USER:GROUP, or add it in the image",
-        "init": "if the program leaves children behind, make tini its entrypoint",
         "tty stdin_open attach": "a program gets no terminal or input, so a bare shell ends at "
         "once; use `nodemesh exec`",
         "logging": "read the output with `nodemesh logs`, or have the program send it elsewhere",
@@ -119,7 +118,7 @@ REMEDIES = {
 }
 # With these values they say what holds anyway.
 _DEFAULTS = {"driver": "local"} | dict.fromkeys(
-    ("privileged", "read_only", "init", "tty", "stdin_open", "external", "restart"), "false"
+    ("privileged", "read_only", "tty", "stdin_open", "external", "restart"), "false"
 )
 _NOT_FOR_JOBS = {
     "services": ("ports", "expose", "healthcheck", "scale", "container_name", "hostname"),

@@ -215,3 +215,9 @@ def test_a_link_out_of_a_mounted_folder_is_not_followed(run):
     assert list(found.named("shop-conf")["data"]) == ["a"]
     assert found.says("is mounted without link")
     assert found.says("kubectl apply --server-side")
+
+
+def test_a_database_with_no_volume_is_warned_of(run):
+    found = run(top="  db: {image: 'postgres:17'}\n  kept: {image: postgres, volumes: [/data]}")
+    (warning,) = (note for note in found.notes if "loses its data" in note)
+    assert "services.db.image" in warning

@@ -130,6 +130,7 @@ def convert(service: Service) -> None:
     for key, field in (("user", "user"), ("working_dir", "workingDir")):
         if (node := service.node[key]).text:
             service.put(node, **{field: node.text})
+    service.node["init"].boolean()  # Every container has an init process.
     _capabilities(service)
     _resources(service)
     _stop(service)

@@ -19,6 +19,10 @@ _WINDOWS = re.compile(r"[a-zA-Z]:\\|[a-zA-Z]:/[^:]*:/|\\\\")
 # These matter only to SELinux and to Docker Desktop, or say what holds anyway.
 _HARMLESS = {"", "ro", "rw", "z", "Z", "cached", "delegated", "consistent", "rprivate"}
 _CODE = re.compile(r"\.(py|js|jsx|ts|tsx|vue|go|rs|rb|php|java|kt|cs|c|cpp|ex|exs)$")
+_DATABASE = re.compile(
+    r"(^|/)(postgres|postgis|mysql|mariadb|mongo|redis|valkey|elasticsearch|opensearch|rabbitmq|"
+    r"minio|influxdb|couchdb|cassandra|mssql/server|azure-sql-edge)([:@]|$)"
+)
 _DATA_FILE = re.compile(r"\.(db|sqlite3?|rdb|aof|ibd|wt|log)$|^PG_VERSION$")
 _DATA_PATH = re.compile(
     r"^/var/(lib|log|cache)/|(data|storage|uploads?|logs?|backups?|cache|media|letsencrypt)$",
@@ -203,3 +207,10 @@ def convert(service: Service) -> None:
             service.notes.leave_out(mount.origin, f"{why}; nothing is needed")
         else:
             _keep(service, mount, naming.label(mount.target), None)
+    stores = ({"configMap", "secret"} & volume.keys() for volume in service.spec.get("volumes", ()))
+    if _DATABASE.search(service.spec["image"]) and all(stores) and not service.is_job:
+        service.notes.add(
+            service.node["image"] or service.node,
+            "has no volume, so unlike in Docker it loses its data at every restart; "
+            "mount a volume at its data folder",
+        )
