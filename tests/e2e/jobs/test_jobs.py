@@ -84,6 +84,13 @@ def test_a_run_is_made_once_and_its_failure_is_shown(lab, team, rack, control):
     assert not a.sh("grep -al 'data/g[o]' /proc/[0-9]*/cmdline || true")
     assert starts(folder) == 4
 
+    # Its volume outlives it, and is never replaced by an empty one.
+    assert "job.once" in team.cli("volume", "list").stdout
+    folder.rename(folder.with_name("lost"))
+    add_job(team, "once", "true", volumes=DATA)
+    wait(team, "once", "CannotStart")
+    assert not folder.exists()
+
 
 def test_a_job_has_its_services_container_and_the_rules_that_name_it(team, rack, registry):
     rule = {"name": "r", "from": {"services": ["store"], "jobs": ["named"]}}
@@ -101,6 +108,7 @@ def test_a_job_has_its_services_container_and_the_rules_that_name_it(team, rack,
         env=[{"name": "WHO", "value": "store"}],
         volumes=DATA,
         placement=on_a,
+        drainTime="1s",
     )
     for name in ("named", "stranger"):
         add_job(team, name, call, image=image, placement=on_a)
@@ -111,7 +119,20 @@ def test_a_job_has_its_services_container_and_the_rules_that_name_it(team, rack,
     wait(team, "stranger", "RunFailed")
     assert wait(team, "typo", "ImageNotFound")["phase"] == "Pending"
     assert len(a.lookup("store.svc.mesh.internal")) == 1
-    team.settle()
+
+    # A restore has the volume to itself, although the service is scaled up too early.
+    team.edit_service("store", replicas=0)
+    add_job(team, "restore", UNTIL_TOLD.replace("exit 7", "exit 0"), service="store")
+    folder = volume(a, "store")
+    eventually(lambda: starts(folder))
+    assert team.get("nodeservices", "store")["status"]["instances"] == []
+    team.edit_service("store", replicas=1)
+    held = team.wait("nodeservices", "store", Ready="False")
+    assert "until the NodeJob" in held["conditions"][0]["message"]
+    (folder / "go").touch()
+    wait(team, "restore", "Succeeded")
+    team.wait_service("store")
+    assert len(team.get("nodejobs", "backup")["status"]["history"]) == 1
 
 
 @pytest.mark.long

@@ -30,6 +30,8 @@ from nodemesh.planning.status.conditions import Finding, Problem
 from nodemesh.protocol.jobs import job_service
 
 _PAUSE, _PAUSE_PER_NODE = 0.05, 0.0002
+# Below this many nodes a round is cheap, and the pause would only slow each step of a rollout.
+_SMALL_CLUSTER = 25
 _RETRY_PLANNING = 10
 # While only the counts move, a status write this often is enough.
 _PROGRESS_EVERY = 1.0
@@ -79,7 +81,8 @@ class ClusterReconciler:
     def _pause(self, key: Key) -> float:
         """A round reads every Node, so a large cluster gets fewer, and a change stays linear."""
         plan = self._plans.get(key)
-        return max(_PAUSE, _PAUSE_PER_NODE * len(plan.considered) if plan else 0)
+        nodes = len(plan.considered) if plan else 0
+        return max(_PAUSE * min(nodes / _SMALL_CLUSTER, 1), _PAUSE_PER_NODE * nodes)
 
     async def _reconcile(self, key: Key) -> float | None:
         clusters = self._store.clusters
