@@ -198,8 +198,8 @@ def test_limits_hold_and_an_instance_that_hangs_is_restarted(team, rack, registr
         eventually(lambda init=init: a.run("test", "!", "-e", f"/proc/{init}/ns/net"))
     a.start_agent()
     for kind in KINDS:
-        named = "ran out of memory; its limit is 24Mi (exit status 137)"
-        eventually(lambda k=kind, named=named: named in str(instance(team, f"greedy-{k}")))
+        last_exit = eventually(lambda kind=kind: instance(team, f"greedy-{kind}")["lastExit"])
+        assert "ran out of memory; its limit is 24Mi (exit status 137)" in last_exit
 
 
 def test_a_host_with_no_cgroups_runs_what_has_no_limits(team, rack):
