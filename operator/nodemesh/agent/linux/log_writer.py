@@ -1,13 +1,13 @@
 """The process that copies a daemon's output to the files `log` and `log.1` in its working folder.
 
 It is no pipeline of the host's commands, because those that are not GNU's hold output back. One
-runs for each daemon, so it imports as little as it can: `signal` alone would add
-nearly a megabyte, so it takes the module underneath.
+runs for each daemon, so it imports as little as it can: `signal` and `os` would add
+a megabyte, so it takes the modules underneath them.
 """
-# ruff: noqa: PTH105, PTH123, SIM105
+# ruff: noqa: PTH123, SIM105
 
 import _signal  # type: ignore[import-not-found]
-import os
+import posix
 
 FILE_BYTES = 1024 * 1024
 FILES = ("log.1", "log")
@@ -18,7 +18,7 @@ def _append(data: bytes) -> None:
         if file.tell() + len(data) <= FILE_BYTES:
             file.write(data)
             return
-    os.replace("log", "log.1")
+    posix.replace("log", "log.1")
     _append(data)
 
 
@@ -26,7 +26,7 @@ def main() -> None:
     # It ends only with its input, or the daemon would die of a broken pipe as it stops.
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         _signal.signal(getattr(_signal, name), _signal.SIG_IGN)
-    while data := os.read(0, 65536):
+    while data := posix.read(0, 65536):
         try:
             _append(data)
         except OSError:

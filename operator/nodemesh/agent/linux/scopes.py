@@ -128,6 +128,14 @@ async def limit_workloads(limits: Mapping[str, int]) -> None:
     await _call("SetUnitProperties", "sba(sv)", _WORKLOADS, "true", *listed)
 
 
+async def release_workloads() -> None:
+    """Remove the slice, which is empty by now, and its limits."""
+    if available():
+        with contextlib.suppress(HostError):  # There was none.
+            await _call("StopUnit", "ss", _WORKLOADS, "replace")
+        await _call("RevertUnitFiles", "as", *_array([_WORKLOADS]))
+
+
 async def delegate(scope: Scope, others: Sequence[Scope], signal: int, seconds: float) -> str:
     """Start a workload's scope with its leader in it, and return the cgroup, which is now ours."""
     assert scope.leader

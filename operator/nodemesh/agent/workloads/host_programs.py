@@ -204,12 +204,11 @@ async def begin(name: str, init: Pid) -> None:
             init.send(signal.SIGKILL)
 
 
-async def collect(name: str) -> tuple[int | None, bool]:
-    """Remove what is left of it. Return its exit status, and whether it ran out of memory."""
+async def collect(name: str) -> int | None:
+    """Remove what is left of it. Return its exit status."""
     folder, status = launch.run_folder(name), None
     with contextlib.suppress(OSError, ValueError):
         status = int((folder / runtime_id(name)).read_text())
-    out_of_memory = (folder / "oom").exists()
     with contextlib.suppress(HostError):  # It may never have been created.
         await programs.run(*cgroups.stand_in(), "crun", "delete", "--force", runtime_id(name))
-    return status, out_of_memory
+    return status

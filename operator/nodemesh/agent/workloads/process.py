@@ -245,12 +245,15 @@ class Process:
     async def _collect(self, record: Record) -> Exit:
         mounts.release(self.name)
         await _ends(record.conmon, _CONMON_SECONDS)
-        status, killed = None, False
+        # conmon leaves this file in its working folder. A newer one tells only Podman.
+        status, killed = None, (launch.run_folder(self.name) / "oom").exists()
         if record.engine == "unshare":
             inherited.release(self.name)
+        elif record.engine == "crun":
+            status = await host_programs.collect(self.name)
         else:
-            engine = containers if record.engine == "podman" else host_programs
-            status, killed = await engine.collect(self.name)
+            status, podman_knows = await containers.collect(self.name)
+            killed = killed or podman_knows
         await _ends(record.logger, _LOGGER_SECONDS)
         killed = status == _KILLED and (killed or record.memory_kills > 0)
         reason = _memory_kill(record) if killed else self._last_words(record)

@@ -9,7 +9,7 @@ from nodemesh.agent.core.subsystem import AgentContext, Handlers, Observation, S
 from nodemesh.agent.features.services import sandbox
 from nodemesh.agent.features.services.departures import Departures, processes_of
 from nodemesh.agent.features.services.supervisor import InstanceSupervisor
-from nodemesh.agent.linux import init, programs
+from nodemesh.agent.linux import init, programs, scopes
 from nodemesh.agent.linux.links import Topology, read_topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import cgroups, containers, ended, names, process, remembered
@@ -157,6 +157,7 @@ class Instances(Subsystem):
         names.remove_resolver()
         ended.forget()
         cgroups.remove()
+        await scopes.release_workloads()
         return "no instance runs"
 
     def _present(self, topology: Topology) -> set[str]:
