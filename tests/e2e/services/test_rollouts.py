@@ -37,8 +37,9 @@ def test_a_hook_runs_once_and_a_stopping_instance_keeps_its_network(team, rack, 
         """Wait until the volume's log has grown by exactly these lines."""
 
         def check():
-            (instance,) = team.get("nodeservices", "db")["status"]["instances"]
-            assert a.fetch(f"http://{instance['address']}:8080/log").splitlines() == expected
+            instances = team.get("nodeservices", "db")["status"]["instances"]
+            urls = [f"http://{i['address']}:8080/log" for i in instances if i["ready"]]
+            assert [a.fetch(url).splitlines() for url in urls] == [expected]
             return True
 
         expected.extend(lines)
@@ -52,7 +53,7 @@ def test_a_hook_runs_once_and_a_stopping_instance_keeps_its_network(team, rack, 
     create(1)
     assert team.wait_service("db")["image"].startswith(f"{IMAGE}@sha256:")
     logged("migrated 1", "started 1 old")
-    assert "schema 1" in team.cli("logs", "db").stdout
+    assert "schema 1" in team.cli("logs", "db", "--before-rollout").stdout
 
     team.edit_service("db", **release(3))
     message = team.wait_service("db", "BeforeRolloutFailed")["message"]
