@@ -2,7 +2,7 @@
 
 import asyncio
 
-from nodemesh.agent.features.firewall import nft, step
+from nodemesh.agent.features.firewall import nft, tables
 from nodemesh.agent.linux import kernel
 
 
@@ -12,7 +12,7 @@ def test_a_listing_made_during_our_own_transaction_hides_no_later_change(monkeyp
     async def read():
         return list(transactions)
 
-    listing = kernel.CachedRead(read, step.foreign_generation)
+    listing = kernel.CachedRead(read, tables.foreign_generation)
 
     async def transact(commands):
         transactions.append("ours")
@@ -20,6 +20,6 @@ def test_a_listing_made_during_our_own_transaction_hides_no_later_change(monkeyp
 
     monkeypatch.setattr(nft, "transact", transact)
     monkeypatch.setattr(kernel, "nftables_generation", lambda: len(transactions))
-    asyncio.run(step._own.make([]))
+    asyncio.run(tables.replace(nft.TABLE, []))
     transactions.append("theirs")
     assert asyncio.run(listing()) == ["ours", "theirs"]
