@@ -37,6 +37,14 @@ def test_a_mistake_is_named(tmp_path, spec, words):
     assert (done.returncode, words in done.stdout + done.stderr) == (1, True), done
 
 
+@pytest.mark.parametrize("schedule", ["*/5 * * * *", "* * * * *", "@daily"])
+def test_a_schedule_that_lacks_its_quotes_gets_a_hint(tmp_path, schedule):
+    file = files(tmp_path, schedule="HERE")
+    file.write_text(file.read_text().replace("HERE", schedule))
+    done = nodemesh("validate", file)
+    assert "in quotes" in done.stdout + done.stderr
+
+
 def test_the_state_lists_a_schedule_and_no_command(tmp_path):
     state = json.loads(nodemesh("render", files(tmp_path, schedule="@daily")).stdout)
     assert state["jobs"] == {"backup": {"schedule": "@daily", "suspend": False}}

@@ -20,6 +20,8 @@ _BYTES_PER_VALUE = 8
 _SEPARATOR = re.compile(r"^---[ \t\r]*(?:#.*)?$", re.MULTILINE)
 _SPACE = re.compile(r"\s*")
 _TYPED = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float", "null")}
+# As in a schedule or a wildcard host.
+_UNQUOTED = re.compile(r"([-:,] +|\[ *)[*@]")
 _INVISIBLE = {
     "\n\t": "indent with spaces, not tabs",
     "\xa0": "the document has a no-break space, which YAML does not take for a space",
@@ -74,6 +76,8 @@ class _Yaml:
         except yaml.MarkedYAMLError as error:
             line = first_line + (error.problem_mark.line if error.problem_mark else 0)
             hints = "".join(f"; {hint}" for chars, hint in _INVISIBLE.items() if chars in text)
+            if _UNQUOTED.search("".join(text.split("\n")[line - first_line :][:1])):
+                hints += "; put a value that starts with * or @ in quotes"
             cause = f"{error.problem} {error.context or ''}".strip()
             yield Fault(self._file, line, f"is not YAML: {cause}{hints}")
         except yaml.reader.ReaderError as error:
