@@ -65,7 +65,10 @@ def test_a_rollout_fails_no_request_and_a_bad_version_stops_it(team, rack):
         team.edit_node("b", maintenance=True)
         eventually(lambda: team.wait_service("web", "TooFewNodes")["replicas"] == 1)
     assert set(load.seen) == {"200 one", "200 two"}, load.seen
-    assert max(version["status"].get("replicas", 0) for version in team.history("web")) == 3
+    # One new instance starts at a time, while the last old one may still be on its way out.
+    listed = (version["status"].get("instances", []) for version in team.history("web"))
+    leaving = ("it is draining", "it is stopping")
+    assert max(sum(i.get("message") not in leaving for i in some) for some in listed) == 3
     assert len(a.lookup("web.svc.mesh.internal")) == 1
     assert a.pings(b.mesh_address)
 
