@@ -12,6 +12,11 @@ import pytest
         ("command: a 'b c'", {"command": None, "args": ["a", "b c"]}),
         ("command: []", {"args": []}),
         ("command: a && b", {"args": ["a"]}),
+        ("command: a 1 2>&1", {"args": ["a", "1"]}),
+        (
+            r"""command: 'a\tb "c\nd\." ''e\n'' $$(f g)'""",
+            {"args": ["a\tb", "c\nd.", r"e\n", "$(f g)"]},
+        ),
         ("entrypoint: a b", {"command": ["a", "b"], "args": None}),
         ("entrypoint: [a], command: [b, 1]", {"command": ["a"], "args": ["b", "1"]}),
         ("entrypoint: '', command: b c", {"command": ["b", "c"], "args": None}),

@@ -1,6 +1,7 @@
 """Compose's notations for numbers, durations, sizes and command lines."""
 
 import re
+import string
 from decimal import Decimal
 from math import ceil
 
@@ -12,7 +13,9 @@ _DECIMAL = r"[0-9]{1,18}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}"
 _DURATION = re.compile(rf"0|(?:(?:{_DECIMAL})(?:ns|us|µs|ms|s|m|h)){{1,8}}")
 _SIZE = re.compile(rf"({_DECIMAL}) ?(?:([kmgt])i?)?b?", re.IGNORECASE)
 _PIECE = r"""'[^']*+'|"(?:\\.|[^"\\])*+"|\\.|`[^`]*+`|\$\([^()]*+\)|[^ \t\r\n'"\\;&|<>]"""
-_WORD = re.compile(rf"[ \t\r\n]*+((?:{_PIECE})++)", re.DOTALL)
+# The number in `2>` is no word.
+_WORD = re.compile(rf"[ \t\r\n]*+(?![0-9]++>)((?:{_PIECE})++)", re.DOTALL)
+_ESCAPES = {"n": "\n", "t": "\t"}
 
 
 def integer(node: Node) -> int:
@@ -47,15 +50,17 @@ def millicores(node: Node) -> int:
 
 def _unquoted(piece: re.Match[str]) -> str:
     text = piece[0]
-    if text[0] == '"':
-        return re.sub(r"\\(.)", r"\1", text[1:-1], flags=re.DOTALL)
-    return text[1:-1] if text[0] == "'" else text.removeprefix("\\")
+    if text[0] == "'":
+        return text[1:-1]
+    inner = text[1:-1] if text[0] == '"' else text
+    return re.sub(r"\\(.)", lambda found: _ESCAPES.get(found[1], found[1]), inner, flags=re.DOTALL)
 
 
 def words(node: Node, notes: Notes) -> list[str] | None:
     """A command. Compose splits a string by itself, and no shell reads it.
 
-    Unlike `shlex`, it stops at `&&` and the like, and drops backslashes between double quotes.
+    `shlex` would give other words: Compose stops at `&&` and the like, keeps `$(...)` whole, and
+    reads backslash escapes also between double quotes.
     """
     if not isinstance(node.value, str):
         return [entry.text for entry in node.entries()] if node else None
@@ -63,7 +68,7 @@ def words(node: Node, notes: Notes) -> list[str] | None:
     while word := _WORD.match(node.value, position):
         found.append(re.sub(_PIECE, _unquoted, word[1], flags=re.DOTALL))
         position = word.end()
-    rest = node.value[position:].strip()
+    rest = node.value[position:].strip().lstrip(string.digits)
     if rest and rest[0] not in ";&|<>":
         raise node.error("has a quote that is not closed, or ends in a backslash")
     if rest:
