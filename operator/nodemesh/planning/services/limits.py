@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from cryptography import x509
 
 from nodemesh.api.ingress import TlsMode
+from nodemesh.api.program import ProgramSpec
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.api.traffic import Acme
 from nodemesh.planning.core.references import Broken
@@ -69,9 +70,13 @@ def acme_errors(acme: Acme) -> Iterator[Broken]:
         yield "spec.acme.server", "is no URL; give one such as https://HOST:PORT/directory"
 
 
-def spec_errors(spec: NodeServiceSpec) -> Iterator[Broken]:
+def size_errors(spec: ProgramSpec) -> Iterator[Broken]:
     if (size := len(codec.encode(spec.document()))) > MAX_SPEC_BYTES:
         yield "spec", f"takes {size:,} bytes, and the limit is {MAX_SPEC_BYTES:,}; {SHRINK}"
+
+
+def spec_errors(spec: NodeServiceSpec) -> Iterator[Broken]:
+    yield from size_errors(spec)
     for position, host in enumerate(spec.ingress.hosts if spec.ingress else ()):
         if error := host_error(host):
             yield f"spec.ingress.hosts[{position}]", error
