@@ -38,7 +38,7 @@ rules:
     resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, nodejobs, hostdeployments, noderequests, nodestreams]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 ---
-# For `nodemesh exec`, and for exporting and importing volumes. It is aggregated into no role.
+# For `nodemesh exec`, and for exporting volumes. It is aggregated into no role.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

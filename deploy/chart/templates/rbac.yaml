@@ -151,10 +151,11 @@ spec:
   validationActions: [Deny]
 ---
 # The operator records a stream under the name in its spec, so that must be its creator's.
+# An import decides where a service runs and on what, which is more than the right to exec gives.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: nodemesh-stream-user
+  name: nodemesh-streams
   labels: {{- include "nodemesh.labels" . | nindent 4 }}
 spec:
   failurePolicy: Fail
@@ -165,12 +166,55 @@ spec:
     - expression: object.spec.user == request.userInfo.username
       message: spec.user must be your own name, as `kubectl auth whoami` shows it
       reason: Forbidden
+    - expression: >-
+        object.spec.action != 'ImportVolume'
+        || authorizer.group('nodemesh.io').resource('nodeservices')
+        .namespace(request.namespace).name(object.spec.service).check('patch').allowed()
+      message: importing a volume takes the right to patch its NodeService
+      reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: nodemesh-stream-user
+  name: nodemesh-streams
   labels: {{- include "nodemesh.labels" . | nindent 4 }}
 spec:
-  policyName: nodemesh-stream-user
+  policyName: nodemesh-streams
+  validationActions: [Deny]
+---
+# Roles that may only make requests, as for `logs` or `plan`, must not reach a service's data.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: nodemesh-requests
+  labels: {{- include "nodemesh.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [nodemesh.io], apiVersions: ["*"], resources: [noderequests], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - name: something-new-is-asked
+      expression: oldObject == null || object.spec != oldObject.spec
+  validations:
+    - expression: >-
+        object.spec.action != 'DeleteVolume'
+        || authorizer.group('nodemesh.io').resource('nodeservices')
+        .namespace(request.namespace).name(object.spec.target).check('patch').allowed()
+      message: deleting a volume takes the right to patch its NodeService
+      reason: Forbidden
+    - expression: >-
+        object.spec.action != 'RunJob'
+        || authorizer.group('nodemesh.io').resource('nodejobs')
+        .namespace(request.namespace).name(object.spec.target).check('patch').allowed()
+      message: running a job takes the right to patch its NodeJob
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: nodemesh-requests
+  labels: {{- include "nodemesh.labels" . | nindent 4 }}
+spec:
+  policyName: nodemesh-requests
   validationActions: [Deny]

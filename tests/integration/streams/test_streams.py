@@ -192,21 +192,38 @@ def test_only_the_host_that_was_asked_can_take_a_stream(team, agent, use):
     assert use(try_from_another_host).exit_status == 3
 
 
-def test_a_stream_needs_its_own_right_and_names_its_creator(team):
-    def create(user, named):
-        spec = {"action": "Exec", "service": "web", "user": named, "secretHash": "0" * 64}
-        body = json.dumps(manifest("NodeStream", user, spec))
-        return team.kubectl("create", "-f-", f"--as={user}", stdin=body, check=False).stderr
+def test_each_action_needs_its_own_right_and_a_stream_names_its_creator(team):
+    def refusal(creator, kind, action, **spec):
+        body = json.dumps(manifest(kind, f"{creator}-{action.lower()}", {"action": action, **spec}))
+        return team.kubectl("create", "-f-", f"--as={creator}", stdin=body, check=False).stderr
+
+    def stream(user, action="Exec", named=None):
+        spec = {"service": "web", "user": named or user, "secretHash": "0" * 64}
+        return refusal(user, "NodeStream", action, **spec)
+
+    def request(user, action):
+        return refusal(user, "NodeRequest", action, target="web")
+
+    def patch(editor, kind, name, **spec):
+        words = ["patch", kind, name, "--type=merge", "-p", json.dumps({"spec": spec})]
+        return team.kubectl(*words, f"--as={editor}", check=False).stderr
 
     team.kubectl("create", "role", "asker", "--verb=*", "--resource=noderequests")
     team.kubectl("create", "rolebinding", "asker", "--role=asker", "--user=asker")
-    for role in ("viewer", "exec", "editor"):
+    for role in ("viewer", "exec", "admin", "editor"):
         team.kubectl(
             "create", "rolebinding", role, f"--clusterrole=nodemesh-{role}", f"--user={role}"
         )
-    eventually(lambda: "must be your own name" in create("editor", "exec"))
-    assert create("exec", "exec") == create("editor", "editor") == ""
+    eventually(lambda: "must be your own name" in stream("editor", named="exec"))
+    assert stream("exec") == stream("exec", "ExportVolume") == stream("editor") == ""
     for user in ("viewer", "asker"):
-        assert "cannot create resource" in create(user, user)
-    rename = ["patch", "nodestream", "exec", "--type=merge", "-p", '{"spec": {"user": "other"}}']
-    assert "immutable" in team.kubectl(*rename, check=False).stderr
+        assert "cannot create resource" in stream(user)
+    assert "immutable" in patch("admin", "nodestream", "exec-exec", user="other")
+
+    assert "right to patch its NodeService" in stream("exec", "ImportVolume")
+    assert "right to patch its NodeService" in request("asker", "DeleteVolume")
+    assert "right to patch its NodeJob" in request("asker", "RunJob")
+    assert request("asker", "Logs") == ""
+    assert "right to patch" in patch("asker", "noderequest", "asker-logs", action="DeleteVolume")
+    assert stream("editor", "ImportVolume") == ""
+    assert request("editor", "DeleteVolume") == request("editor", "RunJob") == ""
