@@ -15,7 +15,13 @@ from nodemesh.cron import Timetable
 from nodemesh.errors import NodemeshError
 from nodemesh.planning import features
 from nodemesh.planning.core.feature import Sources
-from nodemesh.planning.core.records import InstanceRecord, Membership, ServiceRecord, Traits
+from nodemesh.planning.core.records import (
+    InstanceRecord,
+    Membership,
+    NodeRecord,
+    ServiceRecord,
+    Traits,
+)
 from nodemesh.planning.jobs import changes, history
 from nodemesh.planning.jobs.program import owner
 from nodemesh.planning.jobs.records import JobRecord
@@ -37,6 +43,7 @@ class Host:
 
     def __init__(self):
         self.mesh, self.online, self.jobs, self.volumes = None, True, {}, defaultdict(set)
+        self.identity = "first"
 
     def work(self, now, started):
         workloads = self.mesh.private.workloads if self.mesh else {}
@@ -108,6 +115,7 @@ class Model:
             )
             for n, name in enumerate(names, 1)
         }
+        self.leaving = {}
         self.record, self.services, self.kept = JobRecord(), {}, ServiceRecord()
         self.job, self.generation, self.started = None, 0, []
 
@@ -145,7 +153,9 @@ class Model:
         self.now += timedelta(seconds=1)
         views = {n: HostView(m, self.hosts[n].report()) for n, m in self.members.items()}
         spec, kept = NodeClusterSpec(), {"job.j": self.kept}
-        inputs = Inputs(spec, views, self.services, kept, {}, self.now)
+        nodes = {n: NodeRecord(self.hosts[n].identity, False, m) for n, m in self.members.items()}
+        nodes |= {n: NodeRecord(self.hosts[n].identity, leave=m) for n, m in self.leaving.items()}
+        inputs = Inputs(spec, views, nodes, self.services, kept, {}, self.now)
         planned = schedule_all({"j": self.record}, inputs)["j"]
         last, self.record = (
             planned.record if planned.record.placement else self.record,
@@ -176,7 +186,8 @@ class Model:
         return self.job.status.condition("Ready").reason
 
     def running(self):
-        states = ((n, state) for n in self.members for state in self.hosts[n].jobs.values())
+        hosts = self.members | self.leaving
+        states = ((n, state) for n in hosts for state in self.hosts[n].jobs.values())
         return [name for name, state in states for run in state.runs if not run.finished]
 
     def end(self, phase="Succeeded"):
@@ -231,6 +242,31 @@ def test_a_job_stays_with_a_silent_host_until_that_leaves():
     del model.members["a"]
     assert (model.settle(), model.running(), model.record.placement.node) == ("RunFailed", [], "b")
     assert "may have run" in model.job.status.history[0].message
+
+
+@pytest.mark.parametrize("rejoins", [False, True])
+def test_a_job_moves_only_once_its_host_has_confirmed_that_it_left(rejoins):
+    model = Model()
+    model.apply()
+    model.request()
+    model.leaving["a"] = model.members.pop("a")
+    model.apply(command=["second"])
+    assert (model.settle(hours=1), model.running()) == ("Moving", ["a"])
+    model.hosts["a"], member = Host(), model.leaving.pop("a")
+    model.members |= {"a": member} if rejoins else {}
+    assert (model.settle(), model.end()) == ("Running", "Succeeded")
+    assert [workload.program.command for _, workload in model.started] == [("work",), ("second",)]
+
+
+@pytest.mark.parametrize("spec", [{}, HOURLY])
+def test_a_reinstalled_host_repeats_no_run(spec):
+    model = Model("a")
+    model.apply(**spec)
+    model.settle(hours=1)
+    model.hosts["a"] = Host()
+    model.hosts["a"].identity = "second"
+    assert (model.settle(), len(model.started)) == ("RunFailed", 1)
+    assert "reinstalled" in model.job.status.history[0].message
 
 
 def test_a_suspended_job_runs_only_when_asked_and_makes_up_for_nothing():

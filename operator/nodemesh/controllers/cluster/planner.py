@@ -156,6 +156,7 @@ class Planner:
         inputs = Inputs(
             self._spec,
             hosts,
+            store.records.nodes.group(key),
             {name: schedule.record for name, schedule in schedules.items()},
             job_scheduler.volume_records(store, key),
             secrets,

@@ -12,7 +12,7 @@ from nodemesh.protocol.report import Report
 
 # A run whose time lies further ahead was made by a wrong clock, and says nothing of the next.
 _CLOCK_ERROR = timedelta(hours=1)
-_NODE_LEFT = "its node left the cluster before it reported a result, so it may have run"
+_HOST_GONE = "its host left or was reinstalled before it reported a result, so it may have run"
 
 
 def state_of(record: JobRecord, report: Report | None) -> JobState | None:
@@ -74,7 +74,7 @@ def with_report(record: JobRecord, report: Report | None) -> JobRecord:
     return replace(record, last_success=state.last_success or record.last_success)
 
 
-def with_node_gone(record: JobRecord, now: datetime) -> JobRecord:
+def with_host_gone(record: JobRecord, now: datetime) -> JobRecord:
     """Each run that the host may have begun counts as failed, and is not made again."""
     placed, now = record.placement, now.replace(microsecond=0)
     assert placed
@@ -85,5 +85,5 @@ def with_node_gone(record: JobRecord, now: datetime) -> JobRecord:
     runs |= {run: Run(run, "Running", now) for run in placed.sent if run not in runs}
     if (times := timetable(record)) and (due := times.latest(now)) > settled_until(record, now):
         runs[scheduled_id(due)] = Run(scheduled_id(due), "Running", due, scheduled=due)
-    failed = [replace(r, phase="Failed", finished=now, message=_NODE_LEFT) for r in runs.values()]
+    failed = [replace(r, phase="Failed", finished=now, message=_HOST_GONE) for r in runs.values()]
     return _with_runs(record, failed)

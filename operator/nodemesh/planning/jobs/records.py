@@ -29,6 +29,9 @@ class Placement(Value):
     pending_until: datetime | None = None
     closing: bool = False  # It is given up once its host says that no run is under way.
     stopping: bool = False  # The job was deleted, so the run under way is stopped too.
+    # The fingerprint of the host's key. A reinstalled host has another, and remembers no run.
+    identity: str | None = None
+    departed: bool = False  # Its node left the cluster, so its host stops and forgets it.
 
 
 class PastRun(Value):

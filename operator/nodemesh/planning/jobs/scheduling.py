@@ -11,7 +11,7 @@ from nodemesh.api.job import NodeJobSpec
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.errors import some
 from nodemesh.planning.core import references
-from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.planning.core.records import NodeRecord, ServiceRecord
 from nodemesh.planning.jobs import history, nodes
 from nodemesh.planning.jobs.changes import SPEC_RUN
 from nodemesh.planning.jobs.nodes import Followed, waiting
@@ -33,6 +33,7 @@ _RULES_WAIT = timedelta(seconds=10)
 class Inputs:
     cluster: NodeClusterSpec
     hosts: Hosts
+    nodes: Mapping[str, NodeRecord]  # Of the members, and of those that are still leaving.
     services: Mapping[str, ServiceRecord]
     # The records that hold the kept volumes of the jobs with no service, by their owner's name.
     volumes: Mapping[str, ServiceRecord]
@@ -59,17 +60,20 @@ def held_services(records: Mapping[str, JobRecord]) -> set[str]:
 
 
 def _observed(record: JobRecord, inputs: Inputs) -> JobRecord:
-    """Only its host's word, or that host's leaving the cluster, ends a placement."""
+    """A placement ends only when its host says so, has left, is forgotten or is reinstalled."""
     if (placed := record.placement) is None:
         return record
-    host = inputs.hosts.get(placed.node)
-    if host is None or placed.address not in host.member.workload_cidr:
-        record = history.with_node_gone(record, inputs.now)
+    host, node = inputs.hosts.get(placed.node), inputs.nodes.get(placed.node, NodeRecord())
+    same_host = placed.identity in (None, node.identity)
+    if same_host and node.leave:
+        return replace(record, placement=replace(placed, closing=True, departed=True))
+    in_range = host is not None and placed.address in host.member.workload_cidr
+    if placed.departed or not (host and in_range and same_host):
+        record = history.with_host_gone(record, inputs.now)
     elif runs_containers(host.member):
-        record, state = (
-            history.with_report(record, host.report),
-            history.state_of(record, host.report),
-        )
+        record = replace(record, placement=replace(placed, identity=node.identity))
+        record = history.with_report(record, host.report)
+        state = history.state_of(record, host.report)
         if not (state and state.closed):
             return record
     elif not placed.stopping:
@@ -220,6 +224,7 @@ class _Step:
             self._spec.service,
             pending_revision=inputs.next_revision,
             pending_until=inputs.now + _RULES_WAIT,
+            identity=inputs.nodes[node].identity,
         )
 
     def _with_rules_applied(self, placed: Placement) -> Placement:

@@ -96,10 +96,16 @@ class Observed:
 def _hindrance(seen: Observed) -> list[Finding]:
     """What keeps the next run from starting."""
     placed, schedule = seen.record.placement, seen.schedule
+    if placed and placed.departed:
+        message = (
+            f"it waits for {placed.node} to confirm that it has left the cluster; if that host "
+            f"is gone for good, run `nodemesh node forget {placed.node}`"
+        )
+        return reconciling("Moving", message)
     if placed and seen.report is None:
         message = (
-            f"its host {placed.node} is not connected, so its runs are unknown; it moves only "
-            "once that host is back or its Node is deleted, so that no run overlaps another"
+            f"its host {placed.node} is not connected, so its runs are unknown; bring it back, "
+            f"or delete its Node and run `nodemesh node forget {placed.node}`"
         )
         return reconciling("NodeUnreachable", message)
     if schedule and schedule.problem:

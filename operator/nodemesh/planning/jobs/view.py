@@ -58,7 +58,7 @@ def _build(sources: Sources, views: Views) -> None:
     listed: defaultdict[str, dict[str, Instance]] = defaultdict(dict)
     for name, record in sorted(sources.jobs.items()):
         placed = record.placement
-        host = sources.hosts.get(placed.node) if placed else None
+        host = sources.hosts.get(placed.node) if placed and not placed.departed else None
         # An agent that was downgraded would take the job for a service, and run it without end.
         if placed and host and runs_containers(host):
             service, here = owner(name, placed.service), [placed.node]
