@@ -33,6 +33,7 @@ class JobTerms(Value):
     schedule: str | None = None
     time_zone: str = "UTC"
     since: Moment | None = None  # Only the schedule's times after this one count.
+    paused_until: Moment | None = None  # The run under way may end, and the next waits.
     # The run under way may end, and no other ever starts under this workload's ID.
     # `Workload.stopping` means the same, and also stops that run.
     closing: bool = False

@@ -93,6 +93,19 @@ def test_one_run_makes_up_for_all_that_were_missed_and_a_clock_repeats_none(host
     asyncio.run(scenario())
 
 
+def test_a_pause_holds_up_the_next_run_and_no_retry(host):
+    async def scenario():
+        await host.follow(replace(HOURLY, retries=1), hours=1)
+        await host.follow(replace(host.terms, paused_until=host.now + timedelta(hours=2)))
+        await host.end(1)
+        host.uptime += 5
+        await host.follow(hours=1)
+        assert (await host.end(), host.starts) == ([("20260101T0100Z", "Succeeded")], 2)
+        assert (await host.follow(hours=1))[1:] == [("20260101T0300Z", "Running")]
+
+    asyncio.run(scenario())
+
+
 def test_a_power_cut_costs_an_attempt_and_retries_back_off(host):
     async def scenario():
         await host.follow(replace(ONCE, retries=2))

@@ -64,7 +64,7 @@ class Host:
                 continue
             if terms.closing:
                 self.jobs[key] = replace(state, closed=True)
-            elif due:
+            elif due and not (terms.paused_until and now < terms.paused_until):
                 self.jobs[key] = replace(state, runs=(*state.runs, due[0]))
                 self.volumes[workload.service] |= {m.name for m in workload.program.mounts}
                 started.append((due[0].id, workload))
@@ -149,13 +149,26 @@ class Model:
             digests={key: "sha256:" + key.ljust(64, "0") for key in keys.values()},
         )
 
+    def await_instance(self, node):
+        """The node's next instance is placed, and waits for its predecessor or a migration."""
+        db = self.services["db"]
+        placed = InstanceRecord(
+            node, db.version, self.members[node].workload_cidr[99], waiting=True
+        )
+        self.services["db"] = replace(db, instances={"9" * 10: placed})
+
+    def views(self):
+        return {n: HostView(m, self.hosts[n].report()) for n, m in self.members.items()}
+
+    def held(self):
+        return held_services({"j": self.record}, self.services, self.views())
+
     def step(self):
         self.now += timedelta(seconds=1)
-        views = {n: HostView(m, self.hosts[n].report()) for n, m in self.members.items()}
         spec, kept = NodeClusterSpec(), {"job.j": self.kept}
         nodes = {n: NodeRecord(self.hosts[n].identity, False, m) for n, m in self.members.items()}
         nodes |= {n: NodeRecord(self.hosts[n].identity, leave=m) for n, m in self.leaving.items()}
-        inputs = Inputs(spec, views, nodes, self.services, kept, {}, self.now)
+        inputs = Inputs(spec, self.views(), nodes, self.services, kept, {}, self.now)
         planned = schedule_all({"j": self.record}, inputs)["j"]
         last, self.record = (
             planned.record if planned.record.placement else self.record,
@@ -322,6 +335,40 @@ def test_a_broken_release_holds_up_a_new_spec_but_no_schedule():
     assert (model.end(), model.record.placement) == ("ServiceNotFound", None)
 
 
+def test_a_migration_waits_for_the_run_under_way_and_the_next_run_for_the_new_instance():
+    model, spec = Model(), {"volumes": DATA, "before_rollout": {"command": ["migrate"]}}
+    model.serve("one", ("a", "one"), volumes=DATA)
+    model.apply(service="db", **HOURLY)
+    model.settle(hours=1)
+    model.serve("two", ("a", "one"), **spec)
+    model.settle(hours=1)
+    assert model.held() == {"db"}
+    model.hosts["a"].end(model.now, "Succeeded")
+    model.hosts["a"].work(model.now, model.started)
+    assert (model.held(), model.running()) == (set(), [])
+    model.await_instance("a")
+    assert (model.settle(minutes=6), model.settle(minutes=6)) == ("WaitingForService",) * 2
+    assert (model.request(), model.running()) == ("WaitingForService", [])
+    model.serve("two", ("a", "two"), volumes=DATA)
+    assert (model.settle(), model.running()) == ("Scheduled", ["a"])
+    assert model.started[1][1].program.image == model.services["db"].images["two"]
+
+
+@pytest.mark.parametrize("operator", [True, False])
+def test_a_pause_ends_although_the_new_instance_is_never_ready(operator):
+    model = Model()
+    model.serve("one", ("a", "one"))
+    model.apply(service="db", **HOURLY)
+    model.await_instance("a")
+    model.settle(minutes=28)
+    model.serve("bad", ("a", "bad"))
+    model.hosts["a"].online = operator
+    model.settle(minutes=5)
+    assert model.running() == []
+    model.settle(minutes=5)
+    assert model.running() == ["a"]
+
+
 def test_a_restore_waits_for_its_service_to_stop_and_runs_on_its_volume():
     model = Model()
     model.serve("one", ("b", "one"), replicas=0, volumes=DATA)
@@ -331,8 +378,8 @@ def test_a_restore_waits_for_its_service_to_stop_and_runs_on_its_volume():
     assert (model.settle(), model.running()) == ("Running", ["b"])
     assert model.started[0][1].existing_volumes == ("data",)
     model.serve("one", replicas=1, volumes=DATA)
-    assert (model.settle(), held_services({"j": model.record})) == ("Running", {"db"})
-    assert (model.end(), held_services({"j": model.record})) == ("Succeeded", set())
+    assert (model.settle(), model.held()) == ("Running", {"db"})
+    assert (model.end(), model.held()) == ("Succeeded", set())
 
 
 def test_a_kept_volume_ties_a_job_to_its_node_once_it_has_run():

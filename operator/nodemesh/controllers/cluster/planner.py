@@ -150,8 +150,9 @@ class Planner:
         if self._frozen or not (services or jobs):
             return schedules, {name: JobSchedule(found) for name, found in jobs.items()}, secrets
         hosts, claims = self._agents.hosts(key, members), list(claims_of(jobs))
+        held = held_services(jobs, services, hosts)
         schedules = await scheduler.schedule(
-            store, key, self._spec, services, hosts, secrets, claims, held=held_services(jobs)
+            store, key, self._spec, services, hosts, secrets, claims, held
         )
         inputs = Inputs(
             self._spec,

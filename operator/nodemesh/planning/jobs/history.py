@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from nodemesh.cron import Timetable
 from nodemesh.planning.jobs.records import JobRecord, PastRun
+from nodemesh.planning.services.scheduling import Hosts
 from nodemesh.protocol.jobs import KEPT_RUNS, JobState, Run, scheduled_id
 from nodemesh.protocol.report import Report
 
@@ -17,6 +18,13 @@ _HOST_GONE = "its host left or was reinstalled before it reported a result, so i
 
 def state_of(record: JobRecord, report: Report | None) -> JobState | None:
     return report.runs.get(record.placement.id) if report and record.placement else None
+
+
+def is_running(record: JobRecord, hosts: Hosts) -> bool:
+    """Whether its host says now that a run is under way."""
+    host = hosts.get(record.placement.node) if record.placement else None
+    state = state_of(record, host.report if host else None)
+    return state is not None and not all(run.finished for run in state.runs)
 
 
 def timetable(record: JobRecord) -> Timetable | None:

@@ -28,6 +28,17 @@ def _matching(selector: Selector | None, nodes: Iterable[str], hosts: Hosts) -> 
     return {n for n in known if selector is None or matches(selector, n, hosts[n].member.traits)}
 
 
+def awaits_migration(service: ServiceRecord) -> bool:
+    """Whether a `beforeRollout` has yet to start, which must have the kept volumes to itself."""
+    if service.deleting or service.version in service.cleared:
+        return False
+    spec, hook = NodeServiceSpec.model_validate(service.versions[service.version]), service.hook
+    if not (spec.before_rollout and spec.kept_volumes and spec.replicas):
+        return False
+    asked = (service.version, spec.before_rollout.document())
+    return hook is None or not (hook.running or (hook.version, hook.spec) == asked)
+
+
 @dataclass(frozen=True)
 class Followed:
     """The service that a job names, with its present spec."""
@@ -57,6 +68,11 @@ class Followed:
 
     def is_ready_on(self, node: str) -> bool:
         return any(self._versions(node).values())
+
+    def is_replaced_on(self, node: str) -> bool:
+        """Whether the node is between two instances, which is also when a migration runs."""
+        here = [placed for placed in self.record.instances.values() if placed.node == node]
+        return any(placed.waiting for placed in here) and not self._versions(node)
 
     def version_on(self, node: str, last: str | None) -> str:
         """The version that serves there, so that a broken release does not break the job."""

@@ -24,6 +24,7 @@ class Placement(Value):
     sent: tuple[str, ...] = ()  # The requested runs that its host is told to make.
     # Its service was at 0 replicas when these were sent, and stays stopped until they end.
     exclusive: bool = False
+    paused_until: datetime | None = None  # No run starts while its service is being replaced.
     # The revision that brought it, until the other hosts have its address in their rules.
     pending_revision: int = 0
     pending_until: datetime | None = None

@@ -27,6 +27,8 @@ from nodemesh.protocol.images import ImageState
 
 # A first run waits this long at most for other hosts to let its address in.
 _RULES_WAIT = timedelta(seconds=10)
+# A pause ends by itself unless it is renewed, so that a schedule goes on with no operator.
+_PAUSE = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,22 @@ def claims_of(records: Mapping[str, JobRecord]) -> Iterator[Claim]:
             yield Claim.of(node, address, spec) if spec else Claim(node, address)
 
 
-def held_services(records: Mapping[str, JobRecord]) -> set[str]:
-    """A restore must have the volumes to itself, also if the service is scaled up too early."""
-    placements = (record.placement for record in records.values() if record.placement)
-    return {p.service for p in placements if p.service and p.exclusive and (p.sent or p.stopping)}
+def held_services(
+    records: Mapping[str, JobRecord], services: Mapping[str, ServiceRecord], hosts: Hosts
+) -> set[str]:
+    """The services that must start nothing, since a job is using their volumes.
+
+    A restore has them to itself, also if the service is scaled up too early. A migration waits for
+    any run that is under way, while the old instance serves on.
+    """
+    held = set()
+    for record in records.values():
+        if (placed := record.placement) and placed.service in services:
+            restores = placed.exclusive and (placed.sent or placed.stopping)
+            running = history.is_running(record, hosts)
+            if restores or (running and nodes.awaits_migration(services[placed.service])):
+                held.add(placed.service)
+    return held
 
 
 def _observed(record: JobRecord, inputs: Inputs) -> JobRecord:
@@ -255,11 +269,32 @@ class _Step:
             placed = replace(placed, pulled=resolved.image_key if whole else None)
         placed = self._with_rules_applied(placed)
         placed = replace(placed, version=version, stop=program.stop(self._spec))
+        placed, pause_check = self._with_pause(placed)
+        if placed.paused_until and not history.is_running(self._record, self._hosts):
+            message = f"it waits for the new instance of {placed.service} on {placed.node}"
+            problem = problem or waiting("WaitingForService", message)
         if problem is None:
             placed, problem = self._send_runs(placed, resolved)
         named = f"{image.name.partition('@')[0]}@{image.digest}" if image and image.digest else None
         record = replace(self._record, placement=placed)
-        return JobSchedule(record, problem, resolved.version, named, placed.pending_until)
+        recheck = min(filter(None, (placed.pending_until, pause_check)), default=None)
+        return JobSchedule(record, problem, resolved.version, named, recheck)
+
+    def _with_pause(self, placed: Placement) -> tuple[Placement, datetime | None]:
+        """A run would find its service stopped, or its files in the middle of a migration.
+
+        Also return when to look again. A pause is not renewed once the new instance has started.
+        """
+        service, now, until = self._service, self._inputs.now, placed.paused_until
+        running = history.is_running(self._record, self._hosts)
+        # One run after another could otherwise hold a migration up for ever.
+        holds_up = service and running and nodes.awaits_migration(service.record)
+        if holds_up or (service and service.is_replaced_on(placed.node)):
+            until = until if until and now < until - _PAUSE / 2 else now + _PAUSE
+            return replace(placed, paused_until=until), until - _PAUSE / 2
+        starting = service and service.spec.replicas and not service.is_ready_on(placed.node)
+        until = until if starting and until and now < until else None
+        return replace(placed, paused_until=until), until
 
     def _send_runs(self, placed: Placement, resolved: Resolved) -> tuple[Placement, Problem | None]:
         """A host hears of a run only once it can start it. Until then the run may go elsewhere."""

@@ -45,6 +45,7 @@ def _workload(
         None if spec.suspend else spec.schedule,
         spec.time_zone or "UTC",
         record.since,
+        paused_until=placed.paused_until,
         version=resolved.version,
     )
     kept = sources.services.get(service) or sources.job_volumes.get(service) or ServiceRecord()

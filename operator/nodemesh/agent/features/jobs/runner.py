@@ -113,6 +113,8 @@ class JobRunner:
             return None
         if self._is_hindered():
             return _HINDERED_SECONDS
+        if self.terms.paused_until and _now() < self.terms.paused_until:
+            return _IDLE_SECONDS
         if due := self._due():
             self._output = Output("")
             return await self._start(due[0])
