@@ -160,6 +160,10 @@ class Model:
     def views(self):
         return {n: HostView(m, self.hosts[n].report()) for n, m in self.members.items()}
 
+    def workload(self, node):
+        """As the node would be sent it now."""
+        return self.built.of(node).assignment().mesh.private.workloads[self.record.placement.id]
+
     def held(self):
         return held_services({"j": self.record}, self.services, self.views())
 
@@ -177,12 +181,12 @@ class Model:
         if last.placement and owner("j", last.placement.service) == "job.j":
             self.kept = with_volumes("j", last, inputs, self.kept)
         jobs = {"jobs": {"j": self.record}, "job_volumes": {"job.j": self.kept}}
-        built = features.build_views(
+        self.built = features.build_views(
             Sources("c", spec, "m", "k", self.members, self.services, **jobs)
         )
         for name in self.members:
             host = self.hosts[name]
-            host.mesh = built.of(name).assignment().mesh if host.online else host.mesh
+            host.mesh = self.built.of(name).assignment().mesh if host.online else host.mesh
             host.work(self.now, self.started)
         assert len(self.running()) <= 1, "two runs overlap"
         if self.record.spec:
@@ -232,6 +236,14 @@ def test_an_edit_waits_for_the_run_under_way_and_only_the_last_one_runs():
     assert (model.apply(command=["third"], **on("b")), model.running()) == ("Moving", ["a"])
     assert (model.end(), model.running()) == ("Running", ["b"])
     assert [workload.program.command for _, workload in model.started] == [("work",), ("third",)]
+
+
+def test_a_new_spec_is_not_also_run_under_the_name_of_an_earlier_one():
+    model = Model("a")
+    model.apply(image="one")
+    model.hosts["a"].online = False
+    model.apply(image="two")
+    assert model.workload("a").job.requested == ()
 
 
 def test_a_failing_schedule_is_not_ready_until_a_run_succeeds():

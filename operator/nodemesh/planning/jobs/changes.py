@@ -38,8 +38,10 @@ def with_spec(record: JobRecord, job: NodeJob, now: datetime) -> JobRecord:
         requested = tuple(run for run in requested if not run.startswith(SPEC_RUN))
         if spec.schedule is None:
             requested += (SPEC_RUN + codec.digest([job.metadata.uid, job.metadata.generation], 8),)
+    placed = record.placement
     return replace(
         record,
+        placement=placed and replace(placed, sent=tuple(r for r in placed.sent if r in requested)),
         spec=spec.document(),
         digest=digest,
         deleted=False,
