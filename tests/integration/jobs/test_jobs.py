@@ -78,6 +78,25 @@ def test_a_mistake_is_named_and_leaves_the_schedule_in_force(team):
     eventually(lambda: not records.records(team, "job") and not agent.workloads)
 
 
+def test_a_run_gets_a_secret_as_it_is_now_and_a_schedule_outlives_it(team):
+    agent = scheduled(team)
+    team.add_secret("db", {"PASSWORD": "old"})
+    team.patch("nodejobs", "backup", {"spec": {"envFrom": [{"secretRef": {"name": "db"}}]}})
+    shown(team, "Scheduled")
+    (key,) = agent.workloads
+
+    team.kube.kubectl("-n", team.namespace, "delete", "secret", "db")
+    team.add_secret("db", {"PASSWORD": "new"})
+    team.patch("nodejobs", "backup", {"spec": {"schedule": None}})
+    requested = eventually(lambda: (w := agent.workloads[key])["job"].get("requested") and w)
+    assert requested["program"]["environment"] == {"PASSWORD": "new"}
+
+    team.patch("nodejobs", "backup", {"spec": {"schedule": "@daily"}})
+    team.kube.kubectl("-n", team.namespace, "delete", "secret", "db")
+    assert "the Secret db does not exist" in shown(team, "SecretUnavailable")[1]
+    eventually(lambda: agent.workloads[key]["job"].get("schedule") == "@daily")
+
+
 def test_plan_says_what_would_run(team, tmp_path):
     scheduled(team)
     once = manifest("NodeJob", "seed", {"cluster": CLUSTER, "command": ["seed"]})

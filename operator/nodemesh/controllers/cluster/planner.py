@@ -1,7 +1,7 @@
 """Makes a cluster's plan. Each decision is recorded before the plan that uses it exists."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -34,7 +34,7 @@ from nodemesh.planning.core.records import (
     Trial,
 )
 from nodemesh.planning.core.views import Views
-from nodemesh.planning.jobs.records import JobSchedule
+from nodemesh.planning.jobs.records import JobRecord, JobSchedule
 from nodemesh.planning.jobs.scheduling import Inputs, claims_of, held_services
 from nodemesh.planning.network import canaries, rotation
 from nodemesh.planning.services import program
@@ -145,6 +145,9 @@ class Planner:
             *(spec for record in services.values() for spec in specs_of(record).values()),
             *(spec for record in jobs.values() if (spec := record.parsed_spec)),
         ]
+        if self._has_new_runs(jobs):
+            # Secrets are only polled, and a run must not miss a change that came just before it.
+            await store.secrets.refresh(key)
         secrets = await store.secrets.of(key, set().union(*map(program.sources, specs)))
         schedules = {name: Schedule(found) for name, found in services.items()}
         if self._frozen or not (services or jobs):
@@ -165,6 +168,11 @@ class Planner:
             store.records.clusters[key].revision + 1,
         )
         return schedules, await job_scheduler.schedule(store, key, jobs, inputs), secrets
+
+    def _has_new_runs(self, jobs: Mapping[str, JobRecord]) -> bool:
+        planned = self._previous.jobs if self._previous else {}
+        known = {(name, run) for name, job in planned.items() for run in job.record.requested}
+        return any((name, run) not in known for name, job in jobs.items() for run in job.requested)
 
     def _accept(self, record: ClusterRecord) -> Problem | None:
         cluster = self._cluster
