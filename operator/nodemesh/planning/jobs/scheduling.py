@@ -65,7 +65,7 @@ def held_services(
     """
     held = set()
     for record in records.values():
-        if (placed := record.placement) and placed.service in services:
+        if (placed := record.placement) and placed.service and placed.service in services:
             restores = placed.exclusive and (placed.sent or placed.stopping)
             running = history.is_running(record, hosts)
             if restores or (running and nodes.awaits_migration(services[placed.service])):
