@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from nodemesh.agent.connection.proxy import ProxySettings
 from nodemesh.agent.core.subsystem import AgentContext
-from nodemesh.agent.features.images import failures, pull, retention
+from nodemesh.agent.features.images import failures, pull, retention, storage
 from nodemesh.agent.features.images.failures import PullError
 from nodemesh.agent.features.images.logins import Logins
 from nodemesh.agent.features.images.names import Reference
@@ -165,6 +165,20 @@ def test_broken_releases_do_not_push_out_the_last_good_images():
     unused(mesh("v2"), "v2")
     assert index.good == {"web": ("v2", "v3")}
     assert unused(mesh(services=())) == {"v1", "v2", "v3"}
+
+
+def test_the_layers_below_an_unfinished_one_are_stray(monkeypatch, tmp_path):
+    monkeypatch.setattr(podman, "FOLDER", tmp_path)
+    layers = [
+        {"id": "base", "diff-digest": "b"},
+        {"id": "container", "parent": "base"},
+        {"id": "whole", "parent": "base", "diff-digest": "w"},
+        {"id": "cut", "parent": "whole", "flags": {"incomplete": True}},
+    ]
+    for kind, records in {"layers": layers, "images": [{"id": "i", "layer": "base"}]}.items():
+        (folder := podman.storage() / f"overlay-{kind}").mkdir(parents=True)
+        (folder / f"{kind}.json").write_text(json.dumps(records))
+    assert storage.stray_layers() == [["b", "w"]]
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from nodemesh.agent.features.images import pull, retention, storage
 from nodemesh.agent.features.images.pull import Pulled
+from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import podman
 from nodemesh.agent.workloads.podman import Index
 
@@ -95,4 +96,6 @@ class Catalog:
         await storage.remove_images(storage.images() - known)
         for chain in storage.stray_layers():
             await storage.remove_layers(chain)
+        if storage.stray_layers():
+            raise HostError("Podman keeps the layers of an unfinished pull; see docs/containers.md")
         self._recovered, self._leftovers_since = True, None

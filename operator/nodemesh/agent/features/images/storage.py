@@ -63,7 +63,12 @@ def pulled_digest(image: str, since_ns: int) -> str:
 
 def stray_layers() -> list[list[str]]:
     """The chains of layers that no image or container ends in, each by its layers' digests."""
-    layers = {layer["id"]: layer for layer in _records("layers")}
+    # Podman itself removes a layer that it had not finished, but not those below it.
+    layers = {
+        layer["id"]: layer
+        for layer in _records("layers")
+        if "diff-digest" in layer and not layer.get("flags", {}).get("incomplete")
+    }
     used = {layer.get("parent") for layer in layers.values()}
     for owner in (*_records("images"), *_records("containers")):
         used |= {owner.get("layer"), *owner.get("mapped-layers", ())}
@@ -72,9 +77,7 @@ def stray_layers() -> list[list[str]]:
         chain = [layers[top]]
         while parent := layers.get(chain[-1].get("parent")):
             chain.append(parent)
-        # Podman itself removes a layer that it had not finished, which has no digest yet.
-        if all("diff-digest" in layer for layer in chain):
-            chains.append([layer["diff-digest"] for layer in reversed(chain)])
+        chains.append([layer["diff-digest"] for layer in reversed(chain)])
     return chains
 
 
