@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
+from nodemesh.api.node import AgentInfo, NodeStatus
 from nodemesh.api.service import RESTART_ANNOTATION, NodeService
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.feature import Sources
@@ -37,7 +38,9 @@ class ModelCluster:
         self.hosts = {name: ModelHost(self.registry) for name in names}
         self.members = dict(zip(names, fleet(len(names)).values(), strict=True))
         self.records, self.services, self.schedules = {}, {}, {}
-        self.secrets, self.offline = {}, {}
+        self.secrets, self.offline, self.held = {}, {}, set()
+        seen = NodeStatus(agent=AgentInfo.model_construct())
+        self.node_statuses = dict.fromkeys(names, seen)
         for name in names:
             self.edit_node(name, permissions=("services",), step_versions={"instances": 2})
 
@@ -70,7 +73,7 @@ class ModelCluster:
 
     def _host_views(self):
         return {
-            name: HostView(member, None, self.offline[name])
+            name: HostView(member, None, self.offline[name], self.node_statuses[name])
             if name in self.offline
             else HostView(member, Report(**self.hosts[name].report()))
             for name, member in self.members.items()
@@ -79,7 +82,9 @@ class ModelCluster:
     def step(self, seconds=5):
         self.now += timedelta(seconds=seconds)
         hosts = self._host_views()
-        self.schedules = view.schedule_all(self._live(), hosts, self.secrets, self.now, self.spec)
+        self.schedules = view.schedule_all(
+            self._live(), hosts, self.secrets, self.now, self.spec, held=self.held
+        )
         self.records |= {name: schedule.record for name, schedule in self.schedules.items()}
         self.views = Views()
         sources = Sources("mesh", self.spec, "id", "", self.members, self._live(), self.secrets)

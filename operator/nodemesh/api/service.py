@@ -24,6 +24,8 @@ from nodemesh.api.values import Command, Duration, Name, ObjectName, Port
 RESTART_ANNOTATION = f"{GROUP}/restart-requested-at"
 # This condition is there, and false, while an instance runs with an earlier Secret or ConfigMap.
 SETTINGS_CURRENT = "SettingsCurrent"
+# This one is there, and false, while a kept volume that may hold its data is passed over.
+VOLUMES_IN_USE = "VolumesInUse"
 
 Alias = Annotated[
     str, Field(pattern=r"^[a-z0-9_][-a-z0-9_]*(\.[a-z0-9_][-a-z0-9_]*)*$", max_length=63)

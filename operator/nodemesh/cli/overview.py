@@ -9,7 +9,7 @@ from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.job import NodeJob
 from nodemesh.api.node import Node
-from nodemesh.api.service import SETTINGS_CURRENT, NodeService
+from nodemesh.api.service import SETTINGS_CURRENT, VOLUMES_IN_USE, NodeService
 from nodemesh.cli.output import paint, table
 from nodemesh.errors import one_line, some
 from nodemesh.planning.status.conditions import READY
@@ -79,8 +79,10 @@ class Overview:
             if why := _why_not_ready(resource):
                 found[type(resource).__name__, *why].append(resource.metadata.name)
         for service in self.services:
-            if outdated := service.status.condition(SETTINGS_CURRENT):
-                found["NodeService", outdated.reason, outdated.message].append(service.key.name)
+            for c in filter(
+                None, map(service.status.condition, (SETTINGS_CURRENT, VOLUMES_IN_USE))
+            ):
+                found["NodeService", c.reason, c.message].append(service.key.name)
         return list(found.items())
 
     def document(self) -> dict[str, object]:

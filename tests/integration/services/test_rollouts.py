@@ -34,6 +34,8 @@ def test_a_database_through_a_release_a_deletion_and_the_end_of_its_cluster(
     kept = [{"node": "b", "names": ["data"]}]
     assert team.wait_service("db")["volumes"] == kept
     assert "Recreate (KeptVolume)" in team.cli("status").stdout
+    (made,) = eventually(lambda: team.events("db", "VolumeCreated"))
+    assert made.startswith("on b, the volume db/data is made, empty")
 
     release = {"args": ["two"], "beforeRollout": {"args": ["fail"]}, "placement": None}
     file = tmp_path / "next.json"
@@ -73,7 +75,17 @@ def test_a_database_through_a_release_a_deletion_and_the_end_of_its_cluster(
     b.host.paused.clear()
     b.connect()
     assert [instance["node"] for instance in team.wait_service("db")["instances"]] == ["b"]
-    assert a.host.started == []
+    assert (a.host.started, team.events("db", "VolumeCreated")) == ([], [made])
+
+    team.edit_service("db", volumes=[])
+    eventually(lambda: "no longer mounts the volume data on b" in team.cli("status").stdout)
+    team.delete("nodeservices", "db")
+    eventually(lambda: team.get("nodeservices", "db") is None)
+    file.write_text(json.dumps(manifest("NodeService", "renamed", DATABASE)))
+    assert "does not get the data of db/data" in team.cli("plan", file).stdout
+    team.create("NodeService", "renamed", DATABASE)
+    (made,) = eventually(lambda: team.events("renamed", "VolumeCreated"))
+    assert "does not get the data of db/data" in made
 
 
 def test_ready_waits_for_a_certificate_and_hosts_rebuild_the_record_of_a_volume(

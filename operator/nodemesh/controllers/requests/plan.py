@@ -19,10 +19,10 @@ from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.planning import compute
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.controllers.services.scheduler import read_secrets
+from nodemesh.controllers.services.scheduler import deleted_services, read_secrets
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.core.records import NodeRecord, ServiceRecord
 from nodemesh.planning.core.selectors import select
 from nodemesh.planning.preview import forecast
 from nodemesh.planning.preview import services as service_forecast
@@ -145,16 +145,14 @@ async def _foresee(
         after = await Planner(copy, agents, unstaged, before).plan()
     hosts, services = agents.hosts(key, copy.members(key)), copy.records.services.group(key)
     secrets = await read_secrets(copy, key, services)
-    # A service that is created again finds its volumes in a record that belongs to no cluster.
-    known = {name: store.records.services[key.sibling(name)] for name in services}
-    running = {n: volumes.remains(r) for n, r in known.items()} | store.records.services.group(key)
+    running = deleted_services(store, key.namespace) | store.records.services.group(key)
     schedules = await compute(
         service_forecast.rolled_out, services, hosts, secrets, datetime.now(UTC), after.spec
     )
     settled = {name: schedule.record for name, schedule in schedules.items()}
     # A service whose Secret is unusable keeps the instances that it has.
     settled |= {
-        name: running[name]
+        name: running.get(name, ServiceRecord())
         for name, record in services.items()
         if isinstance(program.build(specs_of(record)[record.version], secrets), Problem)
     }

@@ -10,6 +10,7 @@ from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.client import RETRY_REFUSED
 from nodemesh.planning.core.records import ServiceRecord
+from nodemesh.planning.services import volumes
 from nodemesh.planning.services.capacity import Claim
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.program import sources
@@ -22,6 +23,25 @@ async def read_secrets(
 ) -> Secrets:
     specs = [spec for service in services.values() for spec in specs_of(service).values()]
     return await store.secrets.of(cluster, set().union(*map(sources, specs)))
+
+
+def deleted_services(store: Store, namespace: str) -> dict[str, ServiceRecord]:
+    """Their records hold the volumes that they have left."""
+    return {
+        key.name: record
+        for key, record in store.records.services.items()
+        if key.namespace == namespace and (record.deleting or not record.version)
+    }
+
+
+def _announce_volumes(store: Store, key: Key, before: ServiceRecord, after: ServiceRecord) -> None:
+    for node, names in after.unconfirmed_volumes.items():
+        for name in names:
+            if not volumes.may_have(before, node, name) and (service := store.services.get(key)):
+                deleted = deleted_services(store, key.namespace)
+                text, suspect = volumes.announcement(key.name, name, after, deleted)
+                post = store.events.warning if suspect else store.events.normal
+                post(service, "VolumeCreated", f"on {node}, {text}")
 
 
 async def schedule(
@@ -51,4 +71,6 @@ async def schedule(
         problem = error.problem("its instances stay as they are")
         retry = now + timedelta(seconds=RETRY_REFUSED)
         schedules[key.name] = Schedule(services[key.name], recheck=retry, problem=problem)
+    for key in changes:
+        _announce_volumes(store, key, services[key.name], schedules[key.name].record)
     return schedules

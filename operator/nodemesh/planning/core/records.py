@@ -210,6 +210,8 @@ class ServiceRecord(Value):
     unconfirmed_volumes: dict[str, tuple[str, ...]] = {}
     # The nodes whose volumes its replicas have used. Scaling down keeps the first ones running.
     volume_order: tuple[str, ...] = ()
+    # Where its spec last mounted each kept volume. One that only a NodeJob uses has no entry.
+    mount_paths: dict[str, str] = {}
     images: dict[str, str] = {}  # The image key of each version that has an image.
     pulling: tuple[str, ...] = ()  # The nodes that get the present image ahead of an instance.
     missing_images: tuple[str, ...] = ()  # The nodes that lack the image of a started instance.

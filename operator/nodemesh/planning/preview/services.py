@@ -140,7 +140,9 @@ def _mounted(record: ServiceRecord) -> set[tuple[str, str]]:
     return {(name, node) for node, version in running for name in specs[version].kept_volumes}
 
 
-def _of_volumes(name: str, before: ServiceRecord, after: ServiceRecord) -> Iterator[Effect]:
+def _of_volumes(
+    name: str, before: ServiceRecord, after: ServiceRecord, others: Mapping[str, ServiceRecord]
+) -> Iterator[Effect]:
     old, new = _mounted(before), _mounted(after)
     wanted = specs_of(after)[after.version].kept_volumes if after.version else None
     for volume in sorted({volume for volume, _ in old ^ new}):
@@ -150,24 +152,26 @@ def _of_volumes(name: str, before: ServiceRecord, after: ServiceRecord) -> Itera
         if existing:
             yield effect("volume", subject, f"the volume {subject} is used again", existing)
         if made := added - existing:
-            text = f"the volume {subject} is made, empty, and pins its instance to this node"
-            yield effect("volume", subject, text, made)
+            text, suspect = volumes.announcement(name, volume, after, others)
+            yield effect("volume", subject, text, made, warning=suspect)
         if left := [node for v, node in old - new if v == volume]:
             text = f"the volume {subject} stays behind, unused, until `nodemesh volume delete`"
             dropped = wanted is not None and volume not in wanted
-            if dropped and any(v != volume for v, _ in new - old):
-                text += "; a volume with another name does not get its data"
             yield effect("volume", subject, text, left, warning=dropped)
 
 
 def of_services(
     before: Mapping[str, ServiceRecord], after: Mapping[str, ServiceRecord]
 ) -> Iterator[Effect]:
+    """`before` also has the records that deleted services have left."""
+    deleted = {
+        name: volumes.remains(record) for name, record in before.items() if name not in after
+    }
     for name in sorted(before.keys() | after.keys()):
         old, new = before.get(name, ServiceRecord()), after.get(name, ServiceRecord())
         yield from _of_preparation(name, old, new)
         yield from _of_instances(name, old, new)
-        yield from _of_volumes(name, old, new)
+        yield from _of_volumes(name, old, new, deleted)
 
 
 def of_obstacles(before: Mapping[str, Schedule], after: Mapping[str, Schedule]) -> Iterator[Effect]:

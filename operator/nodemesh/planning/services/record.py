@@ -44,7 +44,7 @@ def with_version(
     version = version_of(spec, restart)
     image = {version: image_key(name, spec.image, restart)} if spec.image else {}
     new = replace(
-        record,
+        volumes.with_mount_paths(record, spec),
         version=version,
         versions=record.versions | {version: spec.document()},
         images=record.images | image,

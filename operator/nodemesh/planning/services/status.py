@@ -6,6 +6,7 @@ from datetime import datetime
 from nodemesh.api.service import (
     RESTART_ANNOTATION,
     SETTINGS_CURRENT,
+    VOLUMES_IN_USE,
     InstanceStatus,
     NodeService,
     NodeServiceStatus,
@@ -110,6 +111,21 @@ def _outdated(service: NodeService, instances: list[InstanceStatus]) -> list[Fin
     return [Finding(SETTINGS_CURRENT, False, "OutdatedSettings", message)]
 
 
+def _unused_volumes(service: NodeService, record: ServiceRecord) -> list[Finding]:
+    """The condition for volumes that are passed over. Those of stopped replicas are not."""
+    mounted, messages = set(service.spec.kept_volumes), []
+    replicas = {*record.volume_order, *(placed.node for placed in record.instances.values())}
+    for node, names in sorted(record.volumes.items()):
+        for name in names:
+            if name in record.mount_paths and name not in mounted:
+                messages.append(f"the spec no longer mounts the volume {name} on {node}")
+            elif name in mounted and replicas and node not in replicas:
+                messages.append(f"{node} has a copy of the volume {name} that no replica uses")
+    remedy = "see `nodemesh volume list`, and delete what is not needed"
+    message = "; ".join([*messages[:5], remedy])
+    return [Finding(VOLUMES_IN_USE, False, "VolumeUnused", message)] if messages else []
+
+
 def _image(record: ServiceRecord) -> str | None:
     digest = images.digest_of(record, record.version)
     name = record.versions[record.version].get("image", "").partition("@")[0]
@@ -178,10 +194,12 @@ def describe_service(
     name, previous = service.metadata.name, service.status
     last = {i.id: i for i in previous.instances or () if i.node in reachable}
     instances, choice, image, kept = [], None, previous.image, previous.volumes
+    unused = []
     if plan and name in plan.schedules:
         schedule, record = plan.schedules[name], plan.schedules[name].record
         image, held = _image(record), volumes.held(record).items()
         kept = tuple(VolumeStatus(node=node, names=tuple(sorted(names))) for node, names in held)
+        unused = [] if service.invalid else _unused_volumes(service, record)
         if not (service.invalid or service.spec.external):
             seen = (
                 strategy.observed(p, reports.get(p.node), k) for k, p in record.instances.items()
@@ -199,7 +217,7 @@ def describe_service(
         findings = _readiness(service, plan, instances, unapplied, reports, host_errors)
     if uncertified := host_errors.get(_ACME_PENDING):
         findings.append(Finding(_CERTIFIED, False, uncertified.reason, uncertified.message))
-    findings += _outdated(service, instances)
+    findings += _outdated(service, instances) + unused
     if plan and not service.invalid:
         findings += references.as_findings(plan.unknown_nodes(service.spec))
     status = NodeServiceStatus(

@@ -1,9 +1,12 @@
 """Which nodes have a service's kept volumes. This part of its record outlives the service."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
+from nodemesh.api.program import ProgramSpec
+from nodemesh.errors import some
 from nodemesh.planning.core.records import ServiceRecord
 from nodemesh.protocol.report import Report
 
@@ -25,6 +28,37 @@ def held(record: ServiceRecord) -> dict[str, set[str]]:
 
 def may_have(record: ServiceRecord, node: str, name: str) -> bool:
     return name in (*record.volumes.get(node, ()), *record.unconfirmed_volumes.get(node, ()))
+
+
+def _held_paths(record: ServiceRecord) -> dict[str, str]:
+    names = set[str]().union(*held(record).values())
+    return {name: path for name, path in record.mount_paths.items() if name in names}
+
+
+def with_mount_paths(record: ServiceRecord, spec: ProgramSpec) -> ServiceRecord:
+    present = {volume.name: volume.mount_path for volume in spec.volumes if volume.kept}
+    return replace(record, mount_paths=_held_paths(record) | present)
+
+
+def last_mounted_at(record: ServiceRecord, path: str) -> set[str]:
+    """The existing volumes that were last mounted at this path, or above or below it."""
+    return {
+        name
+        for name, other in _held_paths(record).items()
+        if PurePosixPath(path).is_relative_to(other) or PurePosixPath(other).is_relative_to(path)
+    }
+
+
+def announcement(
+    service: str, name: str, record: ServiceRecord, deleted: Mapping[str, ServiceRecord]
+) -> tuple[str, bool]:
+    """What to tell the user of a new volume, and whether its service may have been renamed."""
+    text = f"the volume {service}/{name} is made, empty, and pins its instance to its node"
+    path = record.mount_paths.get(name)
+    left = [f"{n}/{v}" for n, r in deleted.items() if path for v in last_mounted_at(r, path)]
+    if left:
+        text += f"; it does not get the data of {some(sorted(left), 3)}, whose service is deleted"
+    return text, bool(left)
 
 
 def with_reported(record: ServiceRecord, node: str, names: Iterable[str]) -> ServiceRecord:
@@ -70,7 +104,8 @@ def without_volume(record: ServiceRecord, node: str, name: str) -> ServiceRecord
         unconfirmed_volumes=_changed(record.unconfirmed_volumes, node, removed=[name]),
     )
     holders = held(record)
-    return replace(record, volume_order=tuple(n for n in record.volume_order if n in holders))
+    order = tuple(other for other in record.volume_order if other in holders)
+    return replace(record, volume_order=order, mount_paths=_held_paths(record))
 
 
 def remains(record: ServiceRecord) -> ServiceRecord:
@@ -79,4 +114,5 @@ def remains(record: ServiceRecord) -> ServiceRecord:
         volumes=record.volumes,
         unconfirmed_volumes=record.unconfirmed_volumes,
         volume_order=record.volume_order,
+        mount_paths=_held_paths(record),
     )

@@ -184,7 +184,7 @@ def test_the_plan_says_what_becomes_of_volumes():
     assert cluster.plan(volumes=DATA) == []
     (pinned,) = cluster.plan(volumes=DATA, placement={"nodes": ["a"]})
     assert pinned.startswith("WARNING : NodeService web: a replica is pinned by its volume data")
-    _, behind, made = cluster.plan(volumes=[{"name": "files", "mountPath": "/data"}])
+    _, behind, made = cluster.plan(volumes=[{"name": "files", "mountPath": "/files"}])
     assert behind.startswith("WARNING b: the volume web/data stays behind")
     assert made.startswith("b: the volume web/files is made, empty")
     cluster.delete()

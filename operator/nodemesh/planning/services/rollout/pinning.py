@@ -13,6 +13,7 @@ from nodemesh.errors import some
 from nodemesh.planning.core.selectors import matches
 from nodemesh.planning.services import volumes
 from nodemesh.planning.services.rollout.state import Rollout
+from nodemesh.planning.services.scheduling import HostView
 from nodemesh.planning.status.conditions import REACHABLE, Problem
 
 _MOVE = "scale to 0, and use `nodemesh volume export`, then `import`, then `delete`"
@@ -46,6 +47,9 @@ def _choose(rollout: Rollout, holders: Collection[str], wanted: int) -> tuple[li
     """Return the holders to use, and those among which only the user can choose."""
     order = {node: index for index, node in enumerate(rollout.record.volume_order)}
     occupied = {placed.node for placed in rollout.active().values()}
+    # An earlier replica that cannot run does not give its place up to one that was added later.
+    last = max((order[node] for node in occupied if node in order), default=0)
+    occupied |= {node for node in order if order[node] < last and _matches(rollout, node)}
     ranked = sorted(holders, key=lambda n: (not _matches(rollout, n), order.get(n, len(order)), n))
     running = [node for node in ranked if node in occupied][:wanted]
     idle, needed = [node for node in ranked if node not in occupied], wanted - len(running)
@@ -91,13 +95,40 @@ def _incomplete(
     return None
 
 
-def _unheard(rollout: Rollout) -> list[str]:
-    """The hosts that are about to reconnect, and may have volumes that a lost record had."""
-    return sorted(
-        node
-        for node, host in rollout.hosts.items()
-        if host.report is None and host.status and host.status.holds(REACHABLE)
-    )
+def _is_expected(rollout: Rollout, host: HostView) -> bool:
+    """Whether it may be about to connect. After a restore, no Node's status knows its agent."""
+    if host.status and (host.status.agent or host.status.holds(REACHABLE)):
+        return host.status.holds(REACHABLE)
+    since = host.offline_since or max(rollout.record.since, default=None)
+    return since is not None and not rollout.due(since + rollout.spec.reschedule_after)
+
+
+def _unknown(rollout: Rollout) -> Problem | None:
+    """A host may have volumes of which a lost or restored record knows nothing."""
+    hosts = rollout.hosts.items()
+    if nodes := sorted(n for n, host in hosts if not host.report and _is_expected(rollout, host)):
+        message = (
+            f"no new volume is made until {some(nodes, 5)} has connected or counts as offline, "
+            "since it may have this service's data"
+        )
+        return Problem("VolumesUnknown", message, lasting=False)
+    return None
+
+
+def _renamed(rollout: Rollout, nodes: Collection[str]) -> dict[str, Problem]:
+    """The nodes on which an empty volume would take the place of one that left the spec."""
+    record, service, blocked = rollout.record, rollout.name, dict[str, Problem]()
+    for volume in (volume for volume in rollout.new_spec.volumes if volume.kept):
+        if earlier := volumes.last_mounted_at(record, volume.mount_path) - rollout.kept_volumes:
+            old, new = min(earlier), volume.name
+            message = (
+                f"the volume {new} would start empty in the place of {old}; give it its name back, "
+                f"or scale to 0 and either `nodemesh volume export {service}/{old}` and `import "
+                f"{service}/{new}`, or `nodemesh volume delete {service}/{old}`"
+            )
+            lacking = (node for node in nodes if not volumes.may_have(record, node, new))
+            blocked |= dict.fromkeys(lacking, Problem("VolumeRenamed", message))
+    return blocked
 
 
 def pin(rollout: Rollout, wanted: int, candidates: Collection[str]) -> Pins:
@@ -110,13 +141,15 @@ def pin(rollout: Rollout, wanted: int, candidates: Collection[str]) -> Pins:
         holders = {node: names for node, names in holders.items() if node in candidates}
     chosen, ambiguous = _choose(rollout, holders, wanted)
     earlier = rollout.record.volume_order
-    first = [node for node in earlier if node in chosen]
+    # With `everyNode` nobody has chosen among them, so the first replica stays the first.
+    first = [node for node in earlier if node in chosen or rollout.spec.every_node]
     order = tuple(dict.fromkeys([*first, *chosen, *earlier]))
     rollout.record = replace(rollout.record, volume_order=order)
 
     occupied = {placed.node for placed in rollout.active().values()}
     unused = {node: names for node, names in holders.items() if node not in chosen}
     problems = []
+    rollout.blocked |= _renamed(rollout, [*candidates, *chosen])
     for node in chosen:
         if problem := _misplaced(rollout, node, holders[node]):
             problems.append(problem)
@@ -132,8 +165,6 @@ def pin(rollout: Rollout, wanted: int, candidates: Collection[str]) -> Pins:
             "`nodemesh volume delete`"
         )
         return Pins(holders, wanted, nodes, [Problem("VolumeAmbiguous", message), *problems])
-    if len(chosen) < wanted and (unheard := _unheard(rollout)):
-        message = f"no new volume is made until {some(unheard, 5)} has reconnected or is offline"
-        waiting = Problem("VolumesUnknown", message, lasting=False)
-        rollout.blocked |= {node: waiting for node in candidates if node not in holders}
+    if len(chosen) < wanted and (unknown := _unknown(rollout)):
+        rollout.blocked |= {node: unknown for node in candidates if node not in holders}
     return Pins(holders, len(chosen), nodes, problems)
