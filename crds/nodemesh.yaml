@@ -69,10 +69,12 @@ spec:
                 pattern: ^[a-zA-Z0-9][-a-zA-Z0-9_.]*$
                 type: string
                 description: Exported in the generated documents.
-              createOnly:
-                type: boolean
-                description: The API server takes this spec for a new cluster, but lets it replace no
-                  other spec.
+              importedFrom:
+                maxLength: 63
+                pattern: ^[a-zA-Z0-9][-a-zA-Z0-9_.]*$
+                type: string
+                description: The Compose project for which this cluster was made. It cannot be added or
+                  changed later, so that an import replaces no other cluster's spec. It can be removed.
               suspend:
                 default: false
                 description: Observe and report, but change nothing on any host.
@@ -934,9 +936,9 @@ spec:
             - message: each pool in enrollmentRules must be a key of pools
               rule: '!has(self.enrollmentRules) || self.enrollmentRules.all(name, !has(self.enrollmentRules[name].pool)
                 || has(self.pools) && self.enrollmentRules[name].pool in self.pools)'
-            - message: this NodeCluster exists, and a spec with createOnly does not replace it; add the
-                rules to its own file (nodemesh import compose --merge-into), or remove createOnly
-              rule: '!has(self.createOnly) || !self.createOnly || self == oldSelf'
+            - message: this NodeCluster exists, and an import does not replace it; import again with --merge-into
+                and the cluster's own file
+              rule: '!has(self.importedFrom) || has(oldSelf.importedFrom) && oldSelf.importedFrom == self.importedFrom'
             default:
               suspend: false
               deletionPolicy: Leave

@@ -21,8 +21,8 @@ def test_the_output_is_stored_as_written_and_replaces_no_cluster(team, tmp_path)
     (tmp_path / "compose.yaml").write_text(COMPOSE)
     (tmp_path / "logo.png").write_bytes(b"\x89PNG")
 
-    def imported(cluster):
-        flags = ("--cluster", cluster, "--project-name", "shop")
+    def imported(cluster, project="shop"):
+        flags = ("--cluster", cluster, "--project-name", project)
         return nodemesh("import", "compose", tmp_path, *flags).stdout
 
     def apply(text, *flags):
@@ -44,6 +44,11 @@ def test_the_output_is_stored_as_written_and_replaces_no_cluster(team, tmp_path)
     assert base64.b64decode(logo) == b"\x89PNG"
     assert team.get("nodejobs", "migrate")["spec"]["args"] == ["migrate"]
 
-    edited = text.replace("createOnly: true", "createOnly: true\n  environment: a")
-    assert "remove createOnly" in apply(edited).stderr
-    assert apply(edited.replace("createOnly: true\n  ", "")).returncode == 0
+    # It takes edits, by Git or by hand, but not the import of another project.
+    edited = text.replace("importedFrom: shop", "importedFrom: shop\n  environment: a")
+    assert apply(edited).returncode == 0
+    assert apply(edited.replace("environment: a", "clusterID: b"), "--server-side").returncode == 0
+    team.edit_cluster("new", suspend=True)
+    assert "--merge-into" in apply(imported("new", "blog").split("---\n")[0]).stderr
+    team.edit_cluster("new", importedFrom=None)
+    assert "--merge-into" in apply(text).stderr

@@ -117,6 +117,10 @@ def _must_name_a_key(section: str, field: str, to: str) -> Rule:
 
 
 Label = Annotated[str, Field(pattern=r"^[a-zA-Z0-9][-a-zA-Z0-9_.]*$", max_length=63)]
+NOT_FROM_THIS_IMPORT = (
+    "this NodeCluster exists, and an import does not replace it; import again with --merge-into "
+    "and the cluster's own file"
+)
 
 
 class NodeClusterSpec(Model):
@@ -127,10 +131,10 @@ class NodeClusterSpec(Model):
         _must_name_a_key("enrollmentRules", "nodeClass", "nodeClasses"),
         _must_name_a_key("enrollmentRules", "pool", "pools"),
         Rule(
-            "!has(self.createOnly) || !self.createOnly || self == oldSelf",
+            "!has(self.importedFrom)"
+            " || has(oldSelf.importedFrom) && oldSelf.importedFrom == self.importedFrom",
             lambda _: True,  # Only the API server sees the previous spec.
-            "this NodeCluster exists, and a spec with createOnly does not replace it; add the "
-            "rules to its own file (nodemesh import compose --merge-into), or remove createOnly",
+            NOT_FROM_THIS_IMPORT,
         ),
     )
 
@@ -138,8 +142,9 @@ class NodeClusterSpec(Model):
     """Exported in the generated documents. The default is the object's name."""
     environment: Label | None = None
     """Exported in the generated documents."""
-    create_only: StrictBool | None = None
-    """The API server takes this spec for a new cluster, but lets it replace no other spec."""
+    imported_from: Label | None = None
+    """The Compose project for which this cluster was made. It cannot be added or changed later, so
+    that an import replaces no other cluster's spec. It can be removed."""
     suspend: StrictBool = False
     """Observe and report, but change nothing on any host."""
     deletion_policy: DeletionPolicy = DeletionPolicy.LEAVE

@@ -123,13 +123,13 @@ def merged(file: str, cluster: str, rules: list[Json]) -> tuple[bytes, NodeClust
     before = _spec(file, text, cluster)
     held = {rule.name: rule.document() for rule in before.firewall.rules}
     changed = [rule for rule in rules if held.get(rule["name"]) != rule]
-    if not changed:
+    if not (changed or before.imported_from):
         return data, before
-    expected: Json = before.document() | {"createOnly": None}
+    expected: Json = before.document() | {"importedFrom": None}
     expected["firewall"]["rules"] = list((held | {rule["name"]: rule for rule in rules}).values())
     try:
-        # With that line, the API server would refuse this very change.
-        text = re.sub(r"(?m)^ *createOnly: true.*\n", "", text) if before.create_only else text
+        if before.imported_from:  # It is the user's own now, and no import may replace it.
+            text = re.sub(r"(?m)^ *importedFrom: .*\n", "", text)
         for rule in changed:
             text = _with_rule(text, root, rule) if (root := _root(text, cluster)) else text
         intact = _spec(file, text, cluster) == NodeClusterSpec.model_validate(expected)

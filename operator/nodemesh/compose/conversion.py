@@ -21,7 +21,7 @@ _FIELD_ORDER = (
     *("ports", "healthCheck", "capabilities", "resources", "stop", "strategy", "rollOnChange"),
 )
 _CLUSTER_COMMENT = """\
-# For a new cluster. While createOnly is set, this replaces no NodeCluster that exists.
+# For a new cluster. importedFrom keeps this from replacing one that was made in another way.
 # If you have one, delete this document and add its rules there, as --merge-into FILE does.
 """
 SECRETS_COMMENT = (
@@ -71,9 +71,9 @@ def _manifest(kind: str, metadata: Json, spec: Json) -> Json:
     return {"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "spec": spec}
 
 
-def _cluster(name: str, rules: list[Json], *, publishes: bool) -> Json:
+def _cluster(name: str, project: str, rules: list[Json], *, publishes: bool) -> Json:
     """No host enrolls by its rule until someone makes a token for that."""
-    spec: Json = {"createOnly": True} | ({"firewall": {"rules": rules}} if rules else {})
+    spec: Json = {"importedFrom": project} | ({"firewall": {"rules": rules}} if rules else {})
     spec["pools"] = {"servers": {"ingress": publishes}}
     spec["enrollmentRules"] = {
         "servers": {"match": {"sourceCIDRs": ["0.0.0.0/0"]}, "pool": "servers"}
@@ -108,7 +108,8 @@ def convert(project: Project, cluster: str, image_prefix: str | None) -> Result:
     remedies.report(project, services)
     confidential.announce(services)
 
-    labels = {_PROJECT_LABEL: naming.label(project.name)}
+    name = naming.label(project.name)
+    labels = {_PROJECT_LABEL: name}
     workloads = [
         _manifest(
             "NodeJob" if service.is_job else "NodeService",
@@ -117,12 +118,14 @@ def convert(project: Project, cluster: str, image_prefix: str | None) -> Result:
         )
         for service in services
     ]
-    used = {name for service in services for name, _ in service.stored()}
-    stores = [store for name, store in shared.stores.by_name.items() if name in used and store.data]
+    used = {store for service in services for store, _ in service.stored()}
+    stores = [each for each in shared.stores.by_name.values() if each.name in used and each.data]
     secrets = [store for store in stores if store.kind == "Secret"]
     settings = [store.document(labels) for store in stores if store.kind == "ConfigMap"]
     result = Result(
-        _series([_cluster(cluster, rules, publishes=bool(shared.published))], _CLUSTER_COMMENT),
+        _series(
+            [_cluster(cluster, name, rules, publishes=bool(shared.published))], _CLUSTER_COMMENT
+        ),
         _series(workloads + settings),
         _series([store.document(labels) for store in secrets], SECRETS_COMMENT),
         [store.name for store in secrets],

@@ -25,7 +25,7 @@ SSH = "name: ssh, from: {all: true}, to: {all: true}"
         "spec:",
         "spec: {}  # Kept.\n",
         "spec: {environment: a}\n",
-        "spec:\n  createOnly: true\n  environment: a  # Kept.\n\n# Kept.\n---\n# Kept.\n",
+        "spec:\n  importedFrom: shop\n  environment: a  # Kept.\n\n# Kept.\n---\n# Kept.\n",
         "spec:\n    firewall:\n        defaultAction: Deny\n    environment: a\n",
         "spec:\n  firewall:\n    rules: []\n",
         "spec:\n  firewall:\n    rules:\n  environment: a\n",
@@ -41,7 +41,7 @@ def test_rules_are_merged_and_the_rest_of_the_file_stays(tmp_path, spec, newline
     found = next(yaml.safe_load_all(content))["spec"]
     assert RULE in found["firewall"]["rules"]
     assert len(found["firewall"]["rules"]) == 1 + spec.count("ssh")
-    assert ("environment" in found, "createOnly" in found) == ("environment" in spec, False)
+    assert ("environment" in found, "importedFrom" in found) == ("environment" in spec, False)
     assert content.decode().count("# Kept.") == spec.count("# Kept.")
     assert content.count(b"\n") == content.count(newline.encode())
     file.write_bytes(content)
