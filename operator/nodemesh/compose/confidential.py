@@ -21,7 +21,8 @@ _PASSWORD = re.compile(
 )
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY")
 _SECRET_FILE = re.compile(
-    r"(^|\.)(env|key|p12|pfx|jks|htpasswd|pgpass|netrc)(\.|$)|passw|secret|credential|token",
+    r"(^|\.)(env|key|p12|pfx|jks|htpasswd|pgpass|netrc)(\.|$)|passw|secret|credential|token|"
+    r"^acme\.json$",
     re.IGNORECASE,
 )
 _SHORTEST_SOUGHT = 6  # A shorter password is found in other text by chance.

@@ -61,8 +61,7 @@ def _fill(service: Service, cluster: str) -> None:
     spec["resolveWhenUnhealthy"] = True  # As in Docker, where a name resolves from the start.
     if any(service.stored()):
         spec["rollOnChange"] = True
-    sources = {"configMap", "secret", "hostPath"}
-    if service.has_many and any(map(sources.isdisjoint, spec.get("volumes", ()))):
+    if service.has_many and service.writable_volumes:
         advice = "run one replica, unless they copy their data to each other"
         service.notes.add(service.node["volumes"], f"each replica has its own volumes; {advice}")
 
@@ -103,6 +102,7 @@ def convert(project: Project, cluster: str, image_prefix: str | None) -> Result:
     services = _services(shared)
     for service in services:
         _fill(service, cluster)
+    volumes.note_stateless(services)
     networks.add_aliases(services)
     rules = networks.rules(services)
     remedies.report(project, services)

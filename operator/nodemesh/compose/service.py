@@ -63,6 +63,12 @@ class Service:
         """Whether it runs several instances."""
         return bool(self.spec.get("replicas", 1) > 1 or self.spec.get("everyNode"))
 
+    @property
+    def writable_volumes(self) -> list[Json]:
+        """Its kept volumes and host paths, but for those that are read-only."""
+        volumes = self.spec.get("volumes", ())
+        return [each for each in volumes if not each.keys() & {"readOnly", "configMap", "secret"}]
+
     def stored(self) -> Iterator[tuple[str, str | None]]:
         """Each ConfigMap and Secret that it uses, with the key if it uses only one."""
         for entry in self.spec.get("envFrom", ()):

@@ -194,8 +194,13 @@ def test_files_of_the_project_become_config_maps_and_keys_secrets(run):
         (".:/m", False, "source code"),
         ("../private.txt:/m", False, "outside the project"),
         ("./link:/m", False, "outside the project"),
-        ("~/.ssh:/m", False, "outside the project"),
-        ("./gone.conf:/m", False, "there is no ./gone.conf"),
+        ("~/.ssh:/m:ro", False, "outside the project"),
+        ("../pgdata:/m", True, "outside the project"),
+        ("~/vault:/m", True, "outside the project"),
+        ("./acme.json:/m", False, "the program writes to it"),
+        ("./settings:/config", True, "the program's own data"),
+        ("./site.example:/var/lib/site", True, "there is no ./site.example"),
+        ("./gone.conf:/m.conf", False, "there is no ./gone.conf"),
         ("./large/file:/m", False, "limit of 1 MB"),
         ("./large:/m:ro", False, "limit of 1 MB"),
         ("./state:/m", True, "the program's own data"),
@@ -206,6 +211,7 @@ def test_what_is_no_setting_is_not_copied(run, source, kept, why):
     Path("../private.txt").write_text("hidden")
     Path("link").symlink_to("../private.txt")
     files = {"src/a.py": "hidden", "state/a.db": "hidden", "large/file": "hidden" * 200_000}
+    files |= {"acme.json": "hidden", "settings/app.xml": "hidden"}
     found = run(f"build: ., volumes: ['{source}']", files=files)
     assert "hidden" not in str(found.objects)
     assert [set(volume) for volume in found.mounts().values()] == [{"name", "mountPath"}] * kept
@@ -222,7 +228,18 @@ def test_a_link_out_of_a_mounted_folder_is_not_followed(run):
     assert found.says("kubectl apply --server-side")
 
 
-def test_a_database_with_no_volume_is_warned_of(run):
-    found = run(top="  db: {image: 'postgres:17'}\n  kept: {image: postgres, volumes: [/data]}")
-    (warning,) = (note for note in found.notes if "loses its data" in note)
-    assert "services.db.image" in warning
+@pytest.mark.parametrize(
+    ("db", "paths"),
+    [
+        ("image: 'postgres:17'", ["/var/lib/postgresql"]),
+        ("image: postgres, volumes: [/var/lib/postgresql/data]", ["/var/lib/postgresql/data"]),
+        ("image: 'r.test/mysql:8', volumes: [/backups]", ["/backups", "/var/lib/mysql"]),
+        ("image: mongo, volumes: [/data]", ["/data"]),
+        ("image: bitnami/redis, volumes: [/bitnami]", ["/bitnami"]),
+    ],
+)
+def test_a_database_keeps_its_data_and_a_service_with_no_volume_is_named(run, db, paths):
+    found = run(top=f"  db: {{{db}}}")
+    assert list(found.mounts("db")) == paths
+    assert found.spec("db")["strategy"] == "Recreate"
+    assert found.says("the files that web may write are gone at each restart")

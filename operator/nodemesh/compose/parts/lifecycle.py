@@ -92,11 +92,10 @@ def _placement(service: Service) -> None:
 
 def _strategy(service: Service) -> None:
     """It must come after the volumes."""
-    volumes = service.spec.get("volumes", ())
     order = service.node["deploy"]["update_config"]["order"]
     if order and order.text not in _STRATEGIES:
         raise order.error("must be stop-first or start-first")
-    if any(not v.get("readOnly") and not v.keys() & {"configMap", "secret"} for v in volumes):
+    if service.writable_volumes:
         service.spec["strategy"] = "Recreate"
         if order.text == "start-first":
             service.notes.leave_out(order, "a volume never has two writers, so the old one stops")

@@ -10,6 +10,7 @@ from nodemesh.compose.parts import files
 from nodemesh.compose.reading.nodes import Node
 from nodemesh.compose.reading.project import located
 from nodemesh.compose.service import Service
+from nodemesh.errors import some
 
 TMPFS = "the path is an ordinary folder of the container, which is emptied when it restarts"
 _MAX_MOUNTS = 100  # Some of them may be left out, so this is above what a spec holds.
@@ -19,13 +20,23 @@ _WINDOWS = re.compile(r"[a-zA-Z]:\\|[a-zA-Z]:/[^:]*:/|\\\\")
 # These matter only to SELinux and to Docker Desktop, or say what holds anyway.
 _HARMLESS = {"", "ro", "rw", "z", "Z", "cached", "delegated", "consistent", "rprivate"}
 _CODE = re.compile(r"\.(py|js|jsx|ts|tsx|vue|go|rs|rb|php|java|kt|cs|c|cpp|ex|exs)$")
-_DATABASE = re.compile(
-    r"(^|/)(postgres|postgis|mysql|mariadb|mongo|redis|valkey|elasticsearch|opensearch|rabbitmq|"
-    r"minio|influxdb|couchdb|cassandra|mssql/server|azure-sql-edge)([:@]|$)"
-)
-_DATA_FILE = re.compile(r"\.(db|sqlite3?|rdb|aof|ibd|wt|log)$|^PG_VERSION$")
+# Where well-known images keep their data. Docker gives most of them a volume there unasked.
+_DATA_FOLDERS = {
+    "postgres|postgis|pgvector|timescaledb": "/var/lib/postgresql",
+    "mysql|mariadb": "/var/lib/mysql",
+    "mongo": "/data/db",
+    "redis|valkey|minio": "/data",
+    "elasticsearch": "/usr/share/elasticsearch/data",
+    "opensearch": "/usr/share/opensearch/data",
+    "rabbitmq": "/var/lib/rabbitmq",
+    "couchdb": "/opt/couchdb/data",
+    "cassandra": "/var/lib/cassandra",
+    "mssql/server|azure-sql-edge": "/var/opt/mssql",
+}
+_DATA_FILE = re.compile(r"\.(db|sqlite3?|rdb|aof|ibd|wt|log)$|^(PG_VERSION|acme\.json)$")
 _DATA_PATH = re.compile(
-    r"^/var/(lib|log|cache)/|(data|storage|uploads?|logs?|backups?|cache|media|letsencrypt)$",
+    r"^/var/(lib|log|cache)/|^/config$|"
+    r"(data|storage|uploads?|logs?|backups?|cache|media|letsencrypt)$",
     re.IGNORECASE,
 )
 
@@ -120,17 +131,26 @@ def _in_build(service: Service, path: Path) -> Path | None:
     return context if path.is_relative_to(context) else None
 
 
+def _is_for_data(mount: _Mount, path: Path) -> bool:
+    return any(map(_DATA_PATH.search, (mount.target, path.name)))
+
+
+def _is_writable_folder(mount: _Mount, path: Path) -> bool:
+    """A guess, for a path that is missing or is not to be read."""
+    like_file = path.suffix not in ("", ".d") and not mount.source.endswith("/")
+    is_file = path.is_file() or (like_file and bool(PurePosixPath(mount.target).suffix))
+    return not (mount.read_only or is_file)
+
+
 def _missing(service: Service, mount: _Mount, path: Path) -> bool:
-    context = _in_build(service, path)
-    is_data = _DATA_PATH.search(mount.target) or _DATA_PATH.search(path.name)
     absent = f"there is no {mount.source}"
-    if context and not is_data:
+    if _in_build(service, path) and not _is_for_data(mount, path):
         service.notes.leave_out(mount.origin, f"{absent}; if it is source code, {_SOURCE_CODE}")
         return True
-    if path.suffix not in ("", ".d") or mount.read_only:
-        service.notes.leave_out(mount.origin, f"{absent}; add it, and import again")
-    else:
+    if _is_writable_folder(mount, path):
         _folder_as_volume(service, mount, path, absent)
+    else:
+        service.notes.leave_out(mount.origin, f"{absent}; add it, and import again")
     return False
 
 
@@ -141,9 +161,7 @@ def _folder(service: Service, mount: _Mount, path: Path, targets: list[str]) -> 
     if path in (context, project.folder) or (context and any(map(_CODE.search, names))):
         service.notes.leave_out(mount.origin, f"it is source code, so {_SOURCE_CODE}")
         return True
-    is_data = any(map(_DATA_PATH.search, (mount.target, path.name))) or any(
-        map(_DATA_FILE.search, names)
-    )
+    is_data = _is_for_data(mount, path) or any(map(_DATA_FILE.search, names))
     if not mount.read_only and (is_data or listed == []):
         _folder_as_volume(service, mount, path, "it seems to be for the program's own data")
     elif listed == []:
@@ -169,8 +187,11 @@ def _bind(service: Service, mount: _Mount, targets: list[str]) -> bool:
     elif mount.source.startswith("/") and not any(map(path.is_relative_to, roots)):
         _host_path(service, mount, path)
     elif mount.source.startswith("~") or not files.is_inside(path, roots):
-        why = "it lies outside the project, or is a link that leads there, and so is not read"
-        notes.leave_out(origin, f"{why}; copy it in, or name it under `configs` or `secrets`")
+        why = "it lies outside the project and is not read"
+        if _is_writable_folder(mount, path):
+            _folder_as_volume(service, mount, path, why)
+        else:
+            notes.leave_out(origin, f"{why}; copy it in, or name it under `configs` or `secrets`")
     elif path.is_dir():
         return _folder(service, mount, path, targets)
     elif not path.exists():
@@ -207,10 +228,29 @@ def convert(service: Service) -> None:
             service.notes.leave_out(mount.origin, f"{why}; nothing is needed")
         else:
             _keep(service, mount, naming.label(mount.target), None)
-    stores = ({"configMap", "secret"} & volume.keys() for volume in service.spec.get("volumes", ()))
-    if _DATABASE.search(service.spec["image"]) and all(stores) and not service.is_job:
-        service.notes.add(
-            service.node["image"] or service.node,
-            "has no volume, so unlike in Docker it loses its data at every restart; "
-            "mount a volume at its data folder",
+    _keep_database(service)
+
+
+def _keep_database(service: Service) -> None:
+    """Give a well-known image the volume that the file leaves to Docker."""
+    image, origin = service.spec["image"], service.node["image"]
+    if service.is_job or "bitnami" in image:  # Its images have the same names and other folders.
+        return
+    mounted = [volume["mountPath"] for volume in service.spec.get("volumes", ())]
+    for names, folder in _DATA_FOLDERS.items():
+        # PostgreSQL before 18 wants its volume one level down, at `data`.
+        kept = any(map(PurePosixPath(folder, "data").is_relative_to, mounted))
+        known = re.search(rf"(^|/)({names})([:@]|$)", origin.text)
+        if known and not kept and (name := files.mount(service, origin, "data", folder)):
+            why = f"keeps its data in {folder}, so it gets a kept volume there"
+            service.notes.add(origin, f"{why}; {_how_to_fill(service, name)}")
+
+
+def note_stateless(services: list[Service]) -> None:
+    """Docker keeps what a container writes until that is removed, and users come to rely on it."""
+    if names := [each.key for each in services if not (each.is_job or each.writable_volumes)]:
+        services[0].notes.add(
+            services[0].shared.project.root,
+            f"unlike in Docker, the files that {some(names, 20)} may write are gone at each "
+            "restart; mount a volume where one keeps data",
         )
