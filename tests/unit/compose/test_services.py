@@ -243,3 +243,9 @@ def test_a_database_keeps_its_data_and_a_service_with_no_volume_is_named(run, db
     assert list(found.mounts("db")) == paths
     assert found.spec("db")["strategy"] == "Recreate"
     assert found.says("the files that web may write are gone at each restart")
+
+
+def test_a_service_gets_the_image_that_another_builds(run):
+    text = "services: {web: {image: app}, api: {build: ., image: 'app:latest'}, db: {image: pg}}"
+    found = run(text=text, prefix="r.test")
+    assert (found.spec()["image"], found.spec("db")["image"]) == ("r.test/app", "pg")

@@ -34,22 +34,30 @@ def _build_command(build: Node, image: str) -> str:
     return shlex.join([*words, folder])
 
 
+def _tagged(image: str) -> str:
+    return image if ":" in image else f"{image}:latest"
+
+
+def _built_images(service: Service) -> set[str]:
+    """One service often builds an image that others name too, perhaps in a profile of its own."""
+    others = service.shared.project.root["services"].children
+    return {_tagged(other["image"].text) for other in others if other["build"]}
+
+
 def _image(service: Service) -> None:
     node, prefix = service.node, service.shared.image_prefix
     image, build = node["image"].text, node["build"]
     if not (image or build):
         raise node.error("needs `image` or `build`")
+    if "/" not in image and (build or _tagged(image) in _built_images(service)):
+        image = f"{prefix or _NO_REGISTRY}/{image or service.name}"
     if build:
-        if "/" not in image:
-            image = f"{prefix or _NO_REGISTRY}/{image or service.name}"
         if image.startswith(f"{_NO_REGISTRY}/"):
             advice = f"pass --image-prefix REGISTRY/PATH, or replace {image} in the manifest"
             _build_command(build, image)
         else:
             advice = f"run `{_build_command(build, image)}`"
-        service.notes.add(
-            build, f"nodemesh builds no image, and pulls it from a registry; {advice}"
-        )
+        service.notes.add(build, f"nodemesh builds no image; {advice}")
     if why := service.refusal({"image": image}):
         raise (node["image"] or build).error(why.removeprefix("image "))
     service.spec["image"] = image
