@@ -118,7 +118,7 @@ def test_overrides_extends_includes_and_anchors_are_merged(run):
         " environment: {A: base, B: base, C: base}, volumes: ['./a.conf:/a:ro', '/x:/b']}}",
         "common/a.conf": "beside the base",
         "compose.override.yaml": "services: {web: {command: [b], environment: {C: !reset null},"
-        " ports: !override ['82:82'], cap_add: [CHOWN], volumes: ['/y:/b']}}",
+        " ports: !override ['82:82'], cap_add: [SYS_NICE], volumes: ['/y:/b']}}",
         "db/compose.yaml": "services: {db: {image: 'db:$TAG'}}",
         "db/.env": "TAG=17",
     }
@@ -127,7 +127,7 @@ def test_overrides_extends_includes_and_anchors_are_merged(run):
     assert (spec["user"], spec["workingDir"], spec["args"]) == ("own", "/anchored", ["b"])
     assert found.env() == {"A": "base", "B": "main"}
     assert [port["port"] for port in spec["ports"]] == [82]
-    assert spec["capabilities"] == ["NET_RAW", "CHOWN"]
+    assert spec["capabilities"] == ["NET_RAW", "SYS_NICE"]
     assert found.mounts()["/b"]["hostPath"] == "/y"
     assert found.named("shop-a-conf")["data"] == {"a.conf": "beside the base"}
     assert found.spec("db")["image"] == "db:17"

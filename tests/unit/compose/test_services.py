@@ -249,3 +249,9 @@ def test_a_service_gets_the_image_that_another_builds(run):
     text = "services: {web: {image: app}, api: {build: ., image: 'app:latest'}, db: {image: pg}}"
     found = run(text=text, prefix="r.test")
     assert (found.spec()["image"], found.spec("db")["image"]) == ("r.test/app", "pg")
+
+
+def test_common_boilerplate_needs_no_permission_of_the_host(run):
+    found = run("cap_add: [CHOWN, cap_setuid], volumes: ['/etc/localtime:/etc/localtime:ro']")
+    assert found.spec() == run().spec()
+    assert found.says("volumes[0]: left out", "TZ")

@@ -11,6 +11,11 @@ from nodemesh.compose.service import Service
 
 # No such registry can exist. A bare name would be pulled from a stranger on Docker Hub.
 _NO_REGISTRY = "registry.invalid"
+# Every container has these. Files list them after `cap_drop: [ALL]`.
+_DEFAULT_CAPABILITIES = (
+    *("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETFCAP"),
+    *("SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+)
 
 
 def duration(seconds: float) -> str:
@@ -94,7 +99,7 @@ def _capabilities(service: Service) -> None:
         name = entry.required.upper().removeprefix("CAP_")
         if name == "ALL":
             service.notes.leave_out(entry, "name each capability that the program needs")
-        elif name not in service.spec.get("capabilities", ()):
+        elif name not in (*_DEFAULT_CAPABILITIES, *service.spec.get("capabilities", ())):
             service.append(entry, "capabilities", name)
     if "capabilities" in service.spec:
         service.notes.add(added, "it starts only where the agent runs with `--allow capabilities`")

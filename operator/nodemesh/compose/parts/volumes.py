@@ -16,6 +16,7 @@ TMPFS = "the path is an ordinary folder of the container, which is emptied when 
 _MAX_MOUNTS = 100  # Some of them may be left out, so this is above what a spec holds.
 _SOURCE_CODE = "the image must hold it; COPY it in the Dockerfile"
 _ENGINE_SOCKET = re.compile(r"(docker|podman|containerd)\.sock$")
+_TIME_ZONE_FILES = ("/etc/localtime", "/etc/timezone")
 _WINDOWS = re.compile(r"[a-zA-Z]:\\|[a-zA-Z]:/[^:]*:/|\\\\")
 # These matter only to SELinux and to Docker Desktop, or say what holds anyway.
 _HARMLESS = {"", "ro", "rw", "z", "Z", "cached", "delegated", "consistent", "rprivate"}
@@ -118,8 +119,8 @@ def _host_path(service: Service, mount: _Mount, path: Path) -> None:
     if files.mount(service, origin, path.name, mount.target, mount.read_only, hostPath=host_path):
         service.notes.add(
             origin,
-            "is a path of whichever node runs it, which needs `--allow host-paths` and must let an "
-            "unprivileged user in; set `placement`, or remove `hostPath` to get a kept volume",
+            "must exist on a node with `--allow host-paths`, and does not move with the service; "
+            "name that node in `placement`, or remove `hostPath` to get a kept volume",
         )
 
 
@@ -184,6 +185,8 @@ def _bind(service: Service, mount: _Mount, targets: list[str]) -> bool:
     if _ENGINE_SOCKET.search(mount.source):
         why = "nodes run no Docker, and its socket would give root on the host"
         notes.leave_out(origin, f"{why}; a program that manages containers cannot work here")
+    elif mount.source in _TIME_ZONE_FILES:
+        notes.leave_out(origin, "it would need `--allow host-paths`; set the variable TZ instead")
     elif mount.source.startswith("/") and not any(map(path.is_relative_to, roots)):
         _host_path(service, mount, path)
     elif mount.source.startswith("~") or not files.is_inside(path, roots):
