@@ -255,3 +255,17 @@ def test_common_boilerplate_needs_no_permission_of_the_host(run):
     found = run("cap_add: [CHOWN, cap_setuid], volumes: ['/etc/localtime:/etc/localtime:ro']")
     assert found.spec() == run().spec()
     assert found.says("volumes[0]: left out", "TZ")
+
+
+@pytest.mark.parametrize(
+    ("rest", "top", "kind"),
+    [
+        ("command: seed", "", "NodeJob"),
+        ("command: serve, ports: [80]", "", "NodeService"),
+        ("command: serve", "  api: {image: a, depends_on: [web]}", "NodeService"),
+    ],
+)
+def test_a_command_that_compose_would_not_restart_is_not_run_over_and_over(run, rest, top, kind):
+    found = run(f"restart: 'no', {rest}", top)
+    assert found.named("web")["kind"] == kind
+    assert found.says("NodeJob")

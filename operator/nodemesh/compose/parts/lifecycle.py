@@ -20,14 +20,18 @@ _STRATEGIES = {"stop-first": "Recreate", "start-first": "RollingUpdate"}
 
 def one_shot_services(project: Project) -> set[str]:
     """Those that are meant to end, and so become NodeJobs."""
-    awaited = {
-        name
-        for node in project.services.values()
-        for name, dependency in node["depends_on"].items()
-        if dependency["condition"].text == _COMPLETED
-    }
-    services = project.services.items()
-    return awaited | {k for k, node in services if node["deploy"]["mode"].text == "replicated-job"}
+    awaited, needed = set[str](), set[str]()
+    for node in project.services.values():
+        for name, dependency in node["depends_on"].items():
+            (awaited if dependency["condition"].text == _COMPLETED else needed).add(name)
+
+    def ends(name: str, node: Node) -> bool:
+        serves = name in needed or any(key in node for key in ("ports", "expose", "healthcheck"))
+        is_script = "command" in node or "entrypoint" in node
+        runs_once = node["restart"].text == "no" and is_script and not serves
+        return runs_once or node["deploy"]["mode"].text == "replicated-job"
+
+    return awaited | {name for name, node in project.services.items() if ends(name, node)}
 
 
 def _test(test: Node) -> list[str] | None:
@@ -133,12 +137,8 @@ def _dependencies(service: Service) -> None:
         advice = "if it must come first, make its command this service's `beforeRollout`"
         service.notes.add(node, f"it does not wait for the NodeJob {some(awaited)}; {advice}")
     if others:
-        result = "is tried again" if service.is_job else "is restarted"
-        service.notes.add(
-            node,
-            f"it does not wait for {some(others)}, but {result} if it exits; "
-            "have it retry its connections, or exit when they fail",
-        )
+        advice = "have it retry its connections, or exit when they fail"
+        service.notes.add(node, f"it does not wait for {some(others)}; {advice}")
 
 
 def convert(service: Service) -> None:
@@ -146,10 +146,11 @@ def convert(service: Service) -> None:
     _dependencies(service)
     if service.is_job:
         _retries(service)
+        retries = service.spec.get("retries", 0)
         service.notes.add(
             service.node,
-            "is meant to end, so it is a NodeJob: it runs once for each change of its spec, "
-            "for at most an hour unless you set `timeout`",
+            "seems meant to end, so it is a NodeJob: it runs once for each change of its spec, for "
+            f"at most an hour (`timeout`), with {retries} more attempts if it fails (`retries`)",
         )
     else:
         _replicas(service)
