@@ -16,9 +16,10 @@ _SECRET_NAME = re.compile(
 _NO_SECRET = re.compile("|true|false|yes|no|/run/secrets/.*", re.IGNORECASE)
 _PASSWORD = re.compile(
     r"://[^/\s:@]{0,200}:[^/\s@$]{1,200}@|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----|"
-    r"""(password|passwd|pwd|requirepass|secret|token|api_?key)["']? ?[=: ] ?["']?[^-\s$/"'{]""",
+    r"""(password|passwd|pwd|requirepass|secret|token|api_?key)["']? ?[=:> ] ?["']?[^-\s$/"'{<]""",
     re.IGNORECASE,
 )
+_VARIABLE = re.compile(r"\$\{?\w+")
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY")
 _SECRET_FILE = re.compile(
     r"(^|\.)(env|key|p12|pfx|jks|htpasswd|pgpass|netrc)(\.|$)|passw|secret|credential|token|"
@@ -54,9 +55,11 @@ def announce(services: list[Service]) -> None:
     for service in services:
         own = (node for node in service.node.walk() if node in shared.confidential)
         known = [node.text for node in own if len(node.text) >= _SHORTEST_SOUGHT]
+        # A password such as `postgres` stands in commands as the name of a program or a user.
+        known = [value for value in known if value not in service.spec["image"]]
         for command in _commands(service):
             text = " ".join(node.text for node in command.walk() if isinstance(node.value, str))
-            if _PASSWORD.search(text) or any(value in text for value in known):
+            if _PASSWORD.search(_VARIABLE.sub("$", text)) or any(value in text for value in known):
                 advice = "have a shell read it from a variable, as in `sh -c '... \"$$PASSWORD\"'`"
                 notes.add(command, f"seems to hold a password, which would go to Git; {advice}")
     for store in stores:

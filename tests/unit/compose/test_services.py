@@ -51,7 +51,9 @@ def test_keys_become_fields(run, web, fields):
 
 
 def test_a_health_check_keeps_dockers_defaults(run):
-    assert run("healthcheck: {test: a || b, start_period: 500ms}").spec()["healthCheck"] == {
+    found = run("healthcheck: {test: a || b, start_period: 500ms}")
+    assert found.says("start_period: unlike in Docker, a start that takes 5m longer")
+    assert found.spec()["healthCheck"] == {
         "command": ["/bin/sh", "-c", "a || b"],
         "interval": "30s",
         "timeout": "30s",
@@ -135,6 +137,7 @@ def test_networks_become_rules_and_every_name_an_alias(run):
         {"name": "shop-front", "from": front, "to": front},
     ]
     assert found.spec("my-db-2")["aliases"] == ["my_db", "pg", "db.test", "store"]
+    assert found.says("aliases[0]: hides the public name db.test")
     assert found.says("aliases[1]: web leads to web")
     assert found.says("networks.back.internal: left out")
     assert (found.named("migrate")["kind"], found.spec("migrate")["retries"]) == ("NodeJob", 10)
@@ -269,3 +272,11 @@ def test_a_command_that_compose_would_not_restart_is_not_run_over_and_over(run, 
     found = run(f"restart: 'no', {rest}", top)
     assert found.named("web")["kind"] == kind
     assert found.says("NodeJob")
+
+
+def test_a_password_that_a_shell_reads_raises_no_alarm_and_one_in_xml_does(run):
+    web = "image: postgres, environment: [PASSWORD=postgres], volumes: ['./a.xml:/a.xml:ro']"
+    text = f"services: {{web: {{{web}, command: sh -c 'postgres -a $$PASSWORD ping'}}}}"
+    found = run(text=text, files={"a.xml": "<ApiKey>0123</ApiKey>"})
+    assert not found.says("services.web.command")
+    assert found.says("a.xml may hold a password")

@@ -64,6 +64,12 @@ def _health(service: Service) -> None:
             service.put(check["start_period"], healthCheck={"startPeriod": duration(start)})
         patience = max(_RESTART_AFTER_SECONDS, interval * (retries + 1))
         service.put(check, healthCheck={"restartAfter": duration(patience)})
+        if start:  # Without it, an instance that was never healthy is left to run.
+            service.notes.add(
+                check["start_period"],
+                f"unlike in Docker, a start that takes {duration(patience)} longer than this is "
+                "ended and begun again; remove `startPeriod` if a recovery may take that long",
+            )
 
 
 def _replicas(service: Service) -> None:

@@ -67,6 +67,9 @@ def add_aliases(services: list[Service]) -> None:
             else:
                 service.spec.setdefault("aliases", []).append(alias)
                 owners[alias] = service
+                if "." in alias:
+                    result = f"hides the public name {alias} from every instance of the cluster"
+                    service.notes.add(origin, f"{result}; remove the alias if one needs that")
         elif owner is not service:
             why = f"{alias} leads to {owner.key}, since a name has one meaning in the whole cluster"
             service.notes.add(origin, f"{why}; choose another")

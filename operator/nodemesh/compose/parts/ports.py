@@ -111,6 +111,6 @@ def convert(service: Service) -> None:
     if public:
         advice = "remove `publish` from a port that only services need"
         if {"80/tcp", "443/tcp"} & set(public):
-            advice = "80 and 443 go to Caddy once a service has `ingress.hosts`, so then use those"
+            advice += ", and use `ingress` for 80 and 443 if any other service of the cluster does"
         opened = f"opens {some(public, 16)} to anyone, on each Node with `ingress: true`"
         service.notes.add(service.node["ports"], f"{opened}; {advice}")

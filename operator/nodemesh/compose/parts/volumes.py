@@ -94,7 +94,7 @@ def _keep(service: Service, mount: _Mount, wish: str, identity: str | None) -> s
 def _how_to_fill(service: Service, volume: str) -> str:
     owner = f"job.{service.name}" if service.is_job else service.name
     command = f"nodemesh volume import {owner}/{volume} FILE.tar --node NODE"
-    return f"to bring files along, first run `{command}`"
+    return f"to bring its files along, first run `{command}`"
 
 
 def _named(service: Service, mount: _Mount) -> None:
@@ -105,7 +105,7 @@ def _named(service: Service, mount: _Mount) -> None:
     root["volumes"][mount.source].seen = True
     if name := _keep(service, mount, mount.source, mount.source):
         advice = _how_to_fill(service, name)
-        service.notes.add(mount.origin, f"is a new volume, without what Docker's holds; {advice}")
+        service.notes.add(mount.origin, f"is a new volume; {advice}")
 
 
 def _folder_as_volume(service: Service, mount: _Mount, path: Path, why: str) -> None:
