@@ -108,8 +108,8 @@ def compose(
     else:
         text = result.cluster + text
         said.append(
-            f"The NodeCluster {cluster} in the output is for a new cluster. If you have one, import "
-            "again with --merge-into and its file."
+            f"The NodeCluster {cluster} in the output is for a new cluster. If you have one, "
+            "import again with --merge-into and its file."
         )
     if result.secrets and secrets_file:
         write_atomically(secrets_file, result.secrets.removeprefix("---\n").encode())

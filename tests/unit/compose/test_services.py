@@ -197,7 +197,7 @@ def test_files_of_the_project_become_config_maps_and_keys_secrets(run):
         (".:/m", False, "source code"),
         ("../private.txt:/m", False, "outside the project"),
         ("./link:/m", False, "outside the project"),
-        ("~/.ssh:/m:ro", False, "outside the project"),
+        ("~/.ssh:/m", False, "outside the project"),
         ("../pgdata:/m", True, "outside the project"),
         ("~/vault:/m", True, "outside the project"),
         ("./acme.json:/m", False, "the program writes to it"),

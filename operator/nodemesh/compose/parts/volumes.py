@@ -140,7 +140,8 @@ def _is_writable_folder(mount: _Mount, path: Path) -> bool:
     """A guess, for a path that is missing or is not to be read."""
     like_file = path.suffix not in ("", ".d") and not mount.source.endswith("/")
     is_file = path.is_file() or (like_file and bool(PurePosixPath(mount.target).suffix))
-    return not (mount.read_only or is_file)
+    is_own_settings = mount.source.startswith("~/.")
+    return not (mount.read_only or is_file or is_own_settings)
 
 
 def _missing(service: Service, mount: _Mount, path: Path) -> bool:
