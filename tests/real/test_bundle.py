@@ -63,6 +63,9 @@ def test_every_program_starts_with_nothing_of_the_machines(built, tmp_path):
         if program in ("catatonit", "podman"):  # These must need no launcher.
             launch = [f"/{tree.name}/programs/{program}"]
         command = ["chroot", tmp_path, *emulator, *launch]
+        if program == "podman" or (program == "crun" and not emulator):  # They read /proc/self.
+            (tmp_path / "proc").mkdir(exist_ok=True)
+            command = ["unshare", f"--mount-proc={tmp_path}/proc", *command]
         return run("sh", "-c", '"$@" 2>&1 || echo failed', "sh", *command, *arguments)
 
     for tree in trees:
@@ -70,6 +73,8 @@ def test_every_program_starts_with_nothing_of_the_machines(built, tmp_path):
             printed = start(tree, program, VERSION_ARGUMENTS.get(program, "--version"))
             if emulator and program == "nft":  # The emulator has no netfilter sockets.
                 assert "Unable to initialize Netlink socket" in printed
+            elif emulator and program == "crun":  # It has loaded, and has no /proc.
+                assert "Failed to re-execute" in printed
             else:
                 assert re.search(r"\d\.\d", printed)
                 assert "failed" not in printed
