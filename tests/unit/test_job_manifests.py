@@ -30,6 +30,10 @@ def files(tmp_path, name="backup", **spec):
         ({"service": "db"}, "from.jobs: backup has the rules of db"),
         ({"name": "nightly"}, "from.jobs: there is no NodeJob backup"),
         ({"placement": {"pools": ["typo"]}}, "spec.placement.pools: there is no pool typo"),
+        (
+            {"env": [{"name": f"V{n}", "value": "x" * 30_000} for n in range(20)]},
+            "limit is 500,000",
+        ),
     ],
 )
 def test_a_mistake_is_named(tmp_path, spec, words):

@@ -117,6 +117,9 @@ def _check(cluster: Cluster, *, complete: bool) -> Iterator[Fault]:
     yield from _member_faults(cluster, NodeService, aliases.conflicts(specs))
     errors = ((n, error) for n, s in services.items() for error in limits.spec_errors(s.spec))
     yield from _member_faults(cluster, NodeService, errors)
+    jobs = cluster.all(NodeJob).items()
+    errors = ((name, error) for name, job in jobs for error in limits.size_errors(job.spec))
+    yield from _member_faults(cluster, NodeJob, errors)
     yield from _as_faults(manifest, limits.acme_errors(spec.acme))
     if intact("spec", "pools") and intact("spec", "nodeClasses"):
         for each in (manifest, *cluster.members):

@@ -65,9 +65,12 @@ def test_a_mistake_is_named_and_leaves_the_schedule_in_force(team):
         assert (state, words in message) == ("Degraded", True), message
     assert "is invalid" in one_line_error(team.cli("job", "run", "backup"))
     assert "has not run yet" in one_line_error(team.cli("job", "logs", "backup"))
+    large = [{"name": f"V{n}", "value": "x" * 30_000} for n in range(20)]
+    team.patch("nodejobs", "backup", {"spec": {"timeZone": None, "env": large}})
+    assert "limit is 500,000" in shown(team, "SpecTooLarge")[1]
     assert agent.workloads == held
 
-    team.patch("nodejobs", "backup", {"spec": {"timeZone": None, "placement": {"nodes": ["z"]}}})
+    team.patch("nodejobs", "backup", {"spec": {"env": None, "placement": {"nodes": ["z"]}}})
     shown(team, "NoNode")
     eventually(lambda: agent.workloads[min(held)]["job"]["schedule"] == "@daily")
     team.patch("nodejobs", "backup", {"spec": {"placement": None}})

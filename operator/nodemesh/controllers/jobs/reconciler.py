@@ -16,6 +16,7 @@ from nodemesh.planning.jobs import history
 from nodemesh.planning.jobs.changes import holds_spec, with_spec
 from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.jobs.status import Observed, describe_job
+from nodemesh.planning.services.limits import size_errors
 from nodemesh.planning.status.conditions import (
     Finding,
     Problem,
@@ -56,16 +57,19 @@ class JobReconciler:
         if job is None or job.deleting:
             return None
         cluster = store.clusters.get(key.sibling(job.spec.cluster))
+        # A record that its spec filled would have no room for the runs.
+        excess = next((f"the spec {error}" for _, error in size_errors(job.spec)), None)
+        too_large = Problem("SpecTooLarge", excess) if excess else None
         try:
             if not await finalizers.is_claimed(store.jobs, job):
                 return finalizers.CLAIM_SECONDS
-            if cluster and not cluster.deleting and not job.invalid:
+            if cluster and not (cluster.deleting or job.invalid or too_large):
                 now = datetime.now(UTC)
                 await store.records.jobs.update(key, lambda old: with_spec(old, job, now))
         except RefusedError as error:
             await self._publish(job, error.problem("the spec is not applied"))
             return RETRY_REFUSED
-        return await self._publish(job)
+        return await self._publish(job, too_large)
 
     def _overriding(self, job: NodeJob, refusal: Problem | None) -> list[Finding] | None:
         """Why the present spec is not in force. None means that the plan for it is on its way."""
