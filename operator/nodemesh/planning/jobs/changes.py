@@ -58,7 +58,9 @@ def with_request(record: JobRecord, run: str) -> JobRecord:
         return record
     waiting = [other for other in record.requested if other not in begun]
     if manual := [other for other in waiting if not other.startswith(SPEC_RUN)]:
-        raise NodemeshError(f"the run {manual[0]} has yet to start; see `nodemesh job list`")
+        raise NodemeshError(
+            f"the run {manual[0]} has yet to start, and only one may wait; see `nodemesh job list`"
+        )
     spec, sent = record.parsed_spec, record.placement.sent if record.placement else ()
     # It stands for the run that a suspension holds back, so resuming does not repeat it.
     replaced = set(waiting) - set(sent) if spec and spec.suspend else set()

@@ -20,10 +20,14 @@ def state_of(record: JobRecord, report: Report | None) -> JobState | None:
     return report.runs.get(record.placement.id) if report and record.placement else None
 
 
-def is_running(record: JobRecord, hosts: Hosts) -> bool:
-    """Whether its host says now that a run is under way."""
+def reported(record: JobRecord, hosts: Hosts) -> JobState | None:
+    """What its host says of it now, if that host is a member and is connected."""
     host = hosts.get(record.placement.node) if record.placement else None
-    state = state_of(record, host.report if host else None)
+    return state_of(record, host.report if host else None)
+
+
+def is_running(record: JobRecord, hosts: Hosts) -> bool:
+    state = reported(record, hosts)
     return state is not None and not all(run.finished for run in state.runs)
 
 
@@ -42,6 +46,12 @@ def settled_until(record: JobRecord, now: datetime) -> datetime:
     return max(filter(None, (record.since, credible)), default=now)
 
 
+def _fuller(known: Run, run: Run) -> Run:
+    """A host shortens the texts in a long report, and that must not shorten what is on record."""
+    before, now = ((one.phase, one.attempts, one.exit_status) for one in (known, run))
+    return known if before == now and len(known.message) >= len(run.message) else run
+
+
 def _with_runs(record: JobRecord, runs: Sequence[Run]) -> JobRecord:
     placed = record.placement
     assert placed
@@ -54,12 +64,7 @@ def _with_runs(record: JobRecord, runs: Sequence[Run]) -> JobRecord:
         if past.placement != placed.id or (past.run.id not in listed and past.run.finished)
     ]
     for run in runs:
-        seen = known.get(run.id)
-        unchanged = seen and (seen.phase, seen.attempts, seen.exit_status) == (
-            (run.phase, run.attempts, run.exit_status)
-        )
-        fuller = seen if seen and unchanged and len(seen.message) >= len(run.message) else run
-        history.append(PastRun(placed.node, placed.id, fuller))
+        history.append(PastRun(placed.node, placed.id, _fuller(known.get(run.id, run), run)))
     ended = {run.id for run in runs if run.finished}
     requested = tuple(run for run in record.requested if run not in ended)
     sent = tuple(run for run in requested if run in placed.sent or run in listed)

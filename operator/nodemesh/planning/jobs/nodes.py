@@ -40,7 +40,7 @@ def awaits_migration(service: ServiceRecord) -> bool:
 
 
 @dataclass(frozen=True)
-class Followed:
+class JobService:
     """The service that a job names, with its present spec."""
 
     name: str
@@ -101,7 +101,7 @@ class Followed:
 
 
 def permitted(
-    spec: NodeJobSpec, service: Followed | None, kept: ServiceRecord, hosts: Hosts
+    spec: NodeJobSpec, service: JobService | None, kept: ServiceRecord, hosts: Hosts
 ) -> set[str] | Problem:
     """The nodes where the job would find its service and its volumes. `kept` records those."""
     nodes = service.nodes() if service else set(hosts)

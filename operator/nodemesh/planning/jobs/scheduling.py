@@ -14,8 +14,8 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.records import NodeRecord, ServiceRecord
 from nodemesh.planning.jobs import history, nodes
 from nodemesh.planning.jobs.changes import SPEC_RUN
-from nodemesh.planning.jobs.nodes import Followed, waiting
-from nodemesh.planning.jobs.program import Resolved, owner, resolve
+from nodemesh.planning.jobs.nodes import JobService, waiting
+from nodemesh.planning.jobs.program import Resolved, owner, resolve, with_digest
 from nodemesh.planning.jobs.records import JobRecord, JobSchedule, Placement
 from nodemesh.planning.services import program, view, volumes
 from nodemesh.planning.services.capacity import Capacity, Claim, runs_containers, unsuitable
@@ -97,21 +97,15 @@ def _observed(record: JobRecord, inputs: Inputs) -> JobRecord:
     return replace(record, placement=None, since=history.settled_until(record, inputs.now))
 
 
-def _has_never_run(record: JobRecord, inputs: Inputs) -> bool:
-    """Whether its host says so, and has therefore made none of its volumes."""
-    host = inputs.hosts.get(record.placement.node) if record.placement else None
-    state = history.state_of(record, host.report if host else None)
-    return state is not None and not state.runs
-
-
 def _without_unmade(kept: ServiceRecord, node: str, names: Iterable[str]) -> ServiceRecord:
+    """A host that has made no run has made none of these volumes, so they tie the job no more."""
     for name in set(names) & set(kept.unconfirmed_volumes.get(node, ())):
         kept = volumes.without_volume(kept, node, name)
     return kept
 
 
-class _Step:
-    """For one job that has a spec."""
+class _Scheduler:
+    """Takes one step for one job that has a spec."""
 
     def __init__(
         self, name: str, record: JobRecord, spec: NodeJobSpec, inputs: Inputs, capacity: Capacity
@@ -119,20 +113,22 @@ class _Step:
         self._name, self._record, self._spec = name, record, spec
         self._inputs, self._hosts, self._capacity = inputs, inputs.hosts, capacity
         self._kept = inputs.kept_by(owner(name, spec.service))
-        if record.placement and _has_never_run(record, inputs):
+        self._state = history.reported(record, inputs.hosts)
+        self._running = history.is_running(record, inputs.hosts)
+        if record.placement and self._state and not self._state.runs:
             self._kept = _without_unmade(self._kept, record.placement.node, spec.kept_volumes)
-        self._service: Followed | None = None
+        self._service: JobService | None = None
         found = inputs.services.get(spec.service or "")
         if spec.service and found and not found.deleting:
             present = NodeServiceSpec.model_validate(found.versions[found.version])
-            self._service = Followed(spec.service, found, present, inputs.hosts)
+            self._service = JobService(spec.service, found, present, inputs.hosts)
 
-    def take(self) -> JobSchedule:
+    def step(self) -> JobSchedule:
         placed = self._record.placement
         if placed and placed.closing:
             return self._close(None)
-        running = placed and any(not past.run.finished for past in self._record.history)
-        if not (running or self._runs_to_make() or history.timetable(self._record)):
+        unfinished = placed and any(not past.run.finished for past in self._record.history)
+        if not (unfinished or self._runs_to_make() or history.timetable(self._record)):
             return self._close(None)
         permitted = self._permitted()
         if isinstance(permitted, Problem):
@@ -142,10 +138,10 @@ class _Step:
         node = self._choose(permitted)
         if isinstance(node, Problem):
             # As after a typo in `placement`. It stays, so that its schedule goes on.
-            return self._follow(placed, node) if placed else self._close(node)
+            return self._keep(placed, node) if placed else self._close(node)
         if placed and placed.node != node:
             return self._close(None)
-        return self._follow(placed or self._place(node), None)
+        return self._keep(placed or self._place(node), None)
 
     def _runs_to_make(self) -> list[str]:
         sent = self._record.placement.sent if self._record.placement else ()
@@ -156,6 +152,7 @@ class _Step:
         ]
 
     def _close(self, problem: Problem | None) -> JobSchedule:
+        """Give up its place, if it has one, once the run under way has ended."""
         placed = self._record.placement
         closed = placed and replace(placed, closing=True, pending_revision=0, pending_until=None)
         return JobSchedule(replace(self._record, placement=closed), problem)
@@ -252,30 +249,31 @@ class _Step:
         report = self._hosts[node].report
         return (report.images.get(resolved.image_key or "") if report else None) or ImageState()
 
-    def _follow(self, placed: Placement, problem: Problem | None) -> JobSchedule:
+    def _keep(self, placed: Placement, problem: Problem | None) -> JobSchedule:
+        """Bring a placement that stays up to date, and send it the runs that can start."""
         version, resolved = self._resolve(placed.node)
         pulled = self._image_state(placed.node, resolved)
         if self._spec.image and pulled.digest and not self._record.image_digest:
             self._record = replace(self._record, image_digest=pulled.digest)
             version, resolved = self._resolve(placed.node)
         problem, image = problem or resolved.problem, resolved.image
-        if image and not (pulled.digest and image.digest in (None, pulled.digest)):
+        whole = image and pulled.digest and image.digest in (None, pulled.digest)
+        if image and not whole:
             progress = pulled.message or f"it is pulling {image.name}"
             problem = problem or waiting(
                 pulled.failure or "Pulling", f"on {placed.node}: {progress}"
             )
         if pulled != ImageState():
-            whole = image and pulled.digest and image.digest in (None, pulled.digest)
             placed = replace(placed, pulled=resolved.image_key if whole else None)
         placed = self._with_rules_applied(placed)
         placed = replace(placed, version=version, stop=program.stop(self._spec))
         placed, pause_check = self._with_pause(placed)
-        if placed.paused_until and not history.is_running(self._record, self._hosts):
+        if placed.paused_until and not self._running:
             message = f"it waits for the new instance of {placed.service} on {placed.node}"
             problem = problem or waiting("WaitingForService", message)
         if problem is None:
             placed, problem = self._send_runs(placed, resolved)
-        named = f"{image.name.partition('@')[0]}@{image.digest}" if image and image.digest else None
+        named = with_digest(image.name, image.digest) if image else None
         record = replace(self._record, placement=placed)
         recheck = min(filter(None, (placed.pending_until, pause_check)), default=None)
         return JobSchedule(record, problem, resolved.version, named, recheck)
@@ -286,9 +284,8 @@ class _Step:
         Also return when to look again. A pause is not renewed once the new instance has started.
         """
         service, now, until = self._service, self._inputs.now, placed.paused_until
-        running = history.is_running(self._record, self._hosts)
         # One run after another could otherwise hold a migration up for ever.
-        holds_up = service and running and nodes.awaits_migration(service.record)
+        holds_up = service and self._running and nodes.awaits_migration(service.record)
         if holds_up or (service and service.is_replaced_on(placed.node)):
             until = until if until and now < until - _PAUSE / 2 else now + _PAUSE
             return replace(placed, paused_until=until), until - _PAUSE / 2
@@ -298,7 +295,7 @@ class _Step:
 
     def _send_runs(self, placed: Placement, resolved: Resolved) -> tuple[Placement, Problem | None]:
         """A host hears of a run only once it can start it. Until then the run may go elsewhere."""
-        state = history.state_of(self._record, self._hosts[placed.node].report)
+        state = self._state
         able = state and state.version == resolved.version and not state.obstacle
         sent, problem, service = set(placed.sent), None, self._service
         for run in (run for run in self._runs_to_make() if run not in sent):
@@ -320,7 +317,7 @@ def schedule_all(records: Mapping[str, JobRecord], inputs: Inputs) -> dict[str, 
     for name in sorted(records):
         record = _observed(records[name], inputs)
         if spec := record.parsed_spec:
-            schedules[name] = _Step(name, record, spec, inputs, capacity).take()
+            schedules[name] = _Scheduler(name, record, spec, inputs, capacity).step()
         else:
             closed = record.placement and replace(record.placement, closing=True)
             schedules[name] = JobSchedule(replace(record, placement=closed))

@@ -9,6 +9,7 @@ from nodemesh.api.job import JobInstanceStatus, JobPhase, NodeJob, NodeJobStatus
 from nodemesh.errors import one_line
 from nodemesh.planning.jobs import history
 from nodemesh.planning.jobs.changes import SPEC_RUN
+from nodemesh.planning.jobs.program import with_digest
 from nodemesh.planning.jobs.records import JobRecord, JobSchedule, PastRun
 from nodemesh.planning.status.conditions import (
     Finding,
@@ -143,7 +144,7 @@ def _readiness(job: NodeJob, seen: Observed) -> list[Finding]:
         return _failure(job, ended)
     if ended and not (owed or job.spec.schedule):
         return ready("Succeeded", f"the run {ended.id} succeeded on {ended.node}")
-    if job.spec.suspend and not running and not _is_wanted(seen):
+    if job.spec.suspend and not running and not _has_manual_run(seen):
         return unready("Suspended", "the job is suspended")
     if hindrance := _hindrance(seen):
         return hindrance
@@ -160,7 +161,7 @@ def _readiness(job: NodeJob, seen: Observed) -> list[Finding]:
     return reconciling("Starting", "its run is about to start")
 
 
-def _is_wanted(seen: Observed) -> bool:
+def _has_manual_run(seen: Observed) -> bool:
     return any(not run.startswith(SPEC_RUN) for run in seen.record.requested)
 
 
@@ -190,7 +191,7 @@ def describe_job(
     own = record.parsed_spec
     image = seen.schedule.image if seen.schedule else None
     if own and own.image and record.image_digest:
-        image = f"{own.image.partition('@')[0]}@{record.image_digest}"
+        image = with_digest(own.image, record.image_digest)
     status = NodeJobStatus(
         phase=seen.phase(),
         exit_status=ended.exit_status if ended else None,
