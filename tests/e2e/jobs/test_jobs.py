@@ -136,6 +136,45 @@ def test_a_job_has_its_services_container_and_the_rules_that_name_it(team, rack,
 
 
 @pytest.mark.long
+def test_a_job_moves_only_once_its_run_has_ended(team, rack):
+    a, b = rack.mesh("ab")
+
+    def runs(host):
+        return host.sh("grep -al 'slee[p] 777' /proc/[0-9]*/cmdline || true")
+
+    def moves(old, new):
+        def check():
+            # The old run is looked for last, so it would be seen if it outlasted this start.
+            return runs(new) and ("overlap" if runs(old) else "apart")
+
+        return eventually(check, 60) == "apart"
+
+    stubborn = "trap '' TERM; sleep 777; true"
+    add_job(team, "slow", stubborn, placement={"nodes": ["a"]}, stop={"gracePeriod": "4s"})
+    eventually(lambda: runs(a))
+    team.patch("nodejobs", "slow", {"spec": {"placement": None}})
+    team.edit_node("a", cluster=None)
+    assert moves(a, b)
+    lost = wait(team, "slow", "Running")["history"][1]
+    assert (lost["node"], lost["phase"], "its host left" in lost["message"]) == (
+        "a",
+        "Failed",
+        True,
+    )
+
+    # A host that cannot confirm its leave may still be running the job.
+    team.edit_node("a", cluster=CLUSTER)
+    team.wait_active(2)
+    b.power_off()
+    team.delete("nodes", "b")
+    assert "nodemesh node forget b" in wait(team, "slow", "Moving")["conditions"][0]["message"]
+    assert team.cli("job", "run", "slow").returncode == 0
+    assert not runs(a)
+    assert team.cli("node", "forget", "b").returncode == 0
+    eventually(lambda: runs(a))
+
+
+@pytest.mark.long
 def test_a_schedule_runs_with_no_operator(team, rack, control):
     (a,) = rack.mesh("a")
     schedule = {"schedule": "* * * * *", "timeZone": "Asia/Kathmandu"}
