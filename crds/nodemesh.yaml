@@ -2317,6 +2317,10 @@ spec:
                     lastExit:
                       type: string
                       description: Why its program last ended, such as being killed for memory.
+                    warning:
+                      type: string
+                      description: A risk that does not keep it from being ready, such as data that no
+                        volume keeps.
                   required:
                   - id
                   - node

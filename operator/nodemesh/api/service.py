@@ -237,6 +237,8 @@ class InstanceStatus(Model):
     """The Secrets and ConfigMaps that have changed since it started."""
     last_exit: str | None = None
     """Why its program last ended, such as being killed for memory."""
+    warning: str | None = None
+    """A risk that does not keep it from being ready, such as data that no volume keeps."""
 
 
 class StrategyStatus(Model):

@@ -56,6 +56,7 @@ class InstanceState(Value):
     # The keys of its program's `sources` that have changed since it was started.
     outdated: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
     last_exit: Text = ""
+    warning: Text = ""  # It does not keep the instance from being ready.
 
 
 class Allocatable(Value):

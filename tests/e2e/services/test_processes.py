@@ -26,6 +26,7 @@ SERVER_IMAGE = f"""
 FROM {BUSYBOX}
 RUN echo root:x:0:0::/:/bin/sh > /etc/passwd; echo web:x:70:71::/:/bin/sh >> /etc/passwd
 ENV KEPT=image GIVEN=image
+VOLUME /var/db
 STOPSIGNAL SIGUSR1
 ENTRYPOINT ["sh", "-c"]
 CMD ["mkdir /own; chown 70 /own; exec su web -c 'echo $KEPT $GIVEN > /own/index.html; \\
@@ -101,6 +102,7 @@ def test_a_program_has_what_a_process_on_any_server_has(team, rack, registry):
     assert a.fetch(f"http://{server['address']}") == "image spec\n"
     assert a.sh(f"stat -c %u /proc/{record(a, server)['init']['number']}") == "1800000000\n"
     assert a.sh(f"pgrep -c -u {CONTAINER_IDS[70]} httpd") == "1\n"
+    assert "its image keeps data in /var/db, which is lost" in server["warning"]
     says(team, "local", "it listens on 127.0.0.1:80 only")
     says(team, "nobody", "the image has no user nobody")
     assert "--allow capabilities" in str(team.get("nodeservices", "raw")["status"])

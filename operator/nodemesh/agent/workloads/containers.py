@@ -18,6 +18,7 @@ from nodemesh.agent.workloads.launch import Launch
 from nodemesh.agent.workloads.mounts import Bind
 from nodemesh.files import write_atomically
 from nodemesh.protocol.mesh import Assignment
+from nodemesh.protocol.programs import Mount
 from nodemesh.protocol.services import CONTAINER_IDS
 
 _ID_FILE = "container.id"
@@ -39,6 +40,7 @@ class _Settings(msgspec.Struct, rename="pascal"):
     stop_signal: str = ""
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
+    volumes: dict[str, object] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,15 @@ class Image:
             )
         except (KeyError, ValueError):
             return signal.SIGTERM
+
+    def unkept(self, mounts: Sequence[Mount]) -> tuple[str, ...]:
+        """The paths that it declares as volumes, and that no mount lies at, above or inside."""
+        mounted = [Path(mount.path) for mount in mounts if mount.files is None]
+        return tuple(
+            path
+            for path in sorted(self.settings.volumes or ())
+            if not any(Path(path).is_relative_to(m) or m.is_relative_to(path) for m in mounted)
+        )
 
     def account(self, user: str | None) -> tuple[int, int]:
         return accounts.resolve(user or self.settings.user, self.passwd, self.groups)

@@ -72,6 +72,7 @@ class Record(Value):
     cgroup: str | None = None
     memory_limit: int | None = None
     sources: dict[str, str] = {}
+    unkept: tuple[str, ...] = ()  # Its image's volumes that nothing is mounted at.
     launcher: Pid | None = None  # Podman, or conmon.
     # These two are known once the launch is over.
     init: Pid | None = None

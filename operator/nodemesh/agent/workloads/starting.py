@@ -133,6 +133,7 @@ async def begin(start: Launch, earlier_kills: int) -> None:
             cgroup=cgroup,
             memory_limit=program.limits.memory,
             sources=program.sources,
+            unkept=image.unkept(program.mounts) if image else (),
             out_of_memory_kills=earlier_kills,
         )
         records.write(name, record)

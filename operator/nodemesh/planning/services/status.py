@@ -71,6 +71,7 @@ def _instance(
             message=last.message or "",
             outdated=last.outdated or (),
             last_exit=last.last_exit or "",
+            warning=last.warning or "",
         )
     if placed.waiting:
         state = InstanceState(False, message=_awaited(key, schedule, report))
@@ -93,6 +94,7 @@ def _instance(
         message=one_line(state.message, 300) or None,
         outdated=tuple(one_line(source, 270) for source in state.outdated) or None,
         last_exit=one_line(state.last_exit, 300) or None,
+        warning=one_line(state.warning, 300) or None,
     )
 
 

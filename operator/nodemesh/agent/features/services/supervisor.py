@@ -14,7 +14,7 @@ from nodemesh.agent.linux import ports
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import inherited, records, remembered
 from nodemesh.agent.workloads.process import Process, obstacle
-from nodemesh.errors import one_line
+from nodemesh.errors import one_line, some
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.programs import Program, Stop
 from nodemesh.protocol.report import InstanceState
@@ -64,7 +64,8 @@ class InstanceSupervisor:
             self.guard.data,
             self._stopped and self.workload.stopping,
             self._outdated(),
-            self._last_exit,
+            last_exit=self._last_exit,
+            warning=self._warning(),
         )
 
     @property
@@ -109,6 +110,15 @@ class InstanceSupervisor:
             self._ready, self._message = health
             self.health_known.set()
             self.on_change()
+
+    def _warning(self) -> str:
+        if not ((record := self.process.record) and record.unkept):
+            return ""
+        paths = one_line(some(list(record.unkept), 3), 150)
+        return (
+            f"its image keeps data in {paths}, which is lost at each restart; "
+            "to keep it, add a volume with that mountPath"
+        )
 
     def _outdated(self) -> tuple[str, ...]:
         program, record = self.workload.program, self.process.record
