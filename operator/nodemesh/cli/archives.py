@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import os
+import signal
 import sys
 import tarfile
 import tempfile
@@ -47,8 +48,21 @@ def destination(path: Path | None, overwrite: bool) -> Iterator[Write]:
         with path.open("wb") as device, _pipe(device) as write:
             yield write
     else:
-        with _file(path, overwrite) as write:
+        with _exiting_on_signals(), _file(path, overwrite) as write:
             yield write
+
+
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Clean up after `timeout` or a closed terminal too, as after Ctrl-C."""
+    fatal = [n for n in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(n) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,10 @@ import lzma
 import os
 import random
 import shutil
+import signal
 import stat
 import subprocess
+import sys
 import tarfile
 import tempfile
 import tracemalloc
@@ -329,3 +331,17 @@ def test_a_failed_export_leaves_nothing_that_looks_whole(tmp_path, monkeypatch):
         write(archive)
     assert gzip.decompress(file.read_bytes()) == archive
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
+def test_an_export_that_is_ended_by_a_signal_leaves_no_hidden_file(tmp_path, number):
+    script = f"""if True:
+        import pathlib, signal
+        from nodemesh.cli import archives
+        signal.signal({number}, signal.SIG_DFL)  # The tests may run under nohup.
+        with archives.destination(pathlib.Path("{tmp_path}/backup.tar"), False) as write:
+            write(b"half")
+            signal.raise_signal({number})
+    """
+    assert execute([sys.executable, "-c", script], check=False).returncode == 128 + number
+    assert list(tmp_path.iterdir()) == []
