@@ -30,7 +30,7 @@ Socket = web.WebSocketResponse
 class Ticket:
     node: Key
     secret_hash: str
-    # Called when the user has come. It has the agent dial in with the word that it is given.
+    # Called when the user has come. It has the agent dial in with the token that it is given.
     begin: Callable[[str], Awaitable[None]]
     # Called once after `begin`, with how the stream ended.
     end: Callable[[str], Awaitable[None]]
@@ -111,15 +111,15 @@ class Streams:
 
     async def serve_user(self, request: web.Request) -> Socket:
         ticket, user = self._redeem(_credentials(request)), _new_socket()
-        word = secrets.token_hex(16)
+        token = secrets.token_hex(16)
         splice = _Splice(ticket.node, asyncio.get_running_loop().create_future(), asyncio.Event())
-        self._splices[word] = splice
+        self._splices[token] = splice
         try:
             with metrics.STREAMS.track_inprogress():
                 await user.prepare(request)
-                await self._serve(ticket, word, splice, user)
+                await self._serve(ticket, token, splice, user)
         finally:
-            del self._splices[word]
+            del self._splices[token]
         return user
 
     async def serve_agent(self, request: web.Request, node: Key) -> Socket:
@@ -143,10 +143,10 @@ class Streams:
             )
         return self._tickets.pop(name)
 
-    async def _serve(self, ticket: Ticket, word: str, splice: _Splice, user: Socket) -> None:
+    async def _serve(self, ticket: Ticket, token: str, splice: _Splice, user: Socket) -> None:
         failure: str | None = "the operator stopped"
         try:
-            await ticket.begin(word)
+            await ticket.begin(token)
             agent = await asyncio.wait_for(splice.agent, _AGENT_SECONDS)
             failure = await self._splice(splice, user, agent)
         except TimeoutError:

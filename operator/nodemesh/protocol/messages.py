@@ -266,7 +266,7 @@ class Examined(Answer):
 class OpenStream(Command):
     """Dial the gateway a second time, and serve a user's stream there."""
 
-    word: Word  # It tells the gateway which stream the connection is for.
+    token: Word  # It tells the gateway which stream the connection is for.
     name: Text  # Of the NodeStream, by which the logs of the operator and the host are matched.
     purpose: Word
     arguments: str  # As JSON.

@@ -162,8 +162,8 @@ def test_a_ticket_opens_one_stream_and_only_with_its_secret(team, agent, gateway
             trust = tls.client_context(given.authority)
             tries = [f"{given.ticket}:{secret}" for secret in ("wrong", "", "right", "right")]
             assert [await dial(streams.USER_PATH, t, trust) for t in tries] == [403, 403, 101, 403]
-            assert await dial(streams.AGENT_PATH, "word", trust) == 403
-            assert await dial(streams.AGENT_PATH, "word", agent.credentials.identity.tls) == 403
+            assert await dial(streams.AGENT_PATH, "token", trust) == 403
+            assert await dial(streams.AGENT_PATH, "token", agent.credentials.identity.tls) == 403
 
             await asyncio.to_thread(eventually, lambda: team.events("web", "ExecEnded"))
             await asyncio.gather(*(ticket(api) for _ in range(MAX_STREAMS_PER_NAMESPACE)))
@@ -179,7 +179,7 @@ def test_only_the_host_that_was_asked_can_take_a_stream(team, agent, use):
             eventually, lambda: agent.commands(messages.OpenStream)
         )
         with pytest.raises(NodemeshError, match="403"):
-            async with other.gateway.connect_stream(other.credentials.identity.tls, command.word):
+            async with other.gateway.connect_stream(other.credentials.identity.tls, command.token):
                 pass
         agent.answering.set()
         await stream.write_end()

@@ -173,13 +173,13 @@ class GatewayClient:
 
     @contextlib.asynccontextmanager
     async def connect_stream(
-        self, tls: ssl.SSLContext, word: str
+        self, tls: ssl.SSLContext, token: str
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         async with (
             self._session(tls) as http,
             http.ws_connect(
                 streams.AGENT_PATH,
-                headers={"Authorization": f"Bearer {word}"},
+                headers={"Authorization": f"Bearer {token}"},
                 heartbeat=messages.HEARTBEAT_SECONDS + 2,
                 max_msg_size=streams.MAX_FRAME,
                 timeout=aiohttp.ClientWSTimeout(ws_close=1),

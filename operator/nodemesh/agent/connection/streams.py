@@ -26,7 +26,7 @@ async def open_stream(
 ) -> None:
     """Return once the gateway has been reached. The handler then runs in the background."""
     connection = contextlib.AsyncExitStack()
-    socket = await connection.enter_async_context(gateway.connect_stream(tls, command.word))
+    socket = await connection.enter_async_context(gateway.connect_stream(tls, command.token))
 
     async def serve() -> None:
         with contextlib.suppress(NodemeshError):

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from nodemesh.agent.linux import daemons, programs
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept, provisioning
+from nodemesh.agent.workloads import kept, provisioning, records
 from nodemesh.agent.workloads.kept import Volume
 from nodemesh.protocol.programs import Mount, Program
 from nodemesh.protocol.services import CONTAINER_IDS, Workload
 from nodemesh.protocol.steps import Permission
 
-INSTANCE_PREFIX = "instance-"
 # The kernel's and nodemesh's own. /dev may hold a mount, such as a larger /dev/shm.
 _RESERVED = ("/proc", "/sys", "/run/nodemesh")
 
@@ -24,7 +23,6 @@ class Bind(NamedTuple):
     source: Path
     path: str
     read_only: bool
-    new: bool = False  # It is a kept volume that was made just now.
 
 
 def obstacle(
@@ -69,7 +67,6 @@ def prepare(
     binds = []
     try:
         for mount in sorted(program.mounts, key=lambda mount: PurePosixPath(mount.path).parts):
-            new = False
             if mount.host_path:
                 source = _host_path(mount, folder, allowed)
                 _check_access(mount, source, owner)
@@ -77,8 +74,9 @@ def prepare(
                 source = _write_files(name, mount, program.mounts, owner)
             else:
                 volume = Volume(folder, workload.service, mount.name)
-                source, new = volume.path, _take(name, workload, mount, volume, owner, image_root)
-            binds.append(Bind(source, mount.path, mount.read_only or mount.files is not None, new))
+                _take(name, workload, mount, volume, owner, image_root)
+                source = volume.path
+            binds.append(Bind(source, mount.path, mount.read_only or mount.files is not None))
     except (HostError, OSError) as error:
         release(name)
         if isinstance(error, OSError):
@@ -149,8 +147,8 @@ def _check_volume(name: str, workload: Workload, volume: Volume) -> None:
     if problem := volume.problem(expected=volume.name in workload.existing_volumes):
         raise HostError(problem)
     # A job is meant to run beside its service's instance.
-    for user in volume.users() if name.startswith(INSTANCE_PREFIX) else ():
-        if user != name and user.startswith(INSTANCE_PREFIX):
+    for user in volume.users() if name.startswith(records.INSTANCE) else ():
+        if user != name and user.startswith(records.INSTANCE):
             raise HostError(f"the volume {volume} is still used by {user.replace('-', ' ', 1)}")
 
 
@@ -161,18 +159,18 @@ def _take(
     volume: Volume,
     owner: tuple[int, int],
     image_root: Path | None,
-) -> bool:
+) -> None:
     with volume.starting():
         _check_volume(name, workload, volume)
         volume.make_parents()
         if new := provisioning.is_new(volume):
             provisioning.create(volume, owner, image_root, mount.path)
-        # A job takes the files from no running program, and not merely to read them.
+        # A job leaves the files to their owner if another program uses them, or if it only reads.
         is_owned = (record := volume.record()) is not None and record.user is not None
-        if not (workload.job and is_owned and (volume.users() or (mount.read_only and not new))):
+        only_reads = mount.read_only and not new
+        if not (workload.job and is_owned and (volume.users() or only_reads)):
             provisioning.hand_over(volume, owner)
         volume.claim(name)
-    return new
 
 
 def _write_files(name: str, mount: Mount, all_: tuple[Mount, ...], owner: tuple[int, int]) -> Path:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from nodemesh.api.base import Key
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.controllers.streams.destination import Destination
+from nodemesh.controllers.streams.destination import Destination, require_capability
 from nodemesh.errors import NodemeshError, some
 from nodemesh.kube.client import RefusedError
 from nodemesh.planning.jobs.program import owner as owner_of_job
@@ -46,8 +46,8 @@ class VolumeRequests:
     async def export(self, key: Key, arguments: str) -> Destination:
         order = _order(key, arguments)
         node = self._holder(key, order)
-        deed = f"exports the volume {order.name}{' while it is live' if order.live else ''}"
-        return Destination(node, streams.EXPORT_VOLUME, order, deed)
+        activity = f"exports the volume {order.name}{' while it is live' if order.live else ''}"
+        return Destination(node, streams.EXPORT_VOLUME, order, activity)
 
     async def import_(self, key: Key, arguments: str) -> Destination:
         order, service = _order(key, arguments), self._store.services.get(key)
@@ -59,36 +59,32 @@ class VolumeRequests:
         holders = sorted(self._holdings(key, key.name))
         if order.node is None and len(holders) != 1:
             raise NodemeshError("name the node that is to have the volume, with --node")
-        node = order.node or holders[0]
-        if self._store.nodes.get(key.sibling(node)) is None:
-            raise NodemeshError(f"there is no Node {key.sibling(node)}; see `nodemesh status`")
-        return Destination(node, streams.IMPORT_VOLUME, order, f"imports the volume {order.name}")
+        node = key.sibling(order.node or holders[0])
+        if self._store.nodes.get(node) is None:
+            raise NodemeshError(f"there is no Node {node}; see `nodemesh status`")
+        record = None if self._reports(node, order) else partial(self._record_import, node, order)
+        activity = f"imports the volume {order.name}"
+        return Destination(node.name, streams.IMPORT_VOLUME, order, activity, record)
 
-    def after_stream(self, node: Key, destination: Destination) -> Callable[[], Awaitable[None]]:
-        """What records an imported volume, which its service may not be there to do yet."""
-        given = destination.arguments if destination.purpose == streams.IMPORT_VOLUME else None
-        new = given if isinstance(given, VolumeOrder) and not self._reports(node, given) else None
-
-        async def record() -> None:
-            if new and await self._until(partial(self._reports, node, new)):
-                add = partial(volumes.with_imported, node=node.name, name=new.name)
-                try:
-                    await self._store.records.services.update(node.sibling(new.service), add)
-                except RefusedError as error:
-                    log.warning("the volume %s on %s is not recorded yet: %s", new, node, error)
-
-        return record
+    async def _record_import(self, node: Key, order: VolumeOrder) -> None:
+        """A service records its own volumes, but this one's service may not exist yet."""
+        if await self._until(partial(self._reports, node, order)):
+            add = partial(volumes.with_imported, node=node.name, name=order.name)
+            try:
+                await self._store.records.services.update(node.sibling(order.service), add)
+            except RefusedError as error:
+                log.warning("the volume %s on %s is not recorded yet: %s", order, node, error)
 
     async def delete(self, key: Key, arguments: str) -> str:
         order = _order(key, arguments)
-        node = key.sibling(await self._cut_short_on(key, order) or self._holder(key, order))
-        if self._agents.session(node):
-            await self._delete_on_host(node, order)
-        elif not order.forget:
+        node = key.sibling(await self._listed_on(key, order) or self._holder(key, order))
+        if not (order.forget or self._agents.session(node)):
             raise NodemeshError(
                 f"the agent of {node.name} is not connected, so its files cannot be deleted; "
                 "if the host is gone for good, pass --forget"
             )
+        if not order.forget or self._serves_volumes(node):
+            await self._delete_on_host(node, order)
         drop = partial(volumes.without_volume, node=node.name, name=order.name)
         await self._store.records.services.update(key, drop)
         done = f"{'forgot' if order.forget else 'deleted'} the volume {order} on {node.name}"
@@ -98,24 +94,19 @@ class VolumeRequests:
             log.info("in %s: %s", key.namespace, done)
         return done
 
-    async def _cut_short_on(self, key: Key, order: VolumeOrder) -> str | None:
-        """A host lists a volume that was cut short, but does not report it."""
-        node = key.sibling(order.node) if order.node else None
-        session = node and self._agents.session(node)
-        if node and session and steps.VOLUMES in session.hello.capabilities:
-            rows = await self._list_node(node, set(), VolumeQuery(order.service, measure=False))
-            return next((row.node for row in rows if row.name == order.name), None)
-        return None
+    async def _listed_on(self, key: Key, order: VolumeOrder) -> str | None:
+        """The named node, if its host lists the volume. One that was cut short is on no record."""
+        if order.node is None or not self._serves_volumes(node := key.sibling(order.node)):
+            return None
+        rows = await self._list_node(node, set(), VolumeQuery(order.service, measure=False))
+        return order.node if any(row.name == order.name for row in rows) else None
+
+    def _serves_volumes(self, node: Key) -> bool:
+        session = self._agents.session(node)
+        return session is not None and steps.VOLUMES in session.hello.capabilities
 
     async def _delete_on_host(self, node: Key, order: VolumeOrder) -> None:
-        session = self._agents.session(node)
-        if session and steps.VOLUMES not in session.hello.capabilities:
-            if order.forget:
-                return
-            raise NodemeshError(
-                f"the agent of {node.name} ({session.hello.version}) is too old for volumes; "
-                "upgrade it with the line from `nodemesh node upgrade-command`"
-            )
+        require_capability(self._agents, node, steps.VOLUMES)
         await self._agents.ask(node, partial(DeleteVolume, order=order), Done)
         # The planner would record the volume again from an older report.
         if not await self._until(lambda: not self._reports(node, order)):
@@ -195,10 +186,8 @@ class VolumeRequests:
         return ListedVolume(facts.service, facts.name, node.name, state, facts.size, facts.problem)
 
     def _unlisted(self, node: Key, service: str, name: str) -> ListedVolume:
-        report, record = (
-            self._agents.report(node),
-            self._store.records.services[node.sibling(service)],
-        )
+        report = self._agents.report(node)
+        record = self._store.records.services[node.sibling(service)]
         if report and name in report.volumes.get(service, ()):
             state, why = "Unknown", "its host has too many volumes to describe; name the service"
         elif name in record.unconfirmed_volumes.get(node.name, ()):

@@ -37,8 +37,8 @@ async def choose_instance(store: Store, agents: Agents, key: Key, arguments: str
         return (True, streams.EXEC in capable, state.ready, not state.retiring)
 
     chosen = max(sorted(matching), key=fitness)
-    deed = f"runs {recorded_name(query.program)} in the instance {chosen}"
-    return Destination(nodes[chosen], streams.EXEC, ExecTarget(query.program, chosen), deed)
+    activity = f"runs {recorded_name(query.program)} in the instance {chosen}"
+    return Destination(nodes[chosen], streams.EXEC, ExecTarget(query.program, chosen), activity)
 
 
 def recorded_name(program: str) -> str:

@@ -11,7 +11,7 @@ from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.controllers.streams.audit import Audit
-from nodemesh.controllers.streams.destination import Destination
+from nodemesh.controllers.streams.destination import Destination, require_capability
 from nodemesh.controllers.streams.exec import choose_instance
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.gateway.streams import TICKET_SECONDS, Streams, Ticket
@@ -27,12 +27,12 @@ class StreamReconciler:
     def __init__(self, store: Store, agents: Agents, streams: Streams) -> None:
         self.loop = ReconcileLoop("NodeStream", self._reconcile)
         self._store, self._agents, self._streams = store, agents, streams
-        self._volumes = VolumeRequests(store, agents)
+        volumes = VolumeRequests(store, agents)
         # Each is given the service's key and the arguments.
         self._actions: dict[StreamAction, Callable[[Key, str], Awaitable[Destination]]] = {
             StreamAction.EXEC: partial(choose_instance, store, agents),
-            StreamAction.EXPORT_VOLUME: self._volumes.export,
-            StreamAction.IMPORT_VOLUME: self._volumes.import_,
+            StreamAction.EXPORT_VOLUME: volumes.export,
+            StreamAction.IMPORT_VOLUME: volumes.import_,
         }
         store.streams.listeners.append(lambda key, _old, _new: self.loop.wake(key))
 
@@ -66,23 +66,22 @@ class StreamReconciler:
 
     def _ticket(self, stream: NodeStream, destination: Destination) -> Ticket:
         node, spec = stream.key.sibling(destination.node), stream.spec
-        self._require_capable(node, destination.purpose)
-        user, deed = one_line(spec.user, 256), one_line(destination.deed, 300)
-        description = f"{user} {deed} on {node.name}"
+        require_capability(self._agents, node, destination.purpose)
+        user, activity = one_line(spec.user, 256), one_line(destination.activity, 300)
+        description = f"{user} {activity} on {node.name}"
         audit = Audit(self._store, stream, description)
-
-        record_import = self._volumes.after_stream(node, destination)
 
         async def end(ending: str) -> None:
             await audit.ended(ending)
-            await record_import()
+            if destination.on_end:
+                await destination.on_end()
 
-        async def begin(word: str) -> None:
+        async def begin(token: str) -> None:
             await audit.started()
-            self._require_capable(node, destination.purpose)
+            require_capability(self._agents, node, destination.purpose)
             command = partial(
                 OpenStream,
-                word=word,
+                token=token,
                 name=stream.metadata.name,
                 purpose=destination.purpose,
                 arguments=codec.encode(destination.arguments).decode(),
@@ -91,15 +90,3 @@ class StreamReconciler:
             await self._agents.ask(node, command, Done)
 
         return Ticket(node, spec.secret_hash, begin, end)
-
-    def _require_capable(self, node: Key, purpose: str) -> None:
-        session = self._agents.session(node)
-        if session is None:
-            raise NodemeshError(
-                f"the agent of {node.name} is not connected; see `nodemesh doctor {node.name}`"
-            )
-        if purpose not in session.hello.capabilities:
-            raise NodemeshError(
-                f"the agent of {node.name} ({session.hello.version}) is too old for {purpose}; "
-                "upgrade it with the line from `nodemesh node upgrade-command`"
-            )

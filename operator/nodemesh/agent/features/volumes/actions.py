@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from nodemesh.agent.features.volumes import packing, unpacking
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept, provisioning
+from nodemesh.agent.workloads import kept, provisioning, records
 from nodemesh.agent.workloads.kept import Volume
 from nodemesh.errors import NodemeshError, one_line, some
 from nodemesh.protocol.volumes import VolumeOrder
@@ -17,7 +17,7 @@ Users = Callable[[Volume], list[str]]
 def _require_unused(volume: Volume, users: Users, alternative: str = "") -> None:
     if names := users(volume):
         scale = f"run `kubectl scale nodeservice {volume.service} --replicas=0` and "
-        is_job = all(n.startswith("job-") for n in names)
+        is_job = all(n.startswith(records.JOB) for n in names)
         raise HostError(
             f"the volume {volume} is in use by {some([n.replace('-', ' ', 1) for n in names])}; "
             f"{'' if is_job else scale}wait until it has ended{alternative}"
@@ -46,8 +46,8 @@ def import_(volume: Volume, order: VolumeOrder, users: Users, read: Callable[[],
             )
         _require_unused(volume, users)
         record, fixed = volume.record(), provisioning.is_fixed(volume)
-        is_debris = fixed and record and record.unfinished and record.disk == volume.disk()
-        if not (volume.is_empty() or is_debris):
+        was_cut_short = fixed and record and record.unfinished and record.disk == volume.disk()
+        if not (volume.is_empty() or was_cut_short):
             raise HostError(
                 f"the volume {volume} has files on this node, which an import never overwrites; "
                 "export it if you want them, and `nodemesh volume delete` it first"

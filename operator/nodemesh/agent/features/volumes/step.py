@@ -20,7 +20,7 @@ from nodemesh.agent.core.subsystem import (
 )
 from nodemesh.agent.features.volumes import actions, tree
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept, mounts, provisioning
+from nodemesh.agent.workloads import kept, mounts, provisioning, records
 from nodemesh.agent.workloads.kept import Volume
 from nodemesh.errors import one_line, some
 from nodemesh.logs import ProblemLog
@@ -40,7 +40,7 @@ T = TypeVar("T")
 _MOST_REPORTED = 1000  # Services. The gateway would refuse a report with more.
 _SCAN_SECONDS = 10
 _MEASURE_SECONDS = 8
-_PURGE_SECONDS = 5
+_DELETE_SECONDS = 5
 
 
 def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
@@ -128,21 +128,24 @@ class Volumes(Subsystem):
     def _scan(self) -> list[str]:
         """Record what an admin has put in place or mounted, and remove what a crash has left."""
         trouble, data = [], self._folder / kept.DATA
-        work = [partial(self._note, volume) for volume in kept.on_disk(self._folder)]
+        work = [partial(self._record, volume) for volume in kept.on_disk(self._folder)]
         for scratch in data.glob(f"*/.*{provisioning.SCRATCH_SUFFIX}"):
             work.append(
-                partial(self._sweep, Volume(self._folder, scratch.parent.name, scratch.stem[1:]))
+                partial(
+                    self._discard_scratch,
+                    Volume(self._folder, scratch.parent.name, scratch.stem[1:]),
+                )
             )
-        for chore in work:
+        for action in work:
             try:
-                chore()
+                action()
             except kept.BusyError:
                 pass
             except (HostError, OSError) as error:
                 trouble.append(str(error))
         return trouble
 
-    def _note(self, volume: Volume) -> None:
+    def _record(self, volume: Volume) -> None:
         record = volume.record()
         if record is None or record.disk != volume.disk():
             with volume.starting():
@@ -150,21 +153,22 @@ class Volumes(Subsystem):
                     volume.make_parents()
                     volume.remember(None)
 
-    def _sweep(self, volume: Volume) -> None:
+    def _discard_scratch(self, volume: Volume) -> None:
         with volume.starting():
             provisioning.discard(provisioning.scratch_of(volume))
 
     def _users(self, volume: Volume) -> list[str]:
         """An instance that has crashed, and is about to start again, counts too."""
         assigned = {
-            mounts.INSTANCE_PREFIX + key
+            records.INSTANCE + key
             for key, workload in self._workloads.items()
             if workload.service == volume.service and not (workload.job or workload.stopping)
             if workload.program
             if any(mount.kept and mount.name == volume.name for mount in workload.program.mounts)
         }
-        waits = volume.problem(expected=True) is not None
-        return sorted({*volume.users(), *(() if waits else assigned)})
+        if volume.problem(expected=True):  # Then they wait for it, and must not hinder its repair.
+            return volume.users()
+        return sorted({*volume.users(), *assigned})
 
     async def _list(self, command: ListVolumes) -> VolumesListed:
         def describe(volume: Volume, deadline: float) -> VolumeFacts:
@@ -197,7 +201,7 @@ class Volumes(Subsystem):
             work = _in_thread(partial(actions.delete, volume, self._users, gone.set))
         # The files of a large volume are removed in the background.
         while not (work.done() or gone.is_set()):
-            await asyncio.wait([work], timeout=_PURGE_SECONDS)
+            await asyncio.wait([work], timeout=_DELETE_SECONDS)
         self._post()
         if work.done():
             work.result()
