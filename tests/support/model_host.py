@@ -84,6 +84,8 @@ class ModelHost:
 
     def _state(self, key, workload):
         retiring = self.mesh.services[workload.service].instances[key].retiring
+        if self.mesh.services[workload.service].external and not workload.program:
+            return InstanceState(True)
         if key not in self.running:
             return InstanceState(False, retiring, message="it is down", stopped=workload.stopping)
         began = self.running[key][0].program

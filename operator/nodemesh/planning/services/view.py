@@ -89,8 +89,7 @@ def schedule_all(
 
     `jobs` is what NodeJobs take up. Nothing new starts for the services in `held`.
     """
-    capacity = Capacity(hosts, [*claims_of(records), *jobs])
-    shared = Round(capacity, secrets, now, next_revision)
+    shared = Round(Capacity(hosts, [*claims_of(records), *jobs]), secrets, now, next_revision)
     ingress_nodes = {name: h.member for name, h in hosts.items() if h.member.traits.ingress}
     schedules = {}
     for name, record in sorted(records.items()):
@@ -102,7 +101,7 @@ def schedule_all(
         hosted = {key: p for key, p in record.instances.items() if _is_hosted(p, hosts)}
         record = replace(record, instances=hosted)
         if spec.external:
-            result = scheduler.schedule_external(name, record, spec.external, capacity)
+            result = scheduler.schedule_external(name, record, specs, shared)
         else:
             routers = _routers(name, spec, cluster, records, ingress_nodes)
             result = scheduler.schedule(name, record, specs, shared, routers, held=name in held)

@@ -9,6 +9,12 @@ from tests.support.model_cluster import ModelCluster
 from tests.support.model_host import IMAGE, digest
 
 FROM_SECRET = {"replicas": 3, "envFrom": [{"secretRef": {"name": "db"}}]}
+EXTERNAL = {
+    "image": None,
+    "command": None,
+    "external": {"all": True},
+    "ports": [{"name": "p", "port": 1}],
+}
 
 
 @settings(max_examples=40, deadline=None)
@@ -44,7 +50,7 @@ def test_nothing_stops_before_its_successor_can_start_or_loses_its_network_early
     assert (cluster.settle(), cluster.commands()) == ("ab", ["last", "last"])
 
 
-@pytest.mark.parametrize("edit", [{"command": ["two"]}, {"replicas": 0}, None])
+@pytest.mark.parametrize("edit", [{"command": ["two"]}, {"replicas": 0}, EXTERNAL, None])
 def test_an_instance_is_listed_and_ready_waits_until_it_has_ended(edit):
     cluster = ModelCluster("a")
     host, stop = cluster.hosts["a"], {"stop": {"signal": "SIGINT", "gracePeriod": "1m"}}

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Set
 
 from msgspec.structs import replace
 
-from nodemesh.api.selector import Selector
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
 from nodemesh.planning.core.selectors import matches
 from nodemesh.planning.services import images, volumes
-from nodemesh.planning.services.capacity import Capacity, Claim, engine_unusable
+from nodemesh.planning.services.capacity import Claim, engine_unusable
 from nodemesh.planning.services.rollout import hook, replacing, stopping
 from nodemesh.planning.services.rollout.placement import Placement, place
 from nodemesh.planning.services.rollout.state import Rollout, Round
@@ -19,17 +18,35 @@ from nodemesh.planning.status.conditions import Problem
 _HELD = Problem("HeldByJob", "no instance starts until the NodeJob on its volumes has ended", False)
 
 
-def schedule_external(
-    name: str, record: ServiceRecord, selector: Selector, capacity: Capacity
-) -> Schedule:
-    if record.deleting:
-        return Schedule(replace(record, instances={}, hook=None))
-    matching = {
-        n: h.member for n, h in capacity.hosts.items() if matches(selector, n, h.member.traits)
+def _wind_down(
+    name: str, record: ServiceRecord, specs: Mapping[str, NodeServiceSpec], shared: Round
+) -> Rollout:
+    """Stop what nodemesh ran for a service before it became external."""
+    started = {
+        key: replace(placed, retiring=True)
+        for key, placed in record.instances.items()
+        if not (placed.waiting or specs[placed.version].external)
     }
-    if not matching:  # That is a mistake, and must not take the name out of DNS.
+    rollout = Rollout(name, replace(record, instances=started, pulling=()), specs, shared)
+    hook.follow(rollout)
+    stopping.drain(rollout)
+    return rollout
+
+
+def schedule_external(
+    name: str, record: ServiceRecord, specs: Mapping[str, NodeServiceSpec], shared: Round
+) -> Schedule:
+    selector, capacity = specs[record.version].external, shared.capacity
+    matching = {
+        node: host.member
+        for node, host in capacity.hosts.items()
+        if selector and matches(selector, node, host.member.traits) and not record.deleting
+    }
+    if not (matching or record.deleting):  # That is a mistake, and must not take its name away.
         return Schedule(record)
-    nodes, instances = sorted(n for n, m in matching.items() if not m.traits.maintenance), {}
+    rollout = _wind_down(name, record, specs, shared)
+    nodes = sorted(node for node, member in matching.items() if not member.traits.maintenance)
+    instances = rollout.instances
     for node in nodes:
         placed = InstanceRecord(node, record.version, matching[node].address)
         if (key := instance_id(name, placed)) in record.instances:
@@ -37,8 +54,11 @@ def schedule_external(
         elif capacity.has_room(node):
             capacity.occupy(Claim(node, placed.address))
             instances[key] = placed
-    record = replace(record, instances=instances, hook=None, fallback=None)
-    return Schedule(record, len(nodes), len(nodes), targets=tuple(nodes))
+    record, recheck = (
+        replace(rollout.record, instances=instances),
+        min(rollout.deadlines, default=None),
+    )
+    return Schedule(record, len(nodes), len(nodes), recheck, tuple(nodes))
 
 
 def _run_hook(rollout: Rollout, placement: Placement) -> None:
