@@ -55,6 +55,13 @@ def with_version(
     return pruned(new if same_image else replace(new, pulling=()))
 
 
+def _growth(record: ServiceRecord, spec: NodeServiceSpec) -> int:
+    """The bytes that new instances will add, and a run's own copy of `beforeRollout`."""
+    asked = len(codec.encode(spec.before_rollout.document())) if spec.before_rollout else 0
+    held = len(codec.encode(record.hook.spec)) if record.hook else 0
+    return _INSTANCE_BYTES * max(spec.replicas - len(record.instances), 0) + max(asked - held, 0)
+
+
 def with_spec(record: ServiceRecord, service: NodeService, now: datetime) -> ServiceRecord:
     """A spec for which there is no room gives only its `replicas`, so scaling down makes room."""
     spec, base = service.spec, record
@@ -63,7 +70,7 @@ def with_spec(record: ServiceRecord, service: NodeService, now: datetime) -> Ser
         base = replace(volumes.remains(record), cluster=spec.cluster, since=since)
     restart = service.metadata.annotations.get(RESTART_ANNOTATION)
     new = with_version(base, service.metadata.name, spec, restart)
-    room = _MAX_RECORD_BYTES - _INSTANCE_BYTES * max(spec.replicas - len(new.instances), 0)
+    room = _MAX_RECORD_BYTES - _growth(new, spec)
     if len(codec.encode(new)) <= max(room, len(codec.encode(record))):
         return new
     if not base.version:

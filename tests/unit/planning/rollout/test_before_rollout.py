@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nodemesh.planning.services.record import holds_spec
+from nodemesh.protocol import codec
 from tests.support.model_cluster import DATA, ModelCluster
 
 OK, FAILS = ({"beforeRollout": {"args": [word]}} for word in ("ok", "fail"))
@@ -131,3 +133,13 @@ def test_the_plan_names_the_pull_and_the_hook():
         ": the beforeRollout of web runs once, while the old instances serve",
     ]
     assert len(cluster.plan(replicas=3, **OK)) == 2  # A pull and a start, and no hook.
+
+
+@pytest.mark.parametrize(("kilobytes", "fits"), [(450, True), (600, False)])
+def test_the_record_has_room_for_the_run_or_does_not_take_the_spec(kilobytes, fits):
+    cluster, hook = running(), {"beforeRollout": {"args": ["x" * 10_000] * (kilobytes // 10)}}
+    for _ in range(2):
+        cluster.want(command=["two"], **hook)
+        cluster.settle()
+        assert len(codec.encode(cluster.records["web"])) < 2**20
+        assert holds_spec(cluster.records["web"], cluster.services["web"]) == fits
