@@ -10,6 +10,7 @@ trap flush TERM
 echo "started $V $KEY" >> /data/log; httpd -p 8080 -h /data; sleep 9999 & wait
 """
 MIGRATE = 'echo "migrated $V" >> /data/log; echo "schema $V"; [ "$V" != 3 ] || exit 7'
+MIGRATE += '; [ "$V" != 4 ] || sleep 9999'
 
 
 def test_a_hook_runs_once_and_a_stopping_instance_keeps_its_network(team, rack, registry):
@@ -60,6 +61,17 @@ def test_a_hook_runs_once_and_a_stopping_instance_keeps_its_network(team, rack, 
     assert ("7" in message, "schema 3" in message) == (True, True), message
     logged("flushed 1", "migrated 3", "started 1 old")
     assert "schema 3" in team.cli("logs", "db").stdout
+
+    # Neither a restart of its agent nor a power cut repeats a run.
+    team.edit_service("db", **release(4))
+    eventually(lambda: "schema 4" in team.cli("logs", "db", "--before-rollout").stdout, 60)
+    before = team.node("a")["agent"]["runID"]
+    a.restart_agent()
+    eventually(lambda: team.node("a")["agent"]["runID"] != before)
+    team.wait_service("db", "BeforeRolloutRunning")
+    a.reboot()
+    assert "cut off" in team.wait_service("db", "BeforeRolloutFailed")["message"]
+    logged("flushed 1", "migrated 4", "started 1 old")
 
     team.edit_service("db", **release(1))
     team.patch("secrets", "db", {"stringData": {"KEY": "new"}})
