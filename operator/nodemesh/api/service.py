@@ -70,9 +70,10 @@ class HealthCheck(Model):
     """How many checks in a row must fail before a healthy instance counts as unhealthy."""
     start_period: Duration | None = None
     """How long a start may take. Without it, an instance that was never healthy keeps running."""
-    restart_after: Duration = timedelta(seconds=30)
+    restart_after: Duration | None = None
     """An instance that fails every check for this long is restarted. The time counts once it has
-    been healthy, or once `startPeriod` is over."""
+    been healthy, or once `startPeriod` is over. The default is 30s, but with neither field, an
+    instance that answers with an HTTP error is never restarted."""
 
 
 class BeforeRollout(Model):

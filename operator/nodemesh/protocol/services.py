@@ -14,6 +14,7 @@ MTLS_PORT = 15443
 MAX_INSTANCES_PER_NODE = 80
 PROXY_USER = "proxy"
 INGRESS_CERTIFICATE = "ingress"
+RESTART_SECONDS = 30
 
 # The host's numbers for the users 0 to 65535 of every container, so that its root is nobody here.
 CONTAINER_IDS = range(1_800_000_000, 1_800_065_536)
@@ -114,7 +115,8 @@ class Check(Value):
     path: str | None = None
     command: tuple[str, ...] = ()  # Instead of the port.
     start_period: float | None = None
-    restart_after: float = 30
+    restart_after: float = RESTART_SECONDS
+    restart_on_status: bool = False  # An answer with an HTTP error counts toward a restart too.
 
 
 class Workload(Value):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from nodemesh.api.node import NodeStatus
-from nodemesh.api.service import HealthCheck, NodeServiceSpec
+from nodemesh.api.service import NodeServiceSpec
 from nodemesh.planning.core.records import InstanceRecord, Membership, ServiceRecord
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec, steps
@@ -60,9 +60,7 @@ def version_of(spec: NodeServiceSpec, restart: str | None) -> str:
     """Changes when instances must be replaced, and not when a release adds a field."""
     replacing = spec.but(
         ports=tuple(port.but(publish=None) for port in spec.ports),
-        health_check=spec.health_check.but(
-            start_period=None, restart_after=HealthCheck().restart_after
-        ),
+        health_check=spec.health_check.but(start_period=None, restart_after=None),
     )
     parts = replacing.model_dump(mode="json", include=_REPLACING, exclude_defaults=True)
     parts |= spec.resources.model_dump(mode="json", include={"limits"}, exclude_defaults=True)

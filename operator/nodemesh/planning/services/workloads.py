@@ -17,7 +17,7 @@ from nodemesh.planning.services.capacity import misread_fields, runs_containers
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.protocol.jobs import JobTerms
 from nodemesh.protocol.programs import Program, Stop
-from nodemesh.protocol.services import Check, Workload
+from nodemesh.protocol.services import RESTART_SECONDS, Check, Workload
 
 
 def _check(spec: NodeServiceSpec) -> Check:
@@ -30,7 +30,10 @@ def _check(spec: NodeServiceSpec) -> Check:
         path=health.http_path,
         command=health.command or (),
         start_period=health.start_period.total_seconds() if health.start_period else None,
-        restart_after=health.restart_after.total_seconds(),
+        restart_after=health.restart_after.total_seconds()
+        if health.restart_after
+        else RESTART_SECONDS,
+        restart_on_status=bool(health.restart_after or health.start_period),
     )
 
 

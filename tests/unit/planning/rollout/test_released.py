@@ -1,4 +1,4 @@
-"""A spec that the first release placed keeps its version and its instances' IDs."""
+"""A spec that the first release placed keeps its instances, and how they are treated."""
 
 from ipaddress import IPv4Address
 
@@ -7,6 +7,7 @@ import pytest
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.planning.core.records import InstanceRecord
 from nodemesh.planning.services.scheduling import instance_id, version_of
+from tests.support.model_cluster import ModelCluster
 
 HTTP = {"name": "h", "port": 80}
 FROM_SECRET = {"name": "B", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}
@@ -31,3 +32,12 @@ def test_an_instance_has_the_id_that_the_release_gave_it(fields, restart, releas
     spec = NodeServiceSpec.model_validate({"cluster": "c", "command": ["x"]} | fields)
     placed = InstanceRecord("a", version_of(spec, restart), IPv4Address("10.1.0.2"))
     assert instance_id("web", placed) == released_id
+
+
+@pytest.mark.parametrize("fields", [{}, {"restartAfter": "30s"}, {"startPeriod": "1m"}])
+def test_only_a_new_field_has_an_http_error_restart_an_instance(fields):
+    cluster = ModelCluster("a")
+    cluster.want(ports=[HTTP], healthCheck={"httpPath": "/"} | fields)
+    cluster.settle()
+    (workload,) = cluster.hosts["a"].started
+    assert (workload.check.restart_after, workload.check.restart_on_status) == (30, bool(fields))
