@@ -2049,15 +2049,15 @@ spec:
                     description: How long a start may take. Without it, an instance that was never healthy
                       keeps running.
                   restartAfter:
-                    default: 30s
-                    description: An instance that fails every check for this long is restarted. The time
-                      counts once it has been healthy, or once `startPeriod` is over.
                     maxLength: 32
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
                       rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                    description: An instance that fails every check for this long is restarted. The time
+                      counts once it has been healthy, or once `startPeriod` is over. The default is 30s,
+                      but with neither field, an instance that answers with an HTTP error is never restarted.
                 type: object
                 x-kubernetes-validations:
                 - message: a check by command takes no httpPath or port
@@ -2066,7 +2066,6 @@ spec:
                   interval: 3s
                   timeout: 2s
                   failureThreshold: 2
-                  restartAfter: 30s
               ingress:
                 description: Serves the service on every ingress node.
                 properties:
@@ -2373,6 +2372,30 @@ spec:
                   type: object
                 type: array
                 description: Where its kept volumes are.
+              beforeRollout:
+                description: The latest run of `beforeRollout`. A lost record is rebuilt from it.
+                properties:
+                  id:
+                    description: Names the run.
+                    type: string
+                  node:
+                    description: Where it runs or ran.
+                    type: string
+                  address:
+                    description: Its address.
+                    type: string
+                  phase:
+                    description: '`Running`, `Succeeded` or `Failed`.'
+                    type: string
+                  message:
+                    type: string
+                    description: Why it failed.
+                required:
+                - id
+                - node
+                - address
+                - phase
+                type: object
               userID:
                 type: integer
                 description: The user and group that instances run as, on every host.

@@ -27,13 +27,14 @@ from tests.support.model_host import IMAGE, ModelHost, digest
 from tests.support.planning import fleet
 
 DATA = [{"name": "data", "mountPath": "/data"}]
+_START = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 class ModelCluster:
     """Each `step` is one plan, which the connected hosts then apply and report on."""
 
     def __init__(self, names="abc"):
-        self.now, self.spec = datetime(2026, 1, 1, tzinfo=UTC), NodeClusterSpec()
+        self.now, self.spec = _START, NodeClusterSpec()
         self.registry = {IMAGE: digest(1)}
         self.hosts = {name: ModelHost(self.registry) for name in names}
         self.members = dict(zip(names, fleet(len(names)).values(), strict=True))
@@ -55,6 +56,7 @@ class ModelCluster:
 
     def _recorded(self, name, restart, spec):
         metadata = {"name": name, "annotations": {RESTART_ANNOTATION: restart} if restart else {}}
+        metadata["creationTimestamp"] = _START
         spec = {"cluster": "mesh", "image": IMAGE, "command": ["good"], "drainTime": "1s"} | spec
         service = NodeService.model_validate({"metadata": metadata, "spec": spec})
         return service, with_spec(self.records.get(name, ServiceRecord()), service, self.now)

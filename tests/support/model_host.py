@@ -25,6 +25,7 @@ class ModelHost:
     def __init__(self, registry):
         self.registry = registry  # The digest of each name.
         self.pull_failure, self.allocatable = None, None
+        self.progress = "3 of 7 layers"
         self.paused = set()  # Of "pull", "stop" and "hook".
         self.mesh, self.images, self.runs = None, {}, {}
         self.running = {}  # The workload and the digest with which each process was started.
@@ -77,7 +78,7 @@ class ModelHost:
 
     def _pull(self, image):
         if "pull" in self.paused:
-            return ImageState(message="3 of 7 layers")
+            return ImageState(message=self.progress)
         if self.pull_failure or image.name not in self.registry:
             return ImageState(failure=self.pull_failure or "ImageNotFound", message="as it says")
         return ImageState(image.digest or self.registry[image.name])

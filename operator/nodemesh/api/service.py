@@ -263,6 +263,21 @@ class VolumeStatus(Model):
     """The volumes."""
 
 
+class BeforeRolloutStatus(Model):
+    """The latest run of `beforeRollout`. A lost record is rebuilt from it."""
+
+    id: str
+    """Names the run."""
+    node: str
+    """Where it runs or ran."""
+    address: str
+    """Its address."""
+    phase: str
+    """`Running`, `Succeeded` or `Failed`."""
+    message: str | None = None
+    """Why it failed."""
+
+
 class NodeServiceStatus(Status):
     """What the operator observed."""
 
@@ -277,6 +292,7 @@ class NodeServiceStatus(Status):
     """The image of the present spec, with the digest that all its instances run."""
     volumes: tuple[VolumeStatus, ...] | None = None
     """Where its kept volumes are."""
+    before_rollout: BeforeRolloutStatus | None = None
     user_id: int | None = Field(default=None, alias="userID")
     """The user and group that instances run as, on every host."""
 

@@ -31,6 +31,7 @@ from nodemesh.planning.core.records import (
 from nodemesh.planning.quorum import record as quorum_record
 from nodemesh.planning.services import strategy
 from nodemesh.planning.services.record import present_version
+from nodemesh.planning.services.rollout import hook
 from nodemesh.planning.services.scheduling import Hosts, instance_id
 from nodemesh.planning.status.conditions import READY, Problem
 from nodemesh.protocol.images import image_key
@@ -95,7 +96,7 @@ def node_record(node: Node, meshes: list[KnownMesh]) -> NodeRecord:
 
 
 def service_record(service: NodeService, now: datetime) -> ServiceRecord:
-    """Every listed instance and volume keeps its place.
+    """Every listed instance and volume keeps its place, and so does a `beforeRollout`.
 
     An instance's ID proves which spec it runs. One that runs another, or is not known to have
     started, gets the unknown version: its host never starts it, and a rollout replaces it.
@@ -111,7 +112,8 @@ def service_record(service: NodeService, now: datetime) -> ServiceRecord:
     instances = {}
     for listed in status.instances or ():
         placed = InstanceRecord(listed.node, version, IPv4Address(listed.address))
-        if not (listed.ready and instance_id(name, placed) == listed.id):
+        # One that waited for a failed `beforeRollout` has this ID, and runs the earlier spec.
+        if not (listed.ready and listed.updated and instance_id(name, placed) == listed.id):
             placed = replace(placed, version=UNKNOWN_VERSION)
         instances[listed.id] = (
             replace(placed, data="its host's files", inherited=True) if holds_data else placed
@@ -126,11 +128,13 @@ def service_record(service: NodeService, now: datetime) -> ServiceRecord:
         data_nodes=tuple(sorted({p.node for p in instances.values()})) if stops_first else (),
         volumes=volumes,
     )
+    if service.spec.before_rollout and status.before_rollout:
+        record = hook.from_status(name, record, service.spec.before_rollout, status.before_rollout)
     if service.spec.image and not service.invalid:
         restart = service.metadata.annotations.get(RESTART_ANNOTATION)
         key, digest = image_key(name, service.spec.image, restart), status.image or ""
-        proved = "@" in digest and any(placed.version == version for placed in instances.values())
-        digests = {key: digest.partition("@")[2]} if proved else {}
+        proved = record.hook or any(placed.version == version for placed in instances.values())
+        digests = {key: digest.partition("@")[2]} if proved and "@" in digest else {}
         record = replace(record, images={version: key}, digests=digests)
     return record
 

@@ -17,7 +17,7 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import ServiceRecord
 from nodemesh.planning.services import images, strategy, volumes
-from nodemesh.planning.services.rollout import progress
+from nodemesh.planning.services.rollout import hook, progress
 from nodemesh.planning.services.rollout.progress import Reports
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import (
@@ -46,8 +46,9 @@ def _awaited(key: str, schedule: Schedule, report: Report | None) -> str:
     if report is None:
         return "its host is not connected"
     if not images.is_on(report, record, placed.version):
-        text = images.state_on(report, record, placed.version).message
-        return "it waits for its image" + (f": {text}" if text else "")
+        # Each host's progress would be a write of the status. The condition shows that of one.
+        state = images.state_on(report, record, placed.version)
+        return "it waits for its image" + (f": {state.message}" if state.failure else "")
     if any(other.retiring for other in record.instances.values()):
         return "it waits for the instance that it replaces to stop"
     if record.hook and not record.hook.succeeded:
@@ -196,11 +197,12 @@ def describe_service(
     name, previous = service.metadata.name, service.status
     last = {i.id: i for i in previous.instances or () if i.node in reachable}
     instances, choice, image, kept = [], None, previous.image, previous.volumes
-    unused = []
+    unused, run = [], previous.before_rollout
     if plan and name in plan.schedules:
         schedule, record = plan.schedules[name], plan.schedules[name].record
         image, held = _image(record), volumes.held(record).items()
         kept = tuple(VolumeStatus(node=node, names=tuple(sorted(names))) for node, names in held)
+        run = hook.as_status(record.hook) if record.hook else None
         unused = [] if service.invalid else _unused_volumes(service, record)
         if not (service.invalid or service.spec.external):
             seen = (
@@ -229,6 +231,7 @@ def describe_service(
         strategy=choice,
         image=image,
         volumes=kept or None,
+        before_rollout=run,
         user_id=user_id(service_user(name)),
     )
     return stamp(status, service, findings, now)
@@ -236,4 +239,8 @@ def describe_service(
 
 def unplanned(service: NodeService, stall: Problem, now: datetime) -> NodeServiceStatus:
     """The status while its cluster has no plan. The instances keep running, unobserved."""
-    return stamp(NodeServiceStatus(volumes=service.status.volumes), service, behind(stall), now)
+    last = service.status
+    kept = NodeServiceStatus(
+        image=last.image, volumes=last.volumes, before_rollout=last.before_rollout
+    )
+    return stamp(kept, service, behind(stall), now)

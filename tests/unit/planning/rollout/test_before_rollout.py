@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nodemesh.planning import recovery
 from nodemesh.planning.services.record import holds_spec
 from nodemesh.protocol import codec
 from tests.support.model_cluster import DATA, ModelCluster
@@ -143,3 +144,17 @@ def test_the_record_has_room_for_the_run_or_does_not_take_the_spec(kilobytes, fi
         cluster.settle()
         assert len(codec.encode(cluster.records["web"])) < 2**20
         assert holds_spec(cluster.records["web"], cluster.services["web"]) == fits
+
+
+@pytest.mark.parametrize("spec", [{}, {"volumes": DATA}])
+@pytest.mark.parametrize(("hook", "reason"), [(OK, "Available"), (FAILS, "BeforeRolloutFailed")])
+def test_losing_the_record_at_any_step_neither_repeats_a_run_nor_ends_it(spec, hook, reason):
+    for steps in range(1, 12):
+        cluster = running(**spec)
+        cluster.want(**spec, **hook, command=["two"])
+        for _ in range(steps):
+            cluster.step()
+        service = cluster.services["web"].but(status=cluster.status())
+        cluster.records["web"] = recovery.service_record(service, cluster.now)
+        cluster.settle()
+        assert (len(cluster.hooks()), cluster.ready().partition(":")[0]) == (1, reason), steps

@@ -133,3 +133,20 @@ def test_a_login_is_on_a_host_only_while_it_pulls_and_its_loss_stops_nothing():
     cluster.want(imagePullSecret="login", image="private")
     cluster.settle()
     assert cluster.ready().startswith("SecretUnavailable: the Secret login does not exist")
+
+
+def test_progress_changes_no_record_or_view_and_only_one_hosts_changes_the_status():
+    def stored():
+        return dict(cluster.records), [cluster.views.of(node).patch_from(None) for node in "abc"]
+
+    cluster = ModelCluster()
+    cluster.want(replicas=3)
+    for node in "bc":
+        cluster.hosts[node].paused.add("pull")
+    assert cluster.settle() == "a"
+    before, status = stored(), cluster.status()
+    for node, shown in (("c", False), ("b", True)):
+        cluster.hosts[node].progress = "4 of 7 layers"
+        cluster.step(0)
+        cluster.step(0)
+        assert (stored(), cluster.status() != status) == (before, shown)

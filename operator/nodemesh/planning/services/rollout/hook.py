@@ -4,10 +4,13 @@ A run is recorded before its host hears of it, and the host never repeats a run 
 One that has begun is left to end even if the spec changes, since it may be a migration.
 """
 
+from ipaddress import IPv4Address
+
 from msgspec.structs import replace
 
+from nodemesh.api.service import BeforeRollout, BeforeRolloutStatus
 from nodemesh.errors import one_line
-from nodemesh.planning.core.records import UNKNOWN_VERSION, HookRecord
+from nodemesh.planning.core.records import UNKNOWN_VERSION, HookRecord, ServiceRecord
 from nodemesh.planning.services.capacity import Claim
 from nodemesh.planning.services.rollout.state import Rollout
 from nodemesh.protocol import codec
@@ -19,6 +22,30 @@ _OUTPUT_CHARACTERS = 500
 
 def state_of(hook: HookRecord, report: Report | None) -> JobState:
     return report.runs.get(hook.id, JobState()) if report else JobState()
+
+
+def _run_id(service: str, record: ServiceRecord, asked: BeforeRollout) -> str:
+    return codec.digest([service, record.since[:1], record.version, asked.document()], 10)
+
+
+def as_status(hook: HookRecord) -> BeforeRolloutStatus:
+    phase = "Running" if hook.running else "Succeeded" if hook.succeeded else "Failed"
+    return BeforeRolloutStatus(
+        id=hook.id, node=hook.node, address=str(hook.address), phase=phase, message=hook.failure
+    )
+
+
+def from_status(
+    service: str, record: ServiceRecord, asked: BeforeRollout, shown: BeforeRolloutStatus
+) -> ServiceRecord:
+    """Add the run to a rebuilt record, if its ID proves that it is the present spec's."""
+    if shown.id != _run_id(service, record, asked):
+        return record
+    address, succeeded = IPv4Address(shown.address), shown.phase == "Succeeded"
+    hook = HookRecord(
+        shown.id, shown.node, address, record.version, asked.document(), succeeded, shown.message
+    )
+    return replace(record, hook=hook, cleared=(record.version,) if succeeded else ())
 
 
 def _failure(node: str, run: Run) -> str:
@@ -120,7 +147,7 @@ def run_on(rollout: Rollout, nodes: list[str]) -> None:
     node = next((node for node in nodes if rollout.capacity.has_room(node)), None)
     if node is None or asked is None:
         return
-    key = codec.digest([rollout.name, record.since[:1], record.version, asked.document()], 10)
+    key = _run_id(rollout.name, record, asked)
     address = next(rollout.capacity.free_addresses(node))
     hook = HookRecord(key, node, address, record.version, asked.document())
     if not state_of(hook, rollout.hosts[node].report).closed:  # It must forget a cancelled one.

@@ -20,7 +20,8 @@ def _failed_hook(service: NodeService, schedule: Schedule) -> Problem | None:
     earlier = " The earlier version stays." if schedule.record.fallback else ""
     message = (
         f"beforeRollout {schedule.hook_failure}.{earlier} See `nodemesh logs "
-        f"{service.metadata.name}`; to try again, edit the spec or set the restart annotation"
+        f"{service.metadata.name} --before-rollout`; to try again, edit the spec or set the "
+        "restart annotation"
     )
     return Problem("BeforeRolloutFailed", message)
 
