@@ -3,7 +3,7 @@
 import base64
 import json
 
-from tests.support.team import manifest, nodemesh
+from tests.support.team import manifest, nodemesh, one_line_error
 
 COMPOSE = """
 services:
@@ -33,6 +33,9 @@ def test_the_output_is_stored_as_written_and_replaces_no_cluster(team, tmp_path)
     for flags in ((), ("--server-side", "--force-conflicts")):
         assert "--merge-into" in apply(cluster, *flags).stderr
     assert team.get("nodeclusters", "own")["spec"] == before
+    team.wait("nodeclusters", "own")
+    (tmp_path / "cluster.yaml").write_text(cluster)
+    assert "--merge-into" in one_line_error(team.cli("plan", tmp_path / "cluster.yaml"))
 
     text = imported("new")
     assert [apply(text).stderr for _ in range(2)] == ["", ""]

@@ -30,12 +30,12 @@ def _lines(forecast: Forecast) -> Iterator[str]:
 def _proposals(arguments: list[str], namespace: str, *, prune: bool) -> dict[str, Proposal]:
     """Group the objects by namespace. The operator resolves references to objects in no file."""
     from nodemesh.api.request import MAX_ARGUMENTS
-    from nodemesh.manifests import files
+    from nodemesh.manifests import files, objects
     from nodemesh.manifests.faults import Fault
 
     proposals: dict[str, Proposal] = {}
-    faults, seen = [], set()
-    for found in files.read(arguments, namespace):
+    faults, seen, documents = [], set(), list(files.documents(arguments))
+    for found in files.manifests(documents, namespace):
         if isinstance(found, Fault):
             faults.append(found)
         elif found.validation.faults or found.resource is None:
@@ -53,6 +53,10 @@ def _proposals(arguments: list[str], namespace: str, *, prune: bool) -> dict[str
         raise NodemeshError("nothing was planned; mend the files first")
     if not proposals:
         raise NodemeshError(f"there is no nodemesh object in {some(arguments, 3)}")
+    for document in (each for each in documents if not isinstance(each, Fault)):
+        for where, settings in objects.settings(document, namespace):
+            if where in proposals:
+                proposals[where].settings.append(settings)
     if any(len(codec.encode(proposal)) > MAX_ARGUMENTS for proposal in proposals.values()):
         raise NodemeshError(
             "a namespace's objects exceed 256 KiB; plan only the files that changed"

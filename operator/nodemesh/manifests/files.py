@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from nodemesh.manifests import syntax
@@ -48,13 +48,23 @@ def _documents(file: str) -> list[syntax.Document | Fault]:
         return [Fault(file, None, f"cannot be read: {error.strerror}")]
 
 
-def read(arguments: Sequence[str], namespace: str) -> Iterator[Manifest | Fault]:
-    """Yield each nodemesh object, and a fault for each input that cannot be read as one."""
+def documents(arguments: Sequence[str]) -> Iterator[syntax.Document | Fault]:
     seen = set()
     for file in _files(arguments):
         if isinstance(file, Fault):
             yield file
         elif (real := os.path.realpath(file)) not in seen:
             seen.add(real)
-            for found in _documents(file):
-                yield from [found] if isinstance(found, Fault) else objects(found, namespace)
+            yield from _documents(file)
+
+
+def manifests(
+    found: Iterable[syntax.Document | Fault], namespace: str
+) -> Iterator[Manifest | Fault]:
+    """Yield each nodemesh object, and a fault for each input that cannot be read as one."""
+    for each in found:
+        yield from [each] if isinstance(each, Fault) else objects(each, namespace)
+
+
+def read(arguments: Sequence[str], namespace: str) -> Iterator[Manifest | Fault]:
+    return manifests(documents(arguments), namespace)

@@ -7,10 +7,12 @@ from typing import Any
 
 from nodemesh.api.base import API_VERSION, GROUP, Key, Resource
 from nodemesh.api.crds import KINDS, Schema, schema_of
+from nodemesh.api.program import EXPOSE_LABEL
 from nodemesh.manifests import metadata
 from nodemesh.manifests.faults import Fault, FieldPath, dotted
 from nodemesh.manifests.syntax import Document, Map
 from nodemesh.manifests.validation import Validation, closest
+from nodemesh.protocol.forecast import Settings
 
 _KINDS = {kind.__name__: kind for kind in KINDS}
 
@@ -111,3 +113,15 @@ def objects(document: Document, namespace: str) -> Iterator[Manifest | Fault]:
             yield kind
         elif kind:
             yield _manifest(item, kind, namespace)
+
+
+def settings(document: Document, namespace: str) -> Iterator[tuple[str, Settings]]:
+    """Each Secret and ConfigMap that has the label for hosts, with its namespace."""
+    for body in (_mapping(item.value) for item in _flattened(document)):
+        written = _mapping(body.get("metadata"))
+        exposed = _mapping(written.get("labels")).get(EXPOSE_LABEL) in ("true", "")
+        if exposed and body.get("kind") in ("Secret", "ConfigMap"):
+            fields = (_mapping(body.get(field)) for field in ("data", "stringData", "binaryData"))
+            keys = [key for field in fields for key in field]
+            found = Settings(body["kind"], str(written.get("name")), keys)
+            yield str(written.get("namespace") or namespace), found

@@ -1,13 +1,22 @@
 """The arguments and result of the request that `nodemesh plan` makes."""
 
-from typing import Any
+from typing import Any, Literal
 
 from nodemesh.protocol.codec import Value
+
+
+class Settings(Value):
+    """A Secret or a ConfigMap that hosts may be given. Its values stay with the command."""
+
+    kind: Literal["Secret", "ConfigMap"]
+    name: str
+    keys: list[str]
 
 
 class Proposal(Value):
     objects: list[dict[str, Any]]
     prune: bool = False  # Plan as if the namespace's other objects were deleted.
+    settings: list[Settings] = []
 
 
 class Effect(Value):

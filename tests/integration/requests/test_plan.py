@@ -154,6 +154,39 @@ def test_a_plan_warns_and_changes_and_reveals_nothing(kube, team, tmp_path):
     assert stored() == before
     assert [agent.commands() for agent in agents] == [[], [], []]
 
+
+def test_a_plan_counts_on_the_secrets_and_keys_in_its_files(team, tmp_path):
+    team.simulated_mesh()
+    team.add_secret("old", {"first": "hunter2"})
+    keys = {"old": "second", "new": "value"}
+    env = [{"name": n, "valueFrom": {"secretKeyRef": {"name": n, "key": keys[n]}}} for n in keys]
+    ingress = {"hosts": ["shop.test"], "tls": {"mode": "Secret", "secretName": "new"}}
+    objects = {
+        ("Node", "a"): {"cluster": "mesh", "ingress": True},
+        ("NodeService", "web"): {"cluster": "mesh", **web(env=env, ingress=ingress)},
+    }
+    file, secrets = write(tmp_path / "web.json", objects), tmp_path / "secrets.json"
+
+    def said(label):
+        items = [
+            {
+                "apiVersion": "v1",
+                "kind": "Secret",
+                "metadata": {"name": name, "labels": {label: "true"}},
+                "stringData": {key: "hunter2"},
+            }
+            for name, key in keys.items()
+        ]
+        secrets.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+        done = team.cli("plan", file, secrets)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert "WARNING NodeService web: the Secret" in said("other")
+    labelled = said("nodemesh.io/expose")
+    assert "the service web starts" in labelled
+    assert "WARNING" not in labelled
+
     staged = {("NodeCluster", "mesh"): {"rollout": {"canaries": 1}, "network": {"mtu": 1300}}}
     effects = plan(team, write(tmp_path / "staged.json", staged))["effects"]
     assert [(e["kind"], e["hosts"]) for e in effects] == [("canary", ["a"]), ("network", [*"abc"])]

@@ -7,7 +7,7 @@ from functools import partial
 from pydantic import ValidationError
 
 from nodemesh.api.base import Key, Resource
-from nodemesh.api.cluster import DeletionPolicy, NodeCluster
+from nodemesh.api.cluster import NOT_FROM_THIS_IMPORT, DeletionPolicy, NodeCluster
 from nodemesh.api.crds import KINDS
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.service import NodeService
@@ -51,6 +51,10 @@ def _read(store: Store, namespace: str, proposal: Proposal) -> Iterator[Resource
                 raise NodemeshError(
                     f"the spec.cluster of {found.key} cannot change; delete it first"
                 )
+        stored = store.clusters.get(found.key)
+        project = found.spec.imported_from if isinstance(found, NodeCluster) else None
+        if project and stored and project != stored.spec.imported_from:
+            raise NodemeshError(f"{found.key}: {NOT_FROM_THIS_IMPORT}")
         yield found
 
 
@@ -182,7 +186,7 @@ async def plan(
     """Every cluster of the namespace is planned, since a Node may move from one to another."""
     proposal, namespace = codec.decode(arguments, Proposal), key.namespace
     given = list(_read(store, namespace, proposal))
-    copy = await rehearse(store, namespace, given, prune=proposal.prune)
+    copy = await rehearse(store, namespace, given, proposal)
     for found in given:
         name = getattr(found.spec, "cluster", None)
         if name and copy.clusters.get(key.sibling(name)) is None:

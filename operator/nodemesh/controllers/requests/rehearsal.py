@@ -1,12 +1,17 @@
 """A copy of one namespace's objects and records, on which the planner runs and writes nothing."""
 
 import base64
+from dataclasses import replace
 from typing import Any
 
 from nodemesh.api.base import LEAVE_FINALIZER, Key, Resource
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.client import Api, Body
 from nodemesh.kube.events import Events
+from nodemesh.kube.secrets import SecretCache
+from nodemesh.planning.services.exposed import Exposed, Source
+from nodemesh.protocol.forecast import Proposal, Settings
+from nodemesh.protocol.services import KeyPair
 
 
 class ReadOnlyApi(Api):
@@ -31,6 +36,24 @@ class _Silent(Events):
         pass
 
 
+class _WithSettings(SecretCache):
+    """Adds the Secrets, ConfigMaps and keys that are so far only in the files, with no values."""
+
+    def __init__(self, api: Api, settings: list[Settings]) -> None:
+        super().__init__(api)
+        self._keys = {Source(each.kind, each.name): each.keys for each in settings}
+
+    async def _read(
+        self, cluster: Key, source: Source, last: Exposed | None = None
+    ) -> Exposed | None:
+        stored = await super()._read(cluster, source, last)
+        if source not in self._keys or (stored and stored.refusal):
+            return stored
+        if not (stored and stored.labelled):
+            stored = Exposed(labelled=True, key_pair=KeyPair("", ""))
+        return replace(stored, data=dict.fromkeys(self._keys[source], b"") | stored.data)
+
+
 def _stored(resource: Resource, old: Resource | None) -> Body:
     """As the API server would hold it after an apply, with our finalizer on it."""
     body, metadata = resource.document(), (old or resource).metadata.document()
@@ -44,16 +67,18 @@ def _stored(resource: Resource, old: Resource | None) -> Body:
     return body | {"status": old.status.document() if old else {}, "invalid": resource.invalid}
 
 
-async def rehearse(store: Store, namespace: str, given: list[Resource], *, prune: bool) -> Store:
+async def rehearse(
+    store: Store, namespace: str, given: list[Resource], proposal: Proposal
+) -> Store:
     """Return the namespace as it is once `given` is applied, before any controller has acted."""
     api = ReadOnlyApi(store.api)
     copy = Store(api)
-    copy.events = _Silent(api)
+    copy.events, copy.secrets = _Silent(api), _WithSettings(api, proposal.settings)
     caches: list[tuple[Any, Any]] = list(zip(store.caches, copy.caches, strict=True))
     for real, cache in caches:
         existing: dict[Key, Resource] = {k: v for k, v in real.items() if k.namespace == namespace}
         applied = {found.key: found for found in given if isinstance(found, real.model)}
-        for key, found in (applied if prune else existing | applied).items():
+        for key, found in (applied if proposal.prune else existing | applied).items():
             cache.put(_stored(found, existing.get(key)))
     for name, table in vars(store.records).items():
         for key, record in table.items():
