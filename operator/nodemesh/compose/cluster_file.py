@@ -13,19 +13,19 @@ from nodemesh.compose.service import Json
 from nodemesh.errors import NodemeshError
 from nodemesh.manifests import syntax
 from nodemesh.manifests.faults import Fault
-from nodemesh.manifests.objects import Manifest, objects
+from nodemesh.manifests.files import manifests
+from nodemesh.manifests.objects import Manifest
 
 _PATH = ("spec", "firewall", "rules")
 
 
 def _spec(file: str, text: str, cluster: str) -> NodeClusterSpec:
     found: list[NodeClusterSpec] = []
-    for document in syntax.documents(file, text.encode()):
-        for item in [document] if isinstance(document, Fault) else objects(document, "default"):
-            if isinstance(item, Fault):
-                raise NodemeshError(str(item))
-            if item.kind is NodeCluster and item.key.name == cluster:
-                found.append(_valid_spec(item))
+    for item in manifests(syntax.documents(file, text.encode()), "default"):
+        if isinstance(item, Fault):
+            raise NodemeshError(str(item))
+        if item.kind is NodeCluster and item.key.name == cluster:
+            found.append(_valid_spec(item))
     if len(found) != 1:
         count = "more than one" if found else "no"
         raise NodemeshError(

@@ -10,8 +10,7 @@ from nodemesh.compose.service import Json, Service, Shared
 from nodemesh.compose.stores import Stores
 from nodemesh.errors import NodemeshError
 from nodemesh.manifests import fleet, syntax
-from nodemesh.manifests.faults import Fault
-from nodemesh.manifests.objects import objects
+from nodemesh.manifests.files import manifests
 
 _PROJECT_LABEL = "app.kubernetes.io/part-of"
 _MAX_JOB_NAME = 59  # Hosts know a job as `job.NAME`.
@@ -86,12 +85,7 @@ def _series(documents: list[Json], comment: str = "") -> str:
 
 
 def _check(text: str) -> None:
-    documents = syntax.documents("the output", text.encode())
-    found = (
-        item
-        for document in documents
-        for item in ([document] if isinstance(document, Fault) else objects(document, "default"))
-    )
+    found = manifests(syntax.documents("the output", text.encode()), "default")
     for fault in fleet.assemble(found).faults:
         raise NodemeshError(f"the result would not be valid: {fault._replace(file='', line=None)}")
 

@@ -51,18 +51,18 @@ class Stores:
         self._size = 0
         self.by_name: dict[str, Store] = {}
 
-    def add(self, kind: Kind, wish: str, data: dict[str, bytes] | None, origin: Node) -> str:
+    def add(self, kind: Kind, stem: str, data: dict[str, bytes] | None, origin: Node) -> str:
         """Return its name. What several services mount is stored once."""
-        identity = (kind, wish, data and tuple(data.items()))
+        identity = (kind, stem, data and tuple(data.items()))
         if identity not in self._names:
-            name = self._names[identity] = naming.unique(self._prefix + wish, self.by_name)
+            name = self._names[identity] = naming.unique(self._prefix + stem, self.by_name)
             store = self.by_name[name] = Store(kind, name, data, origin)
             self._check_size(store)
         return self._names[identity]
 
-    def expect(self, kind: Kind, wish: str, origin: Node, why: str, contents: str) -> str:
+    def expect(self, kind: Kind, stem: str, origin: Node, why: str, contents: str) -> str:
         """Name one that the user must create. `contents` is the flag for kubectl."""
-        name = self.add(kind, wish, None, origin)
+        name = self.add(kind, stem, None, origin)
         create = "secret generic" if kind == "Secret" else "configmap"
         self._notes.add(
             origin,

@@ -45,12 +45,12 @@ def _from_files(service: Service) -> tuple[dict[str, Node], list[str]]:
             scope = variables.with_defaults({name: node.text for name, node in found.items()})
             found |= scope.read_file(shown(path), raw=bool(entry["format"]))
         elif required:
-            wish, flag = (
+            stem, flag = (
                 f"{service.name}-{path.name}",
                 shlex.quote(f"--from-env-file={shown(path)}"),
             )
             why = f"there is no file {entry['path'].text}"
-            missing.append(service.shared.stores.expect("Secret", wish, entry, why, flag))
+            missing.append(service.shared.stores.expect("Secret", stem, entry, why, flag))
         else:
             service.notes.leave_out(entry, "the file does not exist, and is not required")
     return found, missing

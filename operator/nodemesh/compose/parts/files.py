@@ -21,22 +21,17 @@ _FIELDS: dict[Kind, str] = {"ConfigMap": "configMap", "Secret": "secret"}
 
 
 def mount(
-    service: Service, origin: Node, wish: str, target: str, read_only: bool = False, **source: str
+    service: Service, origin: Node, stem: str, target: str, **fields: str | bool
 ) -> str | None:
-    """Add a volume to the spec, and return its name."""
+    """Add a volume to the spec, and return its name, which is made from `stem`."""
     volumes = service.spec.get("volumes", ())
     if any(volume["mountPath"] == target for volume in volumes):
         service.notes.leave_out(origin, f"something else is mounted at {target}; keep one")
         return None
-    name = naming.unique(wish, {volume["name"] for volume in volumes})
-    entry: Json = {"name": name, "mountPath": target, **source}
-    entry |= {"readOnly": True} if read_only else {}
+    name = naming.unique(stem, {volume["name"] for volume in volumes})
+    entry: Json = {"name": name, "mountPath": target}
+    entry |= {field: value for field, value in fields.items() if value}
     return name if service.append(origin, "volumes", entry) else None
-
-
-def note_read_only(service: Service, origin: Node) -> None:
-    advice = "add `:ro` if that is right, or use a volume if the program writes there"
-    service.notes.add(origin, f"is copied into the manifests, and mounted read-only; {advice}")
 
 
 def is_inside(path: Path, roots: Iterable[Path]) -> bool:
@@ -101,7 +96,7 @@ def _note_programs(service: Service, origin: Node, contents: dict[Path, bytes]) 
 def _mount_file(service: Service, origin: Node, path: Path, content: bytes, target: str) -> bool:
     kind, key = _kind(path, content), naming.data_key(path.name)
     source = {_FIELDS[kind]: service.shared.stores.add(kind, path.name, {key: content}, origin)}
-    return bool(mount(service, origin, path.name, target, False, **source, key=key))
+    return bool(mount(service, origin, path.name, target, **source, key=key))
 
 
 def add_file(service: Service, origin: Node, path: Path, target: str) -> bool:
@@ -126,7 +121,7 @@ def _mount_folder(service: Service, origin: Node, contents: dict[Path, bytes], t
     kind, name = _kind(first, content), first.parent.name
     data = {path.name: content for path, content in contents.items()}
     source = {_FIELDS[kind]: service.shared.stores.add(kind, name, data, origin)}
-    mount(service, origin, name, target, False, **source)
+    mount(service, origin, name, target, **source)
 
 
 def add_folder(
@@ -207,7 +202,7 @@ def _grant(service: Service, section: str, entry: Node, name: str, target: str) 
             kind = "Secret"
             service.shared.confidential.update(definition.walk())
         store = stores.add(kind, name, {key: content}, definition)
-    mount(service, entry, name, target, False, **{_FIELDS[kind]: store}, key=key)
+    mount(service, entry, name, target, **{_FIELDS[kind]: store}, key=key)
 
 
 def convert(service: Service) -> None:

@@ -116,7 +116,7 @@ def _strategy(service: Service) -> None:
 def _restart(service: Service) -> None:
     for node in (service.node["restart"], service.node["deploy"]["restart_policy"]["condition"]):
         if node.text not in ("", "always", "unless-stopped", "any"):
-            advice = "if it is meant to end, make it a NodeJob: set `deploy.mode: replicated-job`"
+            advice = "if it is meant to end, set `deploy.mode: replicated-job` to get a NodeJob"
             service.notes.leave_out(node, f"a NodeService restarts after every exit; {advice}")
 
 

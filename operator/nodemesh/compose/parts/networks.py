@@ -32,10 +32,12 @@ def _networks(service: Service) -> list[str]:
     other = project.services.get(mode.text.removeprefix("service:")) if ":" in mode.text else None
     shared = "instances share no network; have it use the other's name in place of localhost"
     service.notes.leave_out(mode, _MODES.get(mode.text, shared))
-    return _joined(project, other) if other else [] if mode.text == "none" else ["default"]
+    if other:
+        return _joined(project, other)
+    return [] if mode.text == "none" else ["default"]
 
 
-def _wishes(services: list[Service]) -> Iterator[tuple[Service, Node, str]]:
+def _wanted_names(services: list[Service]) -> Iterator[tuple[Service, Node, str]]:
     """Each name that is to lead to a service, with the services' own first."""
     by_key = {service.key: service for service in services}
     yield from ((service, service.node, service.key) for service in services if not service.is_job)
@@ -50,7 +52,8 @@ def _wishes(services: list[Service]) -> Iterator[tuple[Service, Node, str]]:
             node = service.node
             aliases = (e for _, net in node["networks"].items() for e in net["aliases"].entries())
             for entry in (node["container_name"], node["hostname"], *aliases):
-                yield from [(service, entry, entry.text)] if entry.text else []
+                if entry.text:
+                    yield service, entry, entry.text
             if node["hostname"].text:
                 result = "is a name for it in DNS, but not what `hostname` prints inside"
                 service.notes.add(node["hostname"], f"{result}; set it in the program's settings")
@@ -58,8 +61,8 @@ def _wishes(services: list[Service]) -> Iterator[tuple[Service, Node, str]]:
 
 def add_aliases(services: list[Service]) -> None:
     owners = {service.name: service for service in services if not service.is_job}
-    for service, origin, wish in _wishes(services):
-        alias = wish.lower().rstrip(".")
+    for service, origin, name in _wanted_names(services):
+        alias = name.lower().rstrip(".")
         if (owner := owners.get(alias)) is None:
             if not service.room("aliases") or service.refusal({"aliases": [alias]}):
                 rule = "a service has up to 16 aliases, of up to 63 letters, digits, -, _ and ."
@@ -77,7 +80,7 @@ def add_aliases(services: list[Service]) -> None:
 
 def _note_settings(project: Project, network: Node) -> None:
     if network["driver"].text not in ("", "bridge", "overlay"):
-        project.notes.leave_out(network["driver"], "all are in the mesh; publish ports to be seen")
+        project.notes.leave_out(network["driver"], "instances get no LAN address; publish ports")
     if network["internal"].boolean():
         why = "its services can still connect to the internet; block that outside nodemesh"
         project.notes.leave_out(network["internal"], why)

@@ -67,8 +67,8 @@ def _entry(service: Service, entry: Node, *, exposed: bool) -> Iterator[_Port]:
     if outside and len(outside) > len(targets):
         service.notes.add(entry, f"is published on {outside[0]}, the first port of its range")
     if len(targets) > service.room("ports"):
-        why = f"a service lists at most {service.room('ports')} ports; others of its networks still"
-        service.notes.leave_out(entry, f"{why} reach these, but to publish them, name fewer")
+        why = f"a service lists at most {service.room('ports')} ports; name fewer to publish them"
+        service.notes.leave_out(entry, f"{why}, though its own networks reach them anyway")
         return
     for n, number in enumerate(targets):
         yield _Port(entry, number, protocol, outside[n] if outside else None, name)
@@ -107,7 +107,8 @@ def convert(service: Service) -> None:
         if service.append(port.origin, "ports", entry):
             names.add(name)
             known.add((port.target, port.protocol))
-            public += [f"{port.published}/{port.protocol}"] if port.published else []
+            if port.published:
+                public.append(f"{port.published}/{port.protocol}")
     if public:
         advice = "remove `publish` from a port that only services need"
         if {"80/tcp", "443/tcp"} & set(public):

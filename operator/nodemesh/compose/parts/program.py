@@ -57,11 +57,9 @@ def _image(service: Service) -> None:
     if "/" not in image and (build or _tagged(image) in _built_images(service)):
         image = f"{prefix or _NO_REGISTRY}/{image or service.name}"
     if build:
+        advice = f"run `{_build_command(build, image)}`"
         if image.startswith(f"{_NO_REGISTRY}/"):
             advice = f"pass --image-prefix REGISTRY/PATH, or replace {image} in the manifest"
-            _build_command(build, image)
-        else:
-            advice = f"run `{_build_command(build, image)}`"
         service.notes.add(build, f"nodemesh builds no image; {advice}")
     if why := service.refusal({"image": image}):
         raise (node["image"] or build).error(why.removeprefix("image "))

@@ -9,12 +9,16 @@ from nodemesh.compose import naming
 from nodemesh.compose.parts import files
 from nodemesh.compose.reading.nodes import Node
 from nodemesh.compose.reading.project import located
-from nodemesh.compose.service import Service
+from nodemesh.compose.service import Json, Service
 from nodemesh.errors import some
 
 TMPFS = "the path is an ordinary folder of the container, which is emptied when it restarts"
 _MAX_MOUNTS = 100  # Some of them may be left out, so this is above what a spec holds.
 _SOURCE_CODE = "the image must hold it; COPY it in the Dockerfile"
+_COPIED = (
+    "is copied into the manifests, and mounted read-only; add `:ro` if that is right, or use a "
+    "volume if the program writes there"
+)
 _ENGINE_SOCKET = re.compile(r"(docker|podman|containerd)\.sock$")
 _TIME_ZONE_FILES = ("/etc/localtime", "/etc/timezone")
 _WINDOWS = re.compile(r"[a-zA-Z]:\\|[a-zA-Z]:/[^:]*:/|\\\\")
@@ -75,7 +79,7 @@ def _parse(service: Service, entry: Node) -> _Mount:
     return _Mount(entry, kind, source, "/" + posixpath.normpath(target).lstrip("/"), read_only)
 
 
-def _keep(service: Service, mount: _Mount, wish: str, identity: str | None) -> str | None:
+def _keep(service: Service, mount: _Mount, stem: str, identity: str | None) -> str | None:
     """Add a kept volume, and return its name. Others may name it by `identity` too."""
     owners = service.shared.volumes
     if identity and owners.get(identity) == service.key:
@@ -85,10 +89,10 @@ def _keep(service: Service, mount: _Mount, wish: str, identity: str | None) -> s
     if identity and (owner := owners.setdefault(identity, service.key)) != service.key:
         service.notes.add(
             mount.origin,
-            f"cannot be shared with {owner}, so each gets a volume of its own and neither sees "
-            "the other's files; to share, give both one `hostPath` and one node in `placement`",
+            f"cannot be shared with {owner}, so neither sees the other's files; give both one "
+            "`hostPath` and one node in `placement`, or make a job the service's `beforeRollout`",
         )
-    return files.mount(service, mount.origin, wish, mount.target, read_only=mount.read_only)
+    return files.mount(service, mount.origin, stem, mount.target, readOnly=mount.read_only)
 
 
 def _how_to_fill(service: Service, volume: str) -> str:
@@ -115,10 +119,10 @@ def _folder_as_volume(service: Service, mount: _Mount, path: Path, why: str) -> 
 
 
 def _host_path(service: Service, mount: _Mount, path: Path) -> None:
-    origin, host_path = mount.origin, str(path)
-    if files.mount(service, origin, path.name, mount.target, mount.read_only, hostPath=host_path):
+    fields: Json = {"hostPath": str(path), "readOnly": mount.read_only}
+    if files.mount(service, mount.origin, path.name, mount.target, **fields):
         service.notes.add(
-            origin,
+            mount.origin,
             "must exist on a node with `--allow host-paths`, and does not move with the service; "
             "name that node in `placement`, or remove `hostPath` to get a kept volume",
         )
@@ -145,6 +149,7 @@ def _is_writable_folder(mount: _Mount, path: Path) -> bool:
 
 
 def _missing(service: Service, mount: _Mount, path: Path) -> bool:
+    """Return whether it was left out for being source code."""
     absent = f"there is no {mount.source}"
     if _in_build(service, path) and not _is_for_data(mount, path):
         service.notes.leave_out(mount.origin, f"{absent}; if it is source code, {_SOURCE_CODE}")
@@ -157,6 +162,7 @@ def _missing(service: Service, mount: _Mount, path: Path) -> bool:
 
 
 def _folder(service: Service, mount: _Mount, path: Path, targets: list[str]) -> bool:
+    """Return whether it was left out for being source code."""
     context, project = _in_build(service, path), service.shared.project
     listed = files.listing(path)
     names = [file.name for file in listed or ()]
@@ -174,7 +180,7 @@ def _folder(service: Service, mount: _Mount, path: Path, targets: list[str]) -> 
         else:
             _folder_as_volume(service, mount, path, why)
     elif not mount.read_only:
-        files.note_read_only(service, mount.origin)
+        service.notes.add(mount.origin, _COPIED)
     return False
 
 
@@ -203,7 +209,7 @@ def _bind(service: Service, mount: _Mount, targets: list[str]) -> bool:
     elif _DATA_FILE.search(path.name) and not mount.read_only:
         notes.leave_out(origin, "the program writes to it; mount a volume at its folder")
     elif files.add_file(service, origin, path, mount.target) and not mount.read_only:
-        files.note_read_only(service, origin)
+        notes.add(origin, _COPIED)
     return False
 
 
@@ -216,10 +222,11 @@ def convert(service: Service) -> None:
     for mount in parsed:
         if mounts[mount.target] is not mount:
             mount.origin.settle()
-    sources: list[str] = []
+    source_code: list[str] = []
     for mount in sorted(mounts.values(), key=lambda mount: mount.kind != "bind"):
         if mount.kind == "bind":
-            sources += [mount.target] if _bind(service, mount, list(mounts)) else []
+            if _bind(service, mount, list(mounts)):
+                source_code.append(mount.target)
         elif mount.kind == "tmpfs":
             service.notes.leave_out(mount.origin, TMPFS)
         elif mount.kind != "volume":
@@ -227,9 +234,9 @@ def convert(service: Service) -> None:
             service.notes.leave_out(mount.origin, why)
         elif mount.source:
             _named(service, mount)
-        elif any(map(PurePosixPath(mount.target).is_relative_to, sources)):
-            why = "it only kept the mounted source code from hiding the image's files there"
-            service.notes.leave_out(mount.origin, f"{why}; nothing is needed")
+        elif any(map(PurePosixPath(mount.target).is_relative_to, source_code)):
+            why = "it lies in a mount of source code that is left out too; nothing is needed"
+            service.notes.leave_out(mount.origin, why)
         else:
             _keep(service, mount, naming.label(mount.target), None)
     _keep_database(service)

@@ -1,7 +1,7 @@
 """Compose's variables: `${NAME:-default}` in values, and the files that define them.
 
-python-dotenv is of no use here. It lacks `$NAME`, `$$`, `:?` and `:+`, and it expands variables
-between single quotes.
+python-dotenv would give other passwords than Compose does: it lacks `$NAME`, `$$`, `:?` and `:+`,
+and it expands variables between single quotes.
 """
 
 import re
