@@ -43,12 +43,13 @@ mount --make-rshared /
 """
 
 # The router stands in for a load balancer. Like real servers, hosts cannot reach the API server.
+# With br_netfilter, prerouting also sees the LAN behind a NAT router, and must leave that alone.
 _ROUTER_RULES = f"""
 table ip balancer {{
   chain gateway {{
     ip daddr {site.GATEWAY_HOST} tcp dport {site.GATEWAY_PORT} dnat to {ADDRESS}:{NODE_PORT}
   }}
-  chain prerouting {{ type nat hook prerouting priority -100; jump gateway; }}
+  chain prerouting {{ type nat hook prerouting priority -100; iifname {site.SWITCH} jump gateway; }}
   chain output {{ type nat hook output priority -100; jump gateway; }}
 }}
 table inet api {{
