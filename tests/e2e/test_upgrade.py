@@ -15,6 +15,7 @@ from tests.support.programs import Load, Lookups, evaluate
 from tests.support.quorum import etcd_series, lost_keys, member_id, read, wait_quorum, writer
 from tests.support.releases import RELEASES
 from tests.support.software import BUNDLE, Software, unpack_bundle
+from tests.support.team import one_line_error
 from tests.support.waiting import eventually
 
 KINDS = ("nodeclusters", "nodes", "nodeservices", "hostdeployments")
@@ -107,6 +108,14 @@ def change_every_host(cluster, port):
     cluster.wait_until_healthy()
 
 
+def check_new_commands_on_a_released_agent(team):
+    assert "listening" in team.cli("logs", "api").stdout
+    assert "upgrade nodemesh on the host" in team.cli("top", "--service=api").stdout
+    assert "too old for exec" in one_line_error(team.cli("exec", "api", "true"))
+    importing = team.cli("volume", "import", "new/data", __file__, "--node=b")
+    assert "too old for import-volume" in one_line_error(importing)
+
+
 @pytest.mark.timeout(600)
 def test_a_released_cluster_is_upgraded_under_traffic(cluster):
     team, (a, b, c, app) = cluster.team, cluster.members
@@ -120,6 +129,7 @@ def test_a_released_cluster_is_upgraded_under_traffic(cluster):
         assert cluster.works()
         assert "mesh" in cluster.command("status")
         assert "listening" in cluster.command("logs", "api")
+        check_new_commands_on_a_released_agent(team)
 
         # For a while, agents of both releases share the mesh and the quorum.
         etcd_process = b.listener(f"{b.mesh_address}:2380")
