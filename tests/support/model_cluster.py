@@ -77,7 +77,9 @@ class ModelCluster:
         return {
             name: HostView(member, None, self.offline[name], self.node_statuses[name])
             if name in self.offline
-            else HostView(member, Report(**self.hosts[name].report()))
+            else HostView(
+                member, Report(**self.hosts[name].report()), identity=self.hosts[name].identity
+            )
             for name, member in self.members.items()
         }
 

@@ -24,6 +24,7 @@ class ModelHost:
 
     def __init__(self, registry):
         self.registry = registry  # The digest of each name.
+        self.identity = "first"
         self.pull_failure, self.allocatable = None, None
         self.progress = "3 of 7 layers"
         self.paused = set()  # Of "pull", "stop" and "hook".

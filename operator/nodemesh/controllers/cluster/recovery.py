@@ -66,7 +66,7 @@ def rebuild_from_statuses(store: Store) -> None:
     for key, service in store.services.items():
         listed = service.status.instances
         unreadable = listed is not None and key in records.services.unreadable
-        known = listed or service.status.volumes or unreadable
+        known = listed or service.status.volumes or service.status.before_rollout or unreadable
         if known and records.services.get(key) is None and not _finalized(service):
             records.services.assume(key, recovery.service_record(service, now))
     for key, job in store.jobs.items():

@@ -51,6 +51,7 @@ class Agents:
             since = (
                 contact.last_transition_time if contact and contact.status is Truth.FALSE else None
             )
-            return HostView(member, report, since, node.status if node else None)
+            identity = self._store.records.nodes[key].identity
+            return HostView(member, report, since, node.status if node else None, identity)
 
         return {name: view(cluster.sibling(name), m) for name, m in members.items() if m.addresses}

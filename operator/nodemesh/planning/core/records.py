@@ -189,6 +189,7 @@ class HookRecord(Value):
     succeeded: bool = False
     failure: str | None = None
     cancelled: bool = False  # Its host is told to stop it.
+    identity: str | None = None  # Of the host that was told. A reinstalled one would run it again.
 
     @property
     def running(self) -> bool:

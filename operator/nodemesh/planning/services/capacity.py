@@ -103,6 +103,7 @@ def unknown_fields(spec: ProgramSpec, program: Program | None) -> list[str]:
         used |= {
             "healthCheck.command": spec.health_check.command,
             "healthCheck.startPeriod": spec.health_check.start_period,
+            "healthCheck.restartAfter": spec.health_check.restart_after,
             "beforeRollout": spec.before_rollout,
             "rollOnChange": spec.roll_on_change,
         }

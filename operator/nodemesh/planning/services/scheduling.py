@@ -24,6 +24,7 @@ class HostView:
     report: Report | None = None  # While its agent is connected.
     offline_since: datetime | None = None
     status: NodeStatus | None = None
+    identity: str | None = None  # It changes when the host is enrolled again.
 
     @property
     def liveness(self) -> Liveness | None:

@@ -205,7 +205,11 @@ def _read(report: Report) -> object:
 FEATURE = Feature(
     _build,
     reads=lambda inputs: inputs.services,
-    reads_of_node=lambda inputs: (inputs.contact, inputs.report and _read(inputs.report)),
+    reads_of_node=lambda inputs: (
+        inputs.contact,
+        inputs.record.identity,
+        inputs.report and _read(inputs.report),
+    ),
     in_use=lambda inputs: inputs.services,
 )
 # Which revision a node has applied matters only while a rollout waits for it.

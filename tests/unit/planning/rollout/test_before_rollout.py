@@ -116,6 +116,18 @@ def test_a_run_whose_host_is_lost_is_not_repeated_elsewhere():
     assert (cluster.commands(), len(cluster.hooks())) == (["two"], 1)
 
 
+def test_a_run_is_not_repeated_by_a_host_that_was_reinstalled():
+    cluster = running()
+    host = cluster.hosts["a"]
+    host.paused.add("hook")
+    cluster.want(command=["two"], **OK)
+    cluster.settle()
+    host.identity, host.running, host.runs = "second", {}, {}
+    cluster.settle()
+    assert "has no known result, since a was enrolled again" in cluster.ready()
+    assert (cluster.commands(), len(cluster.hooks())) == (["good"], 1)
+
+
 def test_a_first_version_whose_hook_fails_starts_nothing_and_a_deletion_ends_a_run():
     cluster = running(**FAILS)
     assert (cluster.commands(), cluster.ready()[:19]) == ([], "BeforeRolloutFailed")

@@ -73,6 +73,8 @@ def _followed(rollout: Rollout, hook: HookRecord) -> HookRecord | None:
     host = rollout.hosts.get(hook.node)
     if host is None or hook.address not in host.member.workload_cidr:
         return replace(hook, failure=f"did not end before {hook.node} left the cluster")
+    if hook.identity not in (None, host.identity):
+        return replace(hook, failure=f"has no known result, since {hook.node} was enrolled again")
     state = state_of(hook, host.report)
     run = next((run for run in state.runs if run.id == hook.version), None)
     if run and run.phase == "Succeeded":
@@ -148,9 +150,9 @@ def run_on(rollout: Rollout, nodes: list[str]) -> None:
     if node is None or asked is None:
         return
     key = _run_id(rollout.name, record, asked)
-    address = next(rollout.capacity.free_addresses(node))
-    hook = HookRecord(key, node, address, record.version, asked.document())
-    if not state_of(hook, rollout.hosts[node].report).closed:  # It must forget a cancelled one.
+    host, address = rollout.hosts[node], next(rollout.capacity.free_addresses(node))
+    hook = HookRecord(key, node, address, record.version, asked.document(), identity=host.identity)
+    if not state_of(hook, host.report).closed:  # It must forget a cancelled one.
         rollout.capacity.occupy(Claim(node, address))
         rollout.record = replace(record, hook=hook)
         rollout.expect_volumes(node)
