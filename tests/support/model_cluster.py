@@ -74,14 +74,13 @@ class ModelCluster:
         return {name: record for name, record in self.records.items() if record.cluster}
 
     def _host_views(self):
-        return {
-            name: HostView(member, None, self.offline[name], self.node_statuses[name])
-            if name in self.offline
-            else HostView(
-                member, Report(**self.hosts[name].report()), identity=self.hosts[name].identity
-            )
-            for name, member in self.members.items()
-        }
+        def view_of(name, member):
+            host = self.hosts[name]
+            report = None if name in self.offline else Report(**host.report())
+            since, status = self.offline.get(name), self.node_statuses[name]
+            return HostView(member, report, since, status, host.identity)
+
+        return {name: view_of(name, member) for name, member in self.members.items()}
 
     def step(self, seconds=5):
         self.now += timedelta(seconds=seconds)

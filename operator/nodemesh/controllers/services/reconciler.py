@@ -113,11 +113,8 @@ class ServiceReconciler:
     ) -> None:
         store, key, now = self._store, service.key, datetime.now(UTC)
         schedule = plan.schedules.get(key.name) if plan else None
-        nodes, uses_ingress = set(), sites.uses_ingress(service.spec)
-        if schedule:
-            record = schedule.record
-            nodes = {*record.pulling, *(placed.node for placed in record.instances.values())}
-            nodes |= {record.hook.node} if record.hook and record.hook.running else set()
+        nodes = {*schedule.record.pulling, *schedule.record.occupied_nodes} if schedule else set()
+        uses_ingress = sites.uses_ingress(service.spec)
         if plan and uses_ingress:
             nodes.update(name for name, member in plan.desired.members.items() if member.ingress)
         reports = {n: s.report for n in nodes if (s := self._agents.session(key.sibling(n)))}

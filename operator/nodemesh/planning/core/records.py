@@ -221,6 +221,16 @@ class ServiceRecord(Value):
     fallback: str | None = None  # The version that runs if the present `beforeRollout` fails.
     deleting: bool = False  # Its NodeService is deleted once its instances have stopped.
 
+    @property
+    def running_hook(self) -> HookRecord | None:
+        return self.hook if self.hook and self.hook.running else None
+
+    @property
+    def occupied_nodes(self) -> set[str]:
+        """The nodes that have one of its instances, or run its `beforeRollout`."""
+        nodes = {placed.node for placed in self.instances.values()}
+        return nodes | {self.running_hook.node} if self.running_hook else nodes
+
 
 class TokenRecord(Value):
     spent_by: tuple[str, ...] = ()  # Fingerprints of the keys that used the token.

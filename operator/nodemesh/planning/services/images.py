@@ -85,8 +85,8 @@ def add_to_views(
     for placed in record.instances.values():
         if not placed.waiting or digest_of(record, placed.version):
             nodes[placed.version].add(placed.node)
-    if record.hook and record.hook.running:
-        nodes[record.hook.version].add(record.hook.node)
+    if hook := record.running_hook:
+        nodes[hook.version].add(hook.node)
     if record.fallback:
         nodes[record.fallback].update(waiting)
     # Versions may share an image. The present one comes last, so that its pull Secret is used.

@@ -26,7 +26,7 @@ def pruned(record: ServiceRecord) -> ServiceRecord:
     """Drop the earlier versions that nothing runs or may go back to."""
     in_use = {record.version, *(placed.version for placed in record.instances.values())}
     in_use |= {record.fallback} if record.fallback else set()
-    in_use |= {record.hook.version} if record.hook and record.hook.running else set()
+    in_use |= {record.running_hook.version} if record.running_hook else set()
     images = {version: key for version, key in record.images.items() if version in in_use}
     return replace(
         record,

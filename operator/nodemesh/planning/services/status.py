@@ -117,7 +117,7 @@ def _outdated(service: NodeService, instances: list[InstanceStatus]) -> list[Fin
 def _unused_volumes(service: NodeService, record: ServiceRecord) -> list[Finding]:
     """The condition for volumes that are passed over. Those of stopped replicas are not."""
     mounted, messages = set(service.spec.kept_volumes), []
-    replicas = {*record.volume_order, *(placed.node for placed in record.instances.values())}
+    replicas = {*record.volume_order, *record.occupied_nodes}
     for node, names in sorted(record.volumes.items()):
         for name in names:
             if name in record.mount_paths and name not in mounted:

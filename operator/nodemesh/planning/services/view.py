@@ -64,8 +64,8 @@ def claims_of(records: Mapping[str, ServiceRecord]) -> Iterator[Claim]:
         specs = specs_of(record)
         for placed in record.instances.values():
             yield Claim.of(placed.node, placed.address, specs[placed.version])
-        if record.hook and record.hook.running:
-            yield Claim(record.hook.node, record.hook.address)
+        if hook := record.running_hook:
+            yield Claim(hook.node, hook.address)
 
 
 def _is_hosted(placed: InstanceRecord, hosts: Hosts) -> bool:
@@ -150,8 +150,8 @@ class _Builder:
             if self._is_sent(placed, spec := specs[placed.version]):
                 workload = workloads.of_instance(placed, self._hosts[placed.node])
                 sent[key] = _instance(placed, spec), workload
-        hook = record.hook
-        member = self._hosts.get(hook.node) if hook and hook.running else None
+        hook = record.running_hook
+        member = self._hosts.get(hook.node) if hook else None
         if hook and member and runs_containers(member):
             listed = wire.Instance(hook.node, hook.address, retiring=True)
             sent[hook.id] = listed, workloads.of_hook(hook)

@@ -30,6 +30,11 @@ def may_have(record: ServiceRecord, node: str, name: str) -> bool:
     return name in (*record.volumes.get(node, ()), *record.unconfirmed_volumes.get(node, ()))
 
 
+def _with_tidy_order(record: ServiceRecord) -> ServiceRecord:
+    holders = held(record)
+    return replace(record, volume_order=tuple(n for n in record.volume_order if n in holders))
+
+
 def _held_paths(record: ServiceRecord) -> dict[str, str]:
     names = set[str]().union(*held(record).values())
     return {name: path for name, path in record.mount_paths.items() if name in names}
@@ -76,13 +81,9 @@ def observed(record: ServiceRecord, service: str, reports: Mapping[str, Report])
     for node, report in reports.items():
         if not set(names := report.volumes.get(service, ())) <= set(record.volumes.get(node, ())):
             record = with_reported(record, node, names)
-    users = {placed.node for placed in record.instances.values()}
-    users |= {record.hook.node} if record.hook and record.hook.running else set()
-    unconfirmed = record.unconfirmed_volumes.items()
+    users, unconfirmed = record.occupied_nodes, record.unconfirmed_volumes.items()
     pending = {node: names for node, names in unconfirmed if node in users or node not in reports}
-    record = replace(record, unconfirmed_volumes=pending)
-    holders = record.volumes | pending
-    return replace(record, volume_order=tuple(n for n in record.volume_order if n in holders))
+    return _with_tidy_order(replace(record, unconfirmed_volumes=pending))
 
 
 def with_unconfirmed(record: ServiceRecord, node: str, names: Iterable[str]) -> ServiceRecord:
@@ -103,9 +104,7 @@ def without_volume(record: ServiceRecord, node: str, name: str) -> ServiceRecord
         volumes=_changed(record.volumes, node, removed=[name]),
         unconfirmed_volumes=_changed(record.unconfirmed_volumes, node, removed=[name]),
     )
-    holders = held(record)
-    order = tuple(other for other in record.volume_order if other in holders)
-    return replace(record, volume_order=order, mount_paths=_held_paths(record))
+    return replace(_with_tidy_order(record), mount_paths=_held_paths(record))
 
 
 def remains(record: ServiceRecord) -> ServiceRecord:

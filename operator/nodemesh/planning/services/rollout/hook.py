@@ -108,7 +108,7 @@ def follow(rollout: Rollout) -> None:
     if hook and hook.failure and not _is_due(rollout, hook):
         hook = None
     cleared = {*record.cleared, *(p.version for p in rollout.instances.values() if not p.waiting)}
-    if hook and hook.succeeded and record.hook and record.hook.running:
+    if hook and hook.succeeded and record.running_hook:
         cleared.add(hook.version)
     rollout.record = replace(record, hook=hook, cleared=tuple(sorted(cleared)))
     fallback = _fallback(rollout) if rollout.awaits_hook or (hook and hook.running) else None
@@ -122,14 +122,13 @@ def follow(rollout: Rollout) -> None:
 
 
 def may_run(rollout: Rollout) -> bool:
-    hook = rollout.record.hook
-    return rollout.awaits_hook and not rollout.hook_failure and not (hook and hook.running)
+    return rollout.awaits_hook and not (rollout.hook_failure or rollout.record.running_hook)
 
 
 def writer(rollout: Rollout) -> str | None:
     """The node on which a hook is running with kept volumes."""
-    hook = rollout.record.hook
-    return hook.node if hook and hook.running and rollout.specs[hook.version].kept_volumes else None
+    hook = rollout.record.running_hook
+    return hook.node if hook and rollout.specs[hook.version].kept_volumes else None
 
 
 def choose_node(rollout: Rollout, targets: list[str]) -> list[str]:

@@ -42,19 +42,6 @@ def place(rollout: Rollout) -> Placement:
     return Placement(wanted, len(candidates), pins.nodes + chosen, pins.problems + refusals)
 
 
-def _obstacles(rollout: Rollout, candidates: list[str]) -> dict[str, Problem]:
-    """An instance with data waits for its node, since its files would not move with it."""
-    active, up_to_date = rollout.active(), rollout.up_to_date()
-    healthy = {placed.node for key, placed in active.items() if rollout.ready(key)}
-    found = {
-        node: rollout.unsuitable(node)
-        if node in up_to_date
-        else rollout.obstacle(node, after_stops=True)
-        for node in sorted(set(candidates) - (healthy & up_to_date) - {*rollout.record.data_nodes})
-    }
-    return {node: problem for node, problem in found.items() if problem}
-
-
 def _choose(
     rollout: Rollout, candidates: list[str], asking: list[str], wanted: int
 ) -> tuple[list[str], list[Problem]]:
@@ -65,8 +52,10 @@ def _choose(
     active, capacity, data_nodes = rollout.active(), rollout.capacity, rollout.record.data_nodes
     occupied = {placed.node for placed in active.values()}
     healthy = {placed.node for key, placed in active.items() if rollout.ready(key)}
-    obstacles = _obstacles(rollout, candidates)
-    pulling = set(candidates) - rollout.up_to_date() - set(data_nodes)
+    # An instance with data waits for its node, since its files would not move with it.
+    movable, up_to_date = set(candidates) - set(data_nodes), rollout.up_to_date()
+    obstacles = rollout.lasting_obstacles(sorted(movable - (healthy & up_to_date)))
+    pulling = movable - up_to_date
     no_engine = {n for n in pulling if rollout.new_spec.image and engine_unusable(rollout.hosts[n])}
 
     def rank(node: str) -> tuple[int, int, str]:

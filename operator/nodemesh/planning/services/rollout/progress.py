@@ -27,8 +27,8 @@ def _failed_hook(service: NodeService, schedule: Schedule) -> Problem | None:
 
 
 def _running_hook(schedule: Schedule, reports: Reports) -> Problem | None:
-    record, run = schedule.record, schedule.record.hook
-    if run is None or not run.running:
+    record, run = schedule.record, schedule.record.running_hook
+    if run is None:
         return None
     state = hook.state_of(run, reports.get(run.node))
     whose = "beforeRollout" if run.version == record.version else "an earlier beforeRollout"

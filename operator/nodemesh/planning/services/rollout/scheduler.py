@@ -87,17 +87,6 @@ def _start_instances(rollout: Rollout, placement: Placement, *, await_routers: b
     replacing.allow_starts(rollout, keys, await_routers=await_routers)
 
 
-def _obstacles(rollout: Rollout, targets: list[str]) -> dict[str, Problem]:
-    up_to_date = rollout.up_to_date()
-    found = {
-        node: rollout.unsuitable(node)
-        if node in up_to_date
-        else rollout.obstacle(node, after_stops=True)
-        for node in targets
-    }
-    return {node: problem for node, problem in found.items() if problem}
-
-
 def _pulling(rollout: Rollout, targets: list[str]) -> tuple[str, ...]:
     """A host reports an unusable engine only while it has an image to pull, so it keeps one."""
     record, hosts = rollout.record, rollout.hosts
@@ -136,7 +125,7 @@ def schedule(
             _start_instances(rollout, placement, await_routers=bool(routers and record.instances))
     data_nodes = replacing.data_nodes(rollout, placement.wanted)
     rollout.record = replace(rollout.record, instances=rollout.instances, data_nodes=data_nodes)
-    obstacles = _obstacles(rollout, placement.targets)
+    obstacles = rollout.lasting_obstacles(placement.targets)
     problems = [_HELD] if held and placement.wanted else [*placement.problems, *obstacles.values()]
     return Schedule(
         replace(rollout.record, pulling=_pulling(rollout, placement.targets)),

@@ -1,6 +1,6 @@
 """One service during one round of scheduling: what is recorded, and what its hosts report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -145,6 +145,15 @@ class Rollout:
             or self.unsuitable(node)
             or self.shortage(node, after_stops=after_stops)
         )
+
+    def lasting_obstacles(self, nodes: Iterable[str]) -> dict[str, Problem]:
+        """Why these nodes cannot run the spec, even once the old instances there have stopped."""
+        up_to_date = self.up_to_date()
+        found = {
+            n: self.unsuitable(n) if n in up_to_date else self.obstacle(n, after_stops=True)
+            for n in nodes
+        }
+        return {node: problem for node, problem in found.items() if problem}
 
     def prepared(self, node: str, *, after_stops: bool = False) -> bool:
         """Whether the node has all that a new instance needs: settings, room and the image."""
