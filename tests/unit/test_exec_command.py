@@ -23,6 +23,11 @@ def test_a_mistaken_command_is_refused_with_its_remedy(command, remedy):
     assert "hunter2" not in said
 
 
+def test_a_service_that_is_named_as_for_kubectl_is_refused_with_its_remedy():
+    done = nodemesh("exec", "--kubeconfig=/dev/null", "nodeservice/db", "--", "id")
+    assert "`kubectl get nodeservices`" in one_line_error(done)
+
+
 def test_a_command_line_in_the_place_of_a_program_is_not_recorded():
     assert recorded_name("/usr/bin/psql") == "/usr/bin/psql"
     assert recorded_name("/usr/bin/psql -p\nhunter2") == "/usr/bin/psql..."

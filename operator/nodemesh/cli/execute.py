@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @kubectl.command
 async def execute(
     kube: kubectl.Flags,
-    service: Annotated[str, typer.Argument(help="A NodeService.")],
+    service: options.Service,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND")],
     node: Annotated[str | None, typer.Option(help="The instance on this node.")] = None,
     instance: Annotated[str | None, typer.Option(help="The instance with this ID.")] = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nodemesh.cli import kubectl
+from nodemesh.cli import kubectl, options
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.protocol.logs import InstanceLog, LogQuery
 
@@ -23,7 +23,7 @@ def _show(log: InstanceLog, last: int | None) -> None:
 @kubectl.command
 async def logs(
     kube: kubectl.Flags,
-    service: Annotated[str, typer.Argument(help="A NodeService.")],
+    service: options.Service,
     node: Annotated[str | None, typer.Option(help="Only the instance on this node.")] = None,
     instance: Annotated[str | None, typer.Option(help="Only the instance with this ID.")] = None,
     previous: Annotated[

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ import durationpy
 import typer
 
 from nodemesh.cli.output import Format
+from nodemesh.errors import NodemeshError
 from nodemesh.logs import LogFormat
 
 OPERATOR_NAMESPACE = "nodemesh-system"
@@ -64,3 +66,14 @@ def duration(default: str, meaning: str, envvar: str | None = None) -> Any:
     return typer.Option(
         default, parser=_parse_duration, metavar="DURATION", help=meaning, envvar=envvar
     )
+
+
+def _bare_name(name: str) -> str:
+    if not re.fullmatch("[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?", name):
+        raise NodemeshError(
+            f"{name!r} is no name of a service; give it as `kubectl get nodeservices` shows it"
+        )
+    return name
+
+
+Service = Annotated[str, typer.Argument(help="A NodeService.", callback=_bare_name)]
