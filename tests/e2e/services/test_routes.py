@@ -10,7 +10,9 @@ from tests.support.waiting import eventually
 INGRESS = {"ingress": True}
 HEADERS = "/run?__import__('json').dumps(sorted(self.headers.items()))"
 FORGED = ["X-Forwarded-For", "X-Forwarded-Proto", "X-Forwarded-Host", "X-Nodemesh-Caller"]
-FORGED += ["Forwarded", "X-Real-IP", "X_Forwarded_For", "X-Forwarded_For", "x_nodemesh_caller"]
+FORGED += ["X_Forwarded_For", "X-Forwarded_For", "X_FORWARDED-HOST", "x_nodemesh_caller"]
+# A load balancer or CDN in front of the ingress nodes may set these.
+PASSED_ON = ["Forwarded", "X-Real-IP", "X_Real_IP", "X-Forwarded-Port", "X_Forwarded_User"]
 
 
 def add(team, name, hosts, paths=("/",), **tls):
@@ -82,10 +84,12 @@ def test_the_client_is_named_through_an_mtls_hop_and_nobody_can_forge_it(team, r
     (instance,) = team.wait_service("api")["instances"]
 
     def told(machine, url, *options):
-        answer = machine.fetch(url + HEADERS, *(f"-H{name}:forged" for name in FORGED), *options)
+        sent = [*(f"-H{name}:forged" for name in FORGED), *(f"-H{n}:theirs" for n in PASSED_ON)]
+        answer = machine.fetch(url + HEADERS, *sent, *options)
         assert answer.startswith("[")
         assert "forged" not in answer
-        return {k: v for k, v in json.loads(answer) if k.startswith(("X-", "Host"))}
+        assert answer.count("theirs") == len(PASSED_ON)
+        return {k: v for k, v in json.loads(answer) if k in ("Host", *FORGED)}
 
     def through_ingress():
         return told(client, f"http://{a.address}", "-HHost:api.test:80")

@@ -30,13 +30,25 @@ _SAME_BY_HTTPS = "https://{http.request.host}{http.request.uri}"
 _CHALLENGES = "/.well-known/acme-challenge/*"
 # Caddy sets these itself, over whatever the client sent.
 _ABOUT_THE_CLIENT = ("X-Forwarded-For", "X-Forwarded-Proto", "X-Forwarded-Host")
-# Programs believe these too, and CGI and WSGI read an underscore as a hyphen.
-_FORGEABLE = ["Forwarded", "X-Real-Ip", "X-Real_Ip", "X_Real*", "X-Forwarded_*", "X_Forwarded*"]
-_FORGEABLE += ["X-Nodemesh_*", "X_Nodemesh*"]
 # In a list of over 100 names, some versions of Caddy tell upper from lower case.
 _HOSTS_IN_A_MATCHER = 50
 # Probes find a host that has rebooted. The other two are Caddy's defaults, which it would drop.
 _KEEP_ALIVE = {"probe_interval": "5s", "idle_timeout": "2m", "max_idle_conns_per_host": 32}
+
+
+def _spellings(header: str) -> list[str]:
+    """CGI and WSGI read an underscore in a header's name as a hyphen."""
+    letters = ("-_" if letter == "-" else letter for letter in header)
+    return ["".join(spelling) for spelling in product(*letters)]
+
+
+# These could pass for a header that we vouch for. Every other header is passed on.
+_LOOKALIKES = [
+    spelling
+    for header in (*_ABOUT_THE_CLIENT, CALLER_HEADER)
+    for spelling in _spellings(header)
+    if spelling != header
+]
 
 
 def _respond(status: int, body: str = "", **more: Any) -> Json:
@@ -98,7 +110,7 @@ def _proxy(wanted: Assignment, name: str, service: Service, *, local: bool) -> J
         "headers": {
             "request": {
                 "set": {"Host": ["{http.request.hostport}"]},
-                "delete": [CALLER_HEADER, *_FORGEABLE],
+                "delete": [CALLER_HEADER, *_LOOKALIKES],
             }
         },
     }
@@ -117,7 +129,7 @@ def _server(listen: str, routes: list[Json], **more: Any) -> Json:
 
 def _from_callers(proxy: Json, identities: list[str], kept: Sequence[str] = ()) -> Json:
     headers = {CALLER_HEADER: [_CALLER], **{h: [f"{{http.request.header.{h}}}"] for h in kept}}
-    handler = proxy | {"headers": {"request": {"set": headers, "delete": _FORGEABLE}}}
+    handler = proxy | {"headers": {"request": {"set": headers, "delete": _LOOKALIKES}}}
     return _route(handler, vars={_CALLER: identities})
 
 
