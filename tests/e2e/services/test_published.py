@@ -1,9 +1,11 @@
 """Ports published on ingress nodes, and what happens to connections when a host dies."""
 
 import sys
+from urllib.parse import quote
 
 import pytest
 
+from nodemesh.lab.host import Uplink
 from tests.support import firewalld, firewalls
 from tests.support.programs import on, web
 from tests.support.waiting import eventually
@@ -190,21 +192,26 @@ def test_the_host_and_its_sites_keep_their_ports(team, rack):
 def test_nothing_waits_for_a_dead_host_and_slow_answers_of_a_live_one_arrive(team, rack):
     policies = {"p": {"to": "safe", "from": ["safe"]}}
     a, b = rack.mesh("ab", nodes={"a": INGRESS}, mtlsPolicies=policies)
-    client = rack.bare("client")
+    client = rack.bare("client", Uplink(rack.nat("nat-1").number))
     team.add_service("db", **service("a", "b"))
     sites = {"plain": b, "safe": b, "live": a}
     for name, host in sites.items():
         team.add_service(name, **web(**on(host.name), ingress={"hosts": [f"{name}.test"]}))
     instances = {name: team.wait_service(name)["instances"][0] for name in ("db", *sites)}
 
-    def request(name, path):
-        options = ("-gs", "-m120", "-w %{http_code}", f"-HHost:{name}.test")
+    def request(name, path, *headers):
+        options = ("-gs", "-m120", "-w %{http_code}", f"-HHost:{name}.test", *headers)
         return client.spawn("curl", *options, f"http://{a.address}{path}").log.read_text
 
     accepts_one = "/run?socket.create_server(('',9000)).accept()[0].close()"
     in_flight = {name: request(name, accepts_one) for name in sites}
     for name, host in sites.items():
         eventually(lambda n=name, h=host: h.inside(instances[n]).listener(":9000"))
+    upgrade = ("Connection: Upgrade", "Upgrade: websocket")
+    switch = "\r\n".join(["HTTP/1.1 101 Switching Protocols", *upgrade, "", "opened"]).encode()
+    holds_open = "/run?" + quote(f"self.wfile.write({switch}) and self.rfile.read(1)")
+    websockets = {n: request(n, holds_open, "-N", *(f"-H{h}" for h in upgrade)) for n in sites}
+    eventually(lambda: all(received() == "opened" for received in websockets.values()))
     assert client.fetch(f"http://{a.address}", "-HHost:plain.test") == "b hello"
     waiting = [
         keep(client, a.address, "tcp", "b", "wait"),
@@ -216,10 +223,11 @@ def test_nothing_waits_for_a_dead_host_and_slow_answers_of_a_live_one_arrive(tea
     b.cut()
     kept_alive = request("plain", "/")
     ended = (kept_alive, in_flight["plain"], in_flight["safe"])
-    eventually(lambda: all(answer()[-3:] in ("502", "503") for answer in ended), 30)
-    eventually(lambda: all(c()[-1] == "ConnectionResetError" for c in (*waiting, talking)), 10)
-    eventually(lambda: flow()[-1] == "a one", 10)
-    assert live() == ["a one"]
+    eventually(lambda: all(answer()[-3:] in ("502", "503") for answer in ended), 45)
+    eventually(lambda: all(c()[-1] == "ConnectionResetError" for c in (*waiting, talking)))
+    eventually(lambda: flow()[-1] == "a one")
+    eventually(lambda: websockets["plain"]() == websockets["safe"]() == "opened 101")
+    assert (live(), websockets["live"]()) == (["a one"], "opened")
     a.inside(instances["live"]).dials("127.0.0.1", 9000)
     assert eventually(in_flight["live"]) == "None 200"
     assert not any("publish:" in event for event in team.events("a", "DriftRepaired"))

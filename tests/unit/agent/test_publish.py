@@ -36,18 +36,27 @@ def test_only_our_own_connections_that_lead_nowhere_are_ended(protocol, answered
     assert not ends(ELSEWHERE, ELSEWHERE)
 
 
-def test_a_host_is_dead_only_if_it_ignores_pings_and_something_else_agrees():
-    peers, names = ReachablePeers(), ["crashed-serf", "no-pings", "failed", "cut-off"]
-    addresses = [NETWORK.cidr[n] for n in range(1, 5)]
-    peers.update(set(names) - {"cut-off"})
-    peers.gossip_failed = {"crashed-serf", "failed"}
+def test_a_host_is_dead_only_if_it_ignores_pings_for_long_after_it_was_given_up():
+    peers, names = ReachablePeers(), ["slow-serf", "no-pings", "failed", "cut-off"]
+    addresses = {name: NETWORK.cidr[n] for n, name in enumerate(names, 1)}
     liveness = Liveness(peers)
-    liveness.follow(zip(addresses, names, strict=True))
-    for _ in range(11):
-        assert liveness.dead() == set()
-        liveness.ask(lambda to, size: to == addresses[0] and liveness.heard(to, size))
-    assert liveness.dead() == {"failed", "cut-off"}
-    liveness.heard(addresses[2], 64)
+    liveness.hosts = {address: name for name, address in addresses.items()}
+
+    def dead_after(rounds):
+        for _ in range(rounds):
+            liveness.ask(lambda to, size: to == addresses["slow-serf"] and liveness.heard(to, size))
+        return liveness.dead()
+
+    liveness.ask(lambda to, _: pytest.fail(f"{to} is pinged with no cause"))
+    assert dead_after(100) == set()
+    peers.update_gossip({"slow-serf", "no-pings", "failed"})
+    peers.update_lost({"cut-off"})
+    assert dead_after(16) == set()
+    peers.update_gossip({"slow-serf", "failed"})
+    assert dead_after(1) == {"failed", "cut-off"}
+    peers.update_gossip({"slow-serf", "no-pings", "failed"})
+    assert dead_after(16) == {"failed", "cut-off"}
+    liveness.heard(addresses["failed"], 64)
     assert liveness.dead() == {"cut-off"}
 
 

@@ -32,7 +32,23 @@ class ReachablePeers:
         self.names: frozenset[str] = frozenset()
         self.gossip_grew = 0.0  # When gossip last found a peer alive that was not before.
         self.gossip_failed: Set[str] = frozenset()  # No member of the gossip reaches these.
+        self.lost: Set[str] = frozenset()  # These answered pings, and have stopped.
         self.on_change: Callable[[], None] = lambda: None
+        self.on_failure: Callable[[], None] = lambda: None
+
+    @property
+    def failed(self) -> Set[str]:
+        return self.gossip_failed | self.lost
+
+    def update_gossip(self, failed: Set[str]) -> None:
+        self.gossip_failed = failed
+        if failed:
+            self.on_failure()
+
+    def update_lost(self, lost: Set[str]) -> None:
+        self.lost = lost
+        if lost:
+            self.on_failure()
 
     def update(self, names: Set[str]) -> None:
         if names != self.names:

@@ -147,7 +147,7 @@ class Discovery(Subsystem):
                 members = await self._sync_with_serf(wanted)
             except HostError:
                 reporter.post(liveness=Liveness(GOSSIP_PROTOCOL, "inactive", 0))
-                self._context.reachable_peers.gossip_failed = frozenset()
+                self._context.reachable_peers.update_gossip(frozenset())
                 return [], []
         known = {serf.member_name(name, peer.address): name for name, peer in wanted.peers.items()}
         alive = {known[name] for name, member in members.items() if member.alive and name in known}
@@ -155,7 +155,7 @@ class Discovery(Subsystem):
             self._context.reachable_peers.gossip_grew = time.monotonic()
         self._alive = alive
         listed = {known[name] for name in members.keys() & known.keys()}
-        self._context.reachable_peers.gossip_failed = listed - alive
+        self._context.reachable_peers.update_gossip(listed - alive)
         # Gossip probes through other members too, so each peer must also answer by itself.
         linked = wanted.peers.keys() & self._context.reachable_peers.names
         missing = sorted(wanted.peers.keys() - (alive & linked))

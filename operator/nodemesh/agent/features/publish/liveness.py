@@ -1,47 +1,45 @@
 """Which of the hosts that an ingress node sends to are dead."""
 
-import asyncio
-from collections.abc import Iterable
+from collections.abc import Mapping
 from ipaddress import IPv4Address
 
 from nodemesh.agent.core.subsystem import ReachablePeers
 from nodemesh.agent.linux import echo
 
-# Rounds of a second each. They are counted and not timed, so a stalled agent blames nobody.
-_SILENT_ROUNDS = 10
+# Pings are counted and not timed, so an agent that is itself stalled blames nobody.
+_UNANSWERED_PINGS = 16
 _PING_BYTES = 64
 
 
 class Liveness:
-    """Connections are ended on its word, so it wants two signs.
+    """A host is dead once gossip or the tunnel has given it up, and it then ignores our pings too.
 
-    Pings alone would condemn a host that ignores them, and gossip alone one whose Serf has crashed.
+    Pings alone would condemn a host that is set to ignore them, and gossip alone one whose Serf is
+    slow or has crashed. So only suspects are pinged, and a healthy mesh costs nothing.
     """
 
     def __init__(self, peers: ReachablePeers) -> None:
+        self.hosts: Mapping[IPv4Address, str] = {}
         self._peers = peers
-        self._names: dict[IPv4Address, str] = {}
         self._unanswered: dict[IPv4Address, int] = {}
 
-    def follow(self, hosts: Iterable[tuple[IPv4Address, str]]) -> None:
-        self._names = dict(hosts)
-        self._unanswered = {address: self._unanswered.get(address, 0) for address in self._names}
+    def suspects(self) -> dict[IPv4Address, str]:
+        failed = self._peers.failed
+        return {address: name for address, name in self.hosts.items() if name in failed}
 
     def dead(self) -> set[str]:
-        silent = {self._names[a] for a, count in self._unanswered.items() if count > _SILENT_ROUNDS}
-        return {n for n in silent if n in self._peers.gossip_failed or n not in self._peers.names}
+        return {
+            name
+            for address, name in self.suspects().items()
+            if self._unanswered.get(address, 0) > _UNANSWERED_PINGS
+        }
 
     def heard(self, address: IPv4Address, _size: int) -> None:
         if address in self._unanswered:
             self._unanswered[address] = 0
 
     def ask(self, send: echo.Send) -> None:
+        """Ping each suspect, and forget the silence of those that no longer are."""
+        self._unanswered = {a: self._unanswered.get(a, 0) + 1 for a in self.suspects()}
         for address in self._unanswered:
-            self._unanswered[address] += 1
             send(address, _PING_BYTES)
-
-    async def run(self) -> None:
-        with echo.pinging(self.heard) as send:
-            while True:
-                self.ask(send)
-                await asyncio.sleep(1)

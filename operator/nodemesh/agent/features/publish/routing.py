@@ -1,6 +1,6 @@
 """Where each published port leads now, and which connections must end. These are decisions only."""
 
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network
 
@@ -68,11 +68,15 @@ def decide(
     )
 
 
-def hosts_in_use(wanted: Assignment) -> Iterator[str]:
-    """The peers to which this node passes requests or connections."""
-    for service in wanted.mesh.services.values() if wanted.me.ingress else ():
-        if service.site or service.published:
-            yield from (i.node for i in service.instances.values() if i.node in wanted.peers)
+def hosts_in_use(wanted: Assignment) -> dict[IPv4Address, str]:
+    """The peers to which this node passes requests or connections, by address."""
+    return {
+        peer.address: instance.node
+        for service in wanted.mesh.services.values()
+        if wanted.me.ingress and (service.site or service.published)
+        for instance in service.instances.values()
+        if (peer := wanted.peers.get(instance.node))
+    }
 
 
 def is_misdirected(

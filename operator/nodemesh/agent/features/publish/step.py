@@ -14,7 +14,7 @@ from nodemesh.agent.features.firewall import held_ports, tables
 from nodemesh.agent.features.publish import conntrack, routing, table
 from nodemesh.agent.features.publish.liveness import Liveness
 from nodemesh.agent.features.publish.routing import Routing, Targets
-from nodemesh.agent.linux import kernel, programs
+from nodemesh.agent.linux import echo, kernel, programs
 from nodemesh.agent.linux.links import read_topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.listeners import Port
@@ -57,6 +57,8 @@ class Publish(Subsystem):
         self._context = context
         self._wanted: Assignment | None = None
         self._task: asyncio.Task[None] | None = None
+        self._wake = asyncio.Event()
+        context.reachable_peers.on_failure = self._wake.set
         self._problems = ProblemLog(log)
         # What was last seen changes only together with the table, so that health is never drift.
         self._lock = asyncio.Lock()
@@ -89,17 +91,15 @@ class Publish(Subsystem):
     async def attend(self, wanted: Assignment) -> None:
         async with self._lock:
             self._wanted = wanted
-            hosts = set(routing.hosts_in_use(wanted))
-            self._liveness.follow((wanted.peers[name].address, name) for name in hosts)
-            if hosts or wanted.published:
-                self._task = self._task or self._context.start(self._follow)
-            else:
-                await self._stop_following()
+            self._liveness.hosts = routing.hosts_in_use(wanted)
+            self._task = self._task or self._context.start(self._follow)
+            self._wake.set()
             await self._update(wanted)
 
     async def remove(self) -> str:
         async with self._lock:
-            await self._stop_following()
+            await end(self._task)
+            self._task = None
             if programs.installed("nft"):
                 await self._put_in_place(self._wanted, Routing())
             self._wanted = None
@@ -107,14 +107,22 @@ class Publish(Subsystem):
             self._context.reporter.post_service_errors(key, {})
         return "no port is published"
 
-    async def _stop_following(self) -> None:
-        await end(self._task)
-        self._task = None
+    def _needs_polling(self) -> bool:
+        return bool(
+            self._wanted
+            and (self._wanted.published or self._liveness.suspects() or self._routing.dead)
+        )
 
     async def _follow(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._liveness.run())
-            while True:
+        while await self._wake.wait():
+            if self._needs_polling():
+                await self._poll()
+            self._wake.clear()
+
+    async def _poll(self) -> None:
+        with echo.pinging(self._liveness.heard) as send:
+            self._liveness.ask(send)
+            while self._needs_polling():
                 await asyncio.sleep(_POLL_SECONDS)
                 try:
                     async with self._lock:
@@ -123,6 +131,7 @@ class Publish(Subsystem):
                     self._problems.clear()
                 except (HostError, OSError) as error:
                     self._problems.report(f"cannot follow the instances' health: {error}")
+                self._liveness.ask(send)
 
     async def _look(self, wanted: Assignment) -> None:
         self._dead = self._liveness.dead()

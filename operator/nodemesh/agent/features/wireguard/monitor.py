@@ -94,6 +94,9 @@ class PathMonitor:
         heard = await self._heard_directly(wanted, set(pauses), now) if due else set()
         self.paths.decide(wanted, heard, now, self._reachable.gossip_failed)
         self._reachable.update({name for name, path in paths.items() if path.working})
+        self._reachable.update_lost(
+            {n for n, p in paths.items() if p.answers_pings and not p.working}
+        )
         mtu = int(pathlib.Path("/sys/class/net", wanted.mesh.network.interface, "mtu").read_text())
         for name, path in paths.items():
             path.retry_soon(now)
