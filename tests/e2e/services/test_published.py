@@ -130,8 +130,9 @@ def test_a_published_port_leads_to_instances_from_everywhere_until_it_is_withdra
             assert nodes == {"a", "b"}, (protocol, source.name, address)
     assert ask(client, b.address) == "ConnectionRefusedError"
     assert team.events("a", "DriftRepaired") == []
-    a.sh(f"nft delete {TABLE}")
-    eventually(lambda: " one " in ask(client, a.address))
+    for damage in ("flush ruleset", f"add {TABLE} {{ flags dormant; }}"):
+        a.run("nft", damage)
+        eventually(lambda: ask(client, a.address).startswith("b one"))
 
     # The connection lasts while its instance drains, and the flow then moves.
     stream, flow = keep(client, a.address, "tcp", "b"), keep(client, a.address, "udp", "b")

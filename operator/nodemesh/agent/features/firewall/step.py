@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from nodemesh.agent.core.subsystem import Observation, Subsystem
 from nodemesh.agent.features.firewall import forwarding, held_ports, ruleset, tables
 from nodemesh.agent.features.firewall.nft import TABLE
-from nodemesh.agent.linux import kernel, programs, versions
-from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.linux import programs, versions
 from nodemesh.protocol import steps
 from nodemesh.protocol.access import PortKey
 from nodemesh.protocol.mesh import Assignment
@@ -41,7 +40,7 @@ class Firewall(Subsystem):
     foundation = True
 
     def __init__(self) -> None:
-        self._live = kernel.CachedRead(lambda: tables.read(TABLE), kernel.nftables_generation)
+        self._table = tables.Table(TABLE)
         self._last: tuple[Assignment, _Facts, dict[str, bytes]] | None = None
 
     def could_cut_off(self, held: Assignment | None, wanted: Assignment) -> bool:
@@ -52,28 +51,16 @@ class Firewall(Subsystem):
         await versions.locate("nft")
 
     async def observe(self, wanted: Assignment) -> Observation:
-        try:
-            live = await self._live()
-        except HostError as error:
-            # nft 1.0.6 may fail to list a table that was given a flag. Replacing it mends that.
-            return Observation([str(error)])
-        if live is None:
-            return Observation(["the table inet nodemesh is missing"])
-        return Observation(tables.differences(live, self._needed(wanted)))
+        return Observation(await self._table.differences(self._needed(wanted)))
 
     async def apply(self, wanted: Assignment) -> None:
-        await tables.replace(TABLE, ruleset.render(wanted, *_facts(wanted)))
+        await self._table.replace(ruleset.render(wanted, *_facts(wanted)))
 
     async def watch(self, repair_requested: asyncio.Event) -> None:
         await tables.watch(repair_requested)
 
     async def remove(self) -> str:
-        if not programs.installed("nft"):
-            return "nft is not installed, so no table was looked for"
-        await tables.replace(TABLE, ())
-        if await tables.read(TABLE) is not None:
-            raise HostError("the table inet nodemesh is still there")
-        return "the table inet nodemesh is gone"
+        return await self._table.remove()
 
     def _needed(self, wanted: Assignment) -> dict[str, bytes]:
         facts, last = _facts(wanted), self._last

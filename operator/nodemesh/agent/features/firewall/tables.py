@@ -91,6 +91,43 @@ async def replace(table: Mapping[str, str], objects: Iterable[Json]) -> None:
     await _own.make(itertools.chain(clear, ({"add": entry} for entry in objects)))
 
 
+class Table:
+    """One of our tables. It is listed again only after a change that may have touched it."""
+
+    def __init__(self, table: Mapping[str, str]) -> None:
+        self._table, self._writes = table, 0
+        self._live = kernel.CachedRead(
+            lambda: read(table), lambda: foreign_generation() + self._writes
+        )
+
+    def __str__(self) -> str:
+        return " ".join(["the table", *self._table.values()])
+
+    async def differences(self, needed: dict[str, bytes]) -> list[str]:
+        try:
+            live = await self._live()
+        except HostError as error:
+            # nft 1.0.6 may fail to list a table that was given a flag. Replacing it mends that.
+            return [str(error)]
+        if live is None:
+            return [f"{self} is missing"] if needed else []
+        return differences(live, needed)
+
+    async def replace(self, objects: Iterable[Json]) -> None:
+        try:
+            await replace(self._table, objects)
+        finally:
+            self._writes += 1
+
+    async def remove(self) -> str:
+        if not programs.installed("nft"):
+            return f"nft is not installed, so {self} was not looked for"
+        await self.replace(())
+        if await read(self._table) is not None:
+            raise HostError(f"{self} is still there")
+        return f"{self} is gone"
+
+
 async def watch(changed: asyncio.Event) -> None:
     """Set the event whenever anyone else has changed nftables."""
     announced, seen = asyncio.Event(), foreign_generation()

@@ -14,7 +14,7 @@ from nodemesh.agent.features.firewall import held_ports, tables
 from nodemesh.agent.features.publish import conntrack, routing, table
 from nodemesh.agent.features.publish.liveness import Liveness
 from nodemesh.agent.features.publish.routing import Routing, Targets
-from nodemesh.agent.linux import echo, kernel, programs
+from nodemesh.agent.linux import echo
 from nodemesh.agent.linux.links import read_topology
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.listeners import Port
@@ -67,16 +67,14 @@ class Publish(Subsystem):
         self._dead: set[str] = set()
         self._liveness = Liveness(context.reachable_peers)
         self._routing = Routing()
-        self._writes = 0
-        self._live = kernel.CachedRead(
-            lambda: tables.read(table.TABLE), lambda: tables.foreign_generation() + self._writes
-        )
+        self._table = tables.Table(table.TABLE)
 
     async def observe(self, wanted: Assignment) -> Observation:
         async with self._lock:
             if self._wanted is None:
                 await self._look(wanted)
-            return Observation(await self._differences(wanted, self._decide(wanted)))
+            needed = tables.digests(table.render(wanted, self._decide(wanted)))
+            return Observation(await self._table.differences(needed))
 
     async def apply(self, wanted: Assignment) -> None:
         async with self._lock:
@@ -100,12 +98,13 @@ class Publish(Subsystem):
         async with self._lock:
             await end(self._task)
             self._task = None
-            if programs.installed("nft"):
-                await self._put_in_place(self._wanted, Routing())
+            verified = await self._table.remove()
+            if self._wanted:
+                await self._end_stale_connections(self._wanted, Routing())
             self._wanted = None
         for key in (self.name, UNROUTED):
             self._context.reporter.post_service_errors(key, {})
-        return "no port is published"
+        return verified
 
     def _needs_polling(self) -> bool:
         return bool(
@@ -149,22 +148,16 @@ class Publish(Subsystem):
     def _decide(self, wanted: Assignment) -> Routing:
         return routing.decide(wanted, self._gossip, self._held, self._dead & wanted.peers.keys())
 
-    async def _differences(self, wanted: Assignment, decided: Routing) -> list[str]:
-        needed = tables.digests(table.render(wanted, decided))
-        return tables.differences(await self._live() or {}, needed)
-
     async def _update(self, wanted: Assignment, *, verify: bool = False) -> None:
         await self._look(wanted)
         if (decided := self._decide(wanted)) != self._routing or verify:
-            await self._put_in_place(wanted, decided)
+            await self._table.replace(table.render(wanted, decided))
+            await self._end_stale_connections(wanted, decided)
         self._report(wanted)
 
-    async def _put_in_place(self, wanted: Assignment | None, decided: Routing) -> None:
-        try:
-            await tables.replace(table.TABLE, table.render(wanted, decided) if wanted else ())
-        finally:
-            self._writes += 1
-        if wanted and (self._routing.ports or decided.ports or decided.dead):
+    async def _end_stale_connections(self, wanted: Assignment, decided: Routing) -> None:
+        """Call this once the table has changed to `decided`."""
+        if self._routing.ports or decided.ports or decided.dead:
             links = (await read_topology()).links.values()
             own = {IPv4Interface(address).ip for link in links for address in link.addresses}
             await asyncio.to_thread(_end_connections, wanted, self._routing, decided, own)
