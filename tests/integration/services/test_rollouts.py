@@ -104,3 +104,20 @@ def test_ready_waits_for_a_certificate_and_hosts_rebuild_the_record_of_a_volume(
     b.disconnect()
     team.create("NodeService", "db", DATABASE)
     assert team.wait_service("db", "VolumePinned")["instances"] == []
+
+
+def test_a_backup_from_before_the_database_makes_no_empty_one(team, control, gateway_url, tmp_path):
+    """The manifests come from Git, so they have no status, and the host with the data is slow."""
+    a, b = mesh(team, gateway_url, tmp_path, "ab")
+    b.disconnect()
+    control.stop_operator()
+    b.host.volumes["db"].add("data")
+    team.patch("nodes", "b", {"metadata": {"finalizers": []}})
+    team.delete("nodes", "b")
+    team.add_node("b")
+    team.create("NodeService", "db", DATABASE)
+    control.restart_operator()
+    assert "until b has connected" in team.wait_service("db", "VolumesUnknown")["message"]
+    b.connect()
+    assert [instance["node"] for instance in team.wait_service("db")["instances"]] == ["b"]
+    assert a.host.started == []
