@@ -12,6 +12,7 @@ from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.records import ServiceRecord, Traits
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.network import firewall
 from nodemesh.planning.preview import services as preview
 from nodemesh.planning.services import view, volumes
 from nodemesh.planning.services.exposed import Exposed, Source
@@ -91,7 +92,8 @@ class ModelCluster:
         self.records |= {name: schedule.record for name, schedule in self.schedules.items()}
         self.views = Views()
         sources = Sources("mesh", self.spec, "id", "", self.members, self._live(), self.secrets)
-        view.FEATURE.build(sources, self.views)
+        for feature in (view.FEATURE, firewall.FEATURE):
+            feature.build(sources, self.views)
         for host in self.hosts.values():
             host.tick()
         for name in self.members.keys() - self.offline.keys():

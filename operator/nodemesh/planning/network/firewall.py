@@ -41,7 +41,8 @@ def _enforcers(targets: Group, sources: Sources) -> set[str]:
     )
     return {
         *(sources.peers[name].via or name for name in targets.nodes),
-        *(p.node for record in records for p in record.instances.values() if p.assigned),
+        # One that is stopping counts too, since removing a rule ends its open connections.
+        *(placed.node for record in records for placed in record.instances.values()),
         *routers,
     }
 

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from nodemesh.api.cluster import NodeClusterSpec
 from tests.support.model_cluster import ModelCluster
 from tests.support.model_host import IMAGE, digest
 
@@ -69,6 +70,22 @@ def test_an_instance_is_listed_and_ready_waits_until_it_has_ended(edit):
     cluster.settle()
     assert old not in host.workloads
     assert edit is None or cluster.ready().startswith("Available")
+
+
+def test_its_host_lets_callers_in_from_its_placement_until_its_end():
+    def has_rule():
+        return "firewall/rules/in" in cluster.views.of("a").sections
+
+    cluster, rule = (
+        ModelCluster("a"),
+        {"name": "in", "from": {"all": True}, "to": {"services": ["web"]}},
+    )
+    cluster.spec = NodeClusterSpec.model_validate({"firewall": {"rules": [rule]}})
+    for slow, replicas in (("pull", 1), (None, 1), ("stop", 0), (None, 0)):
+        cluster.hosts["a"].paused = {slow}
+        cluster.want(replicas=replicas)
+        cluster.settle()
+        assert has_rule() == bool(replicas or slow), slow
 
 
 def test_the_next_replacement_does_not_wait_for_the_last_drain():
