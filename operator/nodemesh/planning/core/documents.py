@@ -84,6 +84,10 @@ def _public(spec: Model, fields: Container[str]) -> Json:
     return {name: value for name, value in spec.document().items() if name in fields}
 
 
+def _service(spec: NodeServiceSpec) -> Json:
+    return _public(spec, _OF_SERVICE) | _given(everyNode=spec.every_node or None)
+
+
 def cluster_state(
     cluster: str,
     spec: NodeClusterSpec,
@@ -96,7 +100,7 @@ def cluster_state(
         **_header(cluster, spec),
         "nodes": {name: _node(node) for name, node in nodes.items()},
         **_public(spec, _OF_CLUSTER),
-        "services": {name: _public(each, _OF_SERVICE) for name, each in services.items()},
+        "services": {name: _service(each) for name, each in services.items()},
         "hostDeployments": {name: _public(d, _OF_DEPLOYMENT) for name, d in deployments.items()},
         **({"jobs": {name: _public(job, _OF_JOB) for name, job in jobs.items()}} if jobs else {}),
     }

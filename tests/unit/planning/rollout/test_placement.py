@@ -2,6 +2,7 @@
 
 import pytest
 
+from nodemesh.planning.core.documents import cluster_state
 from nodemesh.protocol.report import Allocatable
 from tests.support.model_cluster import ModelCluster
 
@@ -113,3 +114,12 @@ def test_every_node_follows_the_members_and_survives_a_typo():
     assert cluster.settle() == "c"
     cluster.want(everyNode=True, replicas=0)
     assert cluster.settle() == ""
+
+
+def test_the_clusters_state_names_every_node_only_where_it_is_set():
+    cluster = ModelCluster()
+    cluster.want("one")
+    cluster.want("all", everyNode=True)
+    specs = {name: service.spec for name, service in cluster.services.items()}
+    shown = cluster_state("mesh", cluster.spec, {}, specs, {})["services"]
+    assert shown["all"] == shown["one"] | {"everyNode": True} != shown["one"]
