@@ -37,7 +37,7 @@ class Upstream(asyncio.DatagramProtocol):
     def datagram_received(self, data, sender):
         if self.by_udp != "silent":
             send = (self.transport.sendto, self.respond(data, self.by_udp), sender)
-            asyncio.get_running_loop().call_later(1.5 * (self.by_udp == "slow"), *send)
+            asyncio.get_running_loop().call_later(2.2 * (self.by_udp == "slow"), *send)
 
     async def stream(self, reader, writer):
         with contextlib.closing(writer):

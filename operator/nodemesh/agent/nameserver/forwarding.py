@@ -23,9 +23,10 @@ _ONLY_TCP = re.compile(r"^options\b.*\buse-vc\b", re.MULTILINE)
 _DEFAULT_SERVER = "127.0.0.1"
 _FAILURES = (dns.rcode.SERVFAIL, dns.rcode.REFUSED, dns.rcode.NOTIMP)
 # Clients give up after five seconds, so the next server is asked while one is still silent.
-_HEAD_START = 1.2
+# Any sooner, a public server would outrun a private one that has another answer for the name.
+_HEAD_START = 2
 # A slow server may know a private name that the next does not, so a denial waits this long for it.
-_PATIENCE = 3
+_PATIENCE = 4
 _TIMEOUT = 5
 
 
