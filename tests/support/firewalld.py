@@ -55,6 +55,14 @@ def install(machine):
     machine.run("sh", "-ec", _INSTALL, "sh", FILES)
 
 
+def install_nft(machine):
+    """Give the host Debian 13's nft beside its own, and return the folder that holds it."""
+    (loader,) = FILES.glob("usr/lib/*-linux-gnu/ld-linux*")
+    script = f'#!/bin/sh\nexec {loader} --library-path {loader.parent} {FILES}/usr/sbin/nft "$@"\n'
+    machine.run("install", "-D", "/dev/stdin", "/run/newer/nft", stdin=script)
+    return "/run/newer"
+
+
 def start(machine):
     daemon = ["/usr/sbin/firewalld", "--nofork", "--nopid"]
     process = machine.spawn("unshare", "--cgroup", "chroot", ROOT, *daemon)

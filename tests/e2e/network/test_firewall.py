@@ -99,12 +99,8 @@ asyncio.run(main())
 
 def test_overlapping_ranges_are_no_drift_for_the_hosts_nft_or_debian_13s(rack):
     machine = rack.bare("a")
-    (loader,) = firewalld.FILES.glob("usr/lib/*-linux-gnu/ld-linux*")
-    newer = f'exec {loader} --library-path {loader.parent} {firewalld.FILES}/usr/sbin/nft "$@"'
-    install = "mkdir /run/newer; cat > /run/newer/nft; chmod +x /run/newer/nft"
-    machine.run("sh", "-ec", install, stdin=f"#!/bin/sh\n{newer}\n")
     meshes = [codec.encode(random_assignment(random.Random(n)).mesh).decode() for n in range(10)]
-    script = (sys.executable, "-c", _WRITE_AND_READ, "/usr/sbin", "/run/newer")
+    script = (sys.executable, "-c", _WRITE_AND_READ, "/usr/sbin", firewalld.install_nft(machine))
     assert machine.run(*script, stdin="\n".join(meshes)).stdout.splitlines() == ["[]"] * 40
 
 

@@ -240,10 +240,7 @@ def test_nothing_waits_for_a_dead_host_and_slow_answers_of_a_live_one_arrive(tea
 
 def test_the_table_is_no_drift_for_the_hosts_nft_or_debian_13s(rack, pytestconfig):
     machine = rack.bare("a")
-    (loader,) = firewalld.FILES.glob("usr/lib/*-linux-gnu/ld-linux*")
-    newer = f'exec {loader} --library-path {loader.parent} {firewalld.FILES}/usr/sbin/nft "$@"'
-    machine.run("install", "-D", "/dev/stdin", "/run/newer/nft", stdin=f"#!/bin/sh\n{newer}\n")
-    arguments = (pytestconfig.rootpath, "/usr/sbin", "/run/newer")
+    arguments = (pytestconfig.rootpath, "/usr/sbin", firewalld.install_nft(machine))
     assert (
         machine.run(sys.executable, "-c", WRITE_AND_READ, *arguments).stdout.split() == ["[]"] * 8
     )
@@ -265,3 +262,25 @@ def test_another_firewall_that_blocks_a_published_port_is_named_or_opened(team, 
     eventually(lambda: {ask(client, a.address)[:5] for _ in "12"} == {"a one", "b one"})
     team.delete("nodeclusters", "mesh")
     eventually(lambda: not any("nodemesh" in table for m in (a, b) for table in m.tables()))
+
+
+@pytest.mark.long
+def test_a_published_port_passes_firewalld_also_after_its_reload(team, rack):
+    a, client = rack.bare("a"), rack.bare("client")
+    firewalld.install(a)
+    firewalld.start(a)
+    a.give_token(team.token("a").reveal())
+    a.start_agent(firewalls.ALLOWED)
+    team.add_cluster()
+    team.add_node("a", **INGRESS)
+    rack.join("b")
+    team.add_service("db", **service("a", "b"))
+    team.wait_service("db")
+
+    def both_answer():
+        answers = [{ask(client, a.address, p)[:5] for _ in "12"} for p in ("tcp", "udp")]
+        return answers == [{"a one", "b one"}] * 2
+
+    eventually(both_answer)
+    a.sh("firewall-cmd --reload")
+    eventually(both_answer)
