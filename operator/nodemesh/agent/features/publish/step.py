@@ -171,6 +171,6 @@ class Publish(Subsystem):
                 refused[name] = f"{port} is not published, since {holder}; publish another"
             elif publication.targets and not self._routing.ports[key].serving:
                 unrouted[name] = f"{port} leads nowhere, since no healthy instance is known there"
-        for kind, errors in ((self.name, refused), (UNROUTED, unrouted)):
-            listed = dict(sorted(errors.items())[:MAX_SERVICE_ERRORS])
-            self._context.reporter.post_service_errors(kind, listed)
+        waiting = dict(sorted(unrouted.items())[:MAX_SERVICE_ERRORS])
+        self._context.reporter.post_service_errors(UNROUTED, waiting)
+        self._context.reporter.post_service_errors(self.name, refused)
