@@ -36,6 +36,13 @@ def run(team, *arguments, stdin=b""):
     )
 
 
+def measured(team, workloads):
+    """A job may not have started yet, and a host that is slow to answer is left out."""
+    top = json.loads(team.cli("top", "-ojson").stdout)
+    assert len(top["workloads"]) == workloads, top
+    return top
+
+
 class Terminal:
     """A user who runs the command on a terminal."""
 
@@ -111,9 +118,8 @@ def test_a_user_looks_into_host_programs_and_containers(lab, team, rack):
     assert (piped.returncode, b"/dev/pts/" in piped.stdout) == (0, True)
 
     # The arguments are recorded on the host alone.
-    assert f" runs sh in the instance {ids['boxed']} on a: exit status 7 " in "".join(
-        team.events("boxed", "ExecEnded")
-    )
+    record = f" runs sh in the instance {ids['boxed']} on a: exit status 7 "
+    eventually(lambda: record in "".join(team.events("boxed", "ExecEnded")))
     assert "hunter2" not in str(team.list("events")) + lab.operator.process.log.read_text()
     assert "'hunter2 -n'" in a.agent_log()
     assert "ended: exit status 7" in a.agent_log()
@@ -132,14 +138,15 @@ def test_a_user_looks_into_host_programs_and_containers(lab, team, rack):
 
     # A command is under the instance's limits, and `top` shows both.
     assert run(team, "plain", "--", "tail", "/dev/zero").returncode == 137
-    top = json.loads(team.cli("top", "-ojson").stdout)
+    top = eventually(lambda: measured(team, workloads=3))
     usage = {row["service"]: row["usage"] for row in top["workloads"]}
     assert [row["service"] for row in top["workloads"] if row["job"]] == ["job.long"]
     assert {(u["memoryLimit"], u["processLimit"]) for u in usage.values()} == {(2**26, 51)}
     assert all(0 < u["memory"] < 2**26 and u["processes"] >= 2 for u in usage.values())
     assert [usage[name].get("outOfMemoryKills", 0) for name in ids] == [1, 0]
     assert top["nodes"][0]["allocatable"]["memory"] > top["nodes"][0]["memory"] > 0
-    assert f'nodemesh_workload_memory_bytes{{instance_id="{ids["boxed"]}"' in scrape(lab)
+    series = f'nodemesh_workload_memory_bytes{{instance_id="{ids["boxed"]}"'
+    eventually(lambda: series in scrape(lab))
 
     # A lost host is not taken for the command's end.
     user = Terminal(command_line(team, "boxed", "--", "sh", "-c", "echo begun; sleep 4321"))

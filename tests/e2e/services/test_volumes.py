@@ -135,6 +135,13 @@ def test_no_fault_leaves_a_part_of_a_volume_or_an_empty_one(team, rack, volume, 
         eventually(lambda: "rows" in host.sh(f"find {VOLUMES} || true"))
         return command
 
+    def cut_power_during_an_import():
+        with half_an_import() as command:
+            connections = host.agent_log().count("is connected to")
+            host.reboot()
+            command.kill()
+        eventually(lambda: host.agent_log().count("is connected to") > connections)
+
     def nothing_is_left():
         return host.sh(f"find {VOLUMES} /var/lib/nodemesh/volume-records -type f || true") == ""
 
@@ -143,11 +150,8 @@ def test_no_fault_leaves_a_part_of_a_volume_or_an_empty_one(team, rack, volume, 
         command.send_signal(signal.SIGKILL)
     eventually(nothing_is_left)
 
-    with half_an_import() as command:
-        host.reboot()
-        command.kill()
+    cut_power_during_an_import()
     eventually(nothing_is_left)
-    eventually(lambda: host.agent_log().count("is connected to") == 2)
     assert volume.states() == {}
 
     host.sh(f"mkdir -p {place}; mount -t tmpfs -o size=4m tmpfs {place}")
@@ -156,10 +160,7 @@ def test_no_fault_leaves_a_part_of_a_volume_or_an_empty_one(team, rack, volume, 
 
     disk = "/var/lib/nodemesh/disk"  # A reboot keeps this folder, and no mount.
     host.sh(f"umount {place}; mkdir -p {disk}/lost+found; mount --bind {disk} {place}")
-    with half_an_import() as command:
-        host.reboot()
-        command.kill()
-    eventually(lambda: host.agent_log().count("is connected to") == 3)
+    cut_power_during_an_import()
     host.sh(f"mount --bind {disk} {place}")
     volume.ok("import", "store/data", backup, "--node", "a")
     add_store(team, command=COUNT_STARTS)
