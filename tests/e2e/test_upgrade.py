@@ -137,6 +137,7 @@ def test_a_released_cluster_is_upgraded_under_traffic(cluster):
         move_to_bundle(app)
         change_every_host(cluster, 7011)
         assert b.listener(f"{b.mesh_address}:2380") == etcd_process, "its flags are the same"
+        assert "restart-requested-at" in one_line_error(team.cli("exec", "api", "true"))
         move_to_bundle(a)
         c.software = Software()  # It gets today's source, and a newer etcd of its own.
         c.restart_agent()
