@@ -175,12 +175,12 @@ class Process:
                 return Exit(None, False, "it has not run")
             return record.exit or await self._collect(record)
 
-    async def remove(self) -> None:
-        """Stop it if it runs, and leave nothing but its log, for a while."""
+    async def remove(self, *, keep_log: bool = True) -> None:
+        """Stop it if it runs, and leave at most its log, for a while."""
         await self.stop()
         outcome = await self.exit()
         async with self._lock:
-            if record := self.record:
+            if keep_log and (record := self.record):
                 ended.keep(self.name, record.service, outcome.reason, self._folder)
             shutil.rmtree(self._folder, ignore_errors=True)
             records.forget(self.name)
