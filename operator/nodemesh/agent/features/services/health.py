@@ -99,10 +99,10 @@ async def run_command(check: Check, process: Process) -> str | None:
     return f"{name} exited with {status}{f': {last}' if last else ''}" if status else None
 
 
-async def probe(check: Check, address: IPv4Address, source: IPv4Address) -> str | None:
-    """Return what is wrong, or None if the instance is healthy."""
+async def probe(check: Check, address: IPv4Address, source: IPv4Address) -> tuple[str | None, bool]:
+    """Return what is wrong, or None if the instance is healthy, and whether it answered."""
     if check.port is None:
-        return None
+        return None, True
     local = (str(source), 0)
     try:
         async with asyncio.timeout(check.timeout):
@@ -111,7 +111,7 @@ async def probe(check: Check, address: IPv4Address, source: IPv4Address) -> str 
                     str(address), check.port, local_addr=local
                 )
                 writer.close()
-                return None
+                return None, True
             url = URL(f"http://{address}:{check.port}{check.path}", encoded=True)
             async with (
                 aiohttp.ClientSession(connector=aiohttp.TCPConnector(local_addr=local)) as http,
@@ -119,9 +119,10 @@ async def probe(check: Check, address: IPv4Address, source: IPv4Address) -> str 
             ):
                 await response.content.readany()
                 healthy = HTTPStatus.OK <= response.status < HTTPStatus.BAD_REQUEST
-                return None if healthy else f"GET {check.path} answered {response.status}"
+                return None if healthy else f"GET {check.path} answered {response.status}", True
     except TimeoutError:
-        return f"port {check.port} did not answer within {check.timeout:g} s"
+        return f"port {check.port} did not answer within {check.timeout:g} s", False
     except (OSError, aiohttp.ClientError) as error:
         number = getattr(error, "errno", None)
-        return f"port {check.port}: {os.strerror(number) if number else one_line(str(error), 100)}"
+        cause = os.strerror(number) if number else one_line(str(error), 100)
+        return f"port {check.port}: {cause}", False

@@ -215,18 +215,18 @@ class InstanceSupervisor:
         await self.process.stop(Stop(seconds=0))
 
     async def _probe(self) -> tuple[str | None, bool]:
-        """What is wrong, and whether that may lie with the program, and not with its host."""
+        """What is wrong, and whether a restart of the program might mend that."""
         check, address = self.workload.check, self.wanted.instances[self.key].address
         if problem := self.network_error or ports.diverted(self.wanted, address, check.port):
             return problem, False
         if check.command:
             return await health.run_command(check, self.process), True
         source = self.wanted.me.address if self.external else self.wanted.me.workload_gateway
-        problem = await health.probe(check, address, source)
-        if problem and check.port and (pid := self.process.pid):
+        problem, answered = await health.probe(check, address, source)
+        if not answered and check.port and (pid := self.process.pid):
             found = await asyncio.to_thread(listeners.of_instance, pid, address, check.port)
             problem = f"{problem}; {found}" if found else problem
-        return problem, not self.external
+        return problem, not self.external and (check.restart_on_status or not answered)
 
     async def _check_health(self) -> None:
         """Check its health for as long as it runs, or until it is found to hang."""
@@ -235,7 +235,7 @@ class InstanceSupervisor:
         began = time.monotonic()
         while self.external or self.process.running:
             check = self.workload.check
-            problem, its_own = await self._probe()
+            problem, counts = await self._probe()
             if not (problem or self._ready):
                 # The report that first calls it healthy must also say whether it has data.
                 with contextlib.suppress(TimeoutError):
@@ -243,7 +243,7 @@ class InstanceSupervisor:
                 records.update(self.process.name, was_healthy=True)
             if not (self.external or self.process.running):
                 return
-            verdict.note(problem, counts=its_own, age=self.age, check=check)
+            verdict.note(problem, counts=counts, age=self.age, check=check)
             if verdict.hangs(check):
                 self._hung = f"it failed every check for {check.restart_after:g} s: {problem}"
                 return
