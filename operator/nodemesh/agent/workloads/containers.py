@@ -226,3 +226,7 @@ async def collect(name: str) -> tuple[int | None, bool]:
 
 async def discard(name: str) -> None:
     await podman.run("rm", "--force", "--ignore", "--time=0", name)
+
+
+def exists(name: str) -> bool:
+    return any(name in container.get("names", ()) for container in podman.stored("containers"))

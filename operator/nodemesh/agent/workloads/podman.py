@@ -7,9 +7,11 @@ applies: their certificates, their mirrors and the signature policy.
 
 import json
 from pathlib import Path
+from typing import Any
 
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.linux import daemons, programs, versioned_files, versions
+from nodemesh.agent.linux.programs import HostError
 from nodemesh.files import write_atomically
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.images import Image
@@ -43,6 +45,18 @@ class Index(Value):
 
 def storage() -> Path:
     return FOLDER / "storage"
+
+
+def stored(kind: str) -> list[dict[str, Any]]:
+    """The images, layers or containers that the storage lists. This starts no Podman."""
+    records: list[dict[str, Any]] = []
+    for path in (storage() / f"overlay-{kind}").glob(f"*{kind}.json"):
+        if not path.name.startswith("."):  # Such a file is still being written.
+            try:
+                records += json.loads(path.read_bytes() or b"[]") or []
+            except ValueError:
+                raise HostError(f"{path} is damaged; see docs/containers.md") from None
+    return records
 
 
 def read_index() -> Index:

@@ -17,7 +17,6 @@ FORMAT_VERSION = 1
 class Remembered(Value):
     version: int
     program: Program
-    job: bool = False
 
 
 def _folder(state: Path) -> Path:
@@ -41,7 +40,7 @@ def program(state: Path, key: str, workload: Workload) -> Program | None:
 
 def keep(state: Path, key: str, workload: Workload) -> None:
     if workload.program:
-        entry = Remembered(FORMAT_VERSION, workload.program, workload.job is not None)
+        entry = Remembered(FORMAT_VERSION, workload.program)
         if read(state, key) != entry:
             versioned_files.write(daemons.private_folder(_folder(state)) / f"{key}.json", entry)
 

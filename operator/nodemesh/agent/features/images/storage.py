@@ -10,7 +10,6 @@ import re
 import shutil
 from collections.abc import Set
 from pathlib import Path
-from typing import Any
 
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
@@ -20,27 +19,16 @@ _OCI = "application/vnd.oci.image"
 _ACCEPT_ALL = '{"default": [{"type": "insecureAcceptAnything"}]}'
 
 
-def _records(kind: str) -> list[dict[str, Any]]:
-    records: list[dict[str, Any]] = []
-    for path in (podman.storage() / f"overlay-{kind}").glob(f"*{kind}.json"):
-        if not path.name.startswith("."):  # Such a file is still being written.
-            try:
-                records += json.loads(path.read_bytes() or b"[]") or []
-            except ValueError:
-                raise HostError(f"{path} is damaged; see docs/containers.md") from None
-    return records
-
-
 def images() -> set[str]:
-    return {image["id"] for image in _records("images")}
+    return {image["id"] for image in podman.stored("images")}
 
 
 def images_of_containers() -> set[str]:
-    return {container.get("image", "") for container in _records("containers")}
+    return {container.get("image", "") for container in podman.stored("containers")}
 
 
 def has_containers() -> bool:
-    return bool(_records("containers"))
+    return bool(podman.stored("containers"))
 
 
 def pulled_digest(image: str, since_ns: int) -> str:
@@ -66,11 +54,11 @@ def stray_layers() -> list[list[str]]:
     # Podman itself removes a layer that it had not finished, but not those below it.
     layers = {
         layer["id"]: layer
-        for layer in _records("layers")
+        for layer in podman.stored("layers")
         if "diff-digest" in layer and not layer.get("flags", {}).get("incomplete")
     }
     used = {layer.get("parent") for layer in layers.values()}
-    for owner in (*_records("images"), *_records("containers")):
+    for owner in (*podman.stored("images"), *podman.stored("containers")):
         used |= {owner.get("layer"), *owner.get("mapped-layers", ())}
     chains = []
     for top in sorted(layers.keys() - used):
@@ -83,7 +71,7 @@ def stray_layers() -> list[list[str]]:
 
 async def remove_images(unwanted: Set[str]) -> None:
     """Podman refuses to remove one that a container has come to use meanwhile."""
-    for image in _records("images"):
+    for image in podman.stored("images"):
         # With several names it would need --force, which also removes its containers.
         if image["id"] in unwanted and len(image.get("names", ())) > 1:
             await podman.run("untag", image["id"])

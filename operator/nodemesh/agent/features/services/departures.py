@@ -70,8 +70,7 @@ class Departures:
         await sandbox.delete(key, await read_topology())
         for process in processes:
             await process.remove()
-        entry = remembered.read(self._context.folder, key)
-        # Podman's database also lists a container that ran before the host booted.
-        if entry and entry.program.image and programs.installed("podman"):
-            await containers.discard((records.JOB if entry.job else records.INSTANCE) + key)
+            # One that ran before the host booted has no record, and Podman still lists it.
+            if programs.installed("podman") and containers.exists(process.name):
+                await containers.discard(process.name)
         remembered.forget(self._context.folder, key)

@@ -12,8 +12,9 @@ from nodemesh.protocol.mesh import Assignment
 
 VETHS = f"{PREFIX}*"
 _VETH_ALIAS = f"{links.ALIAS} instance"
-# Any user may listen on a low port, and ping.
-_SETTINGS = """
+# It runs inside the namespace, with `ip` as $0. Any user may then listen on a low port, and ping.
+_SET_UP = """
+"$0" -batch - || exit
 echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start
 echo 0 2147483647 > /proc/sys/net/ipv4/ping_group_range
 """
@@ -71,9 +72,11 @@ async def build(key: str, wanted: Assignment, topology: Topology, *, container: 
         "link set eth0 up",
         f"route add default via {me.workload_gateway} dev eth0 onlink",
     ]
-    enter, batch = ("nsenter", f"--net={namespaces.network(key)}"), "\n".join([*inside, ""])
-    await programs.run(*enter, programs.locate("ip"), "-batch", "-", stdin=batch.encode())
-    await programs.run(*enter, "sh", "-c", _SETTINGS)
+    await programs.run(
+        *("nsenter", f"--net={namespaces.network(key)}"),
+        *("sh", "-c", _SET_UP, programs.locate("ip")),
+        stdin="\n".join([*inside, ""]).encode(),
+    )
 
 
 async def delete(key: str, topology: Topology) -> None:
