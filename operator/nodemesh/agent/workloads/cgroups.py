@@ -122,6 +122,11 @@ async def _scope(name: str, logger: int, signal: int, seconds: float) -> str | N
         return None
 
 
+def without_systemd(name: str) -> str:
+    """A workload's cgroup where it gets no scope. systemd removes an empty scope itself."""
+    return f"{_PARENT}/{name}"
+
+
 async def create(name: str, logger: int, signal: int, seconds: float) -> str | None:
     """Make a workload's cgroup, with its logger in it. None if the host has no cgroups.
 
@@ -131,7 +136,7 @@ async def create(name: str, logger: int, signal: int, seconds: float) -> str | N
         return None
     if (cgroup := await _scope(name, logger, signal, seconds)) is None:
         _make_parent()
-        cgroup = f"{_PARENT}/{name}"
+        cgroup = without_systemd(name)
     for folder in folders(f"{cgroup}/{_MONITOR}").values():
         folder.mkdir(parents=True, exist_ok=True)
     add_monitor(cgroup, logger)

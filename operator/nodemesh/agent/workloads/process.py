@@ -182,6 +182,7 @@ class Process:
         async with self._lock:
             if keep_log and (record := self.record):
                 ended.keep(self.name, record.service, outcome.reason, self._folder)
+            cgroups.remove(cgroups.without_systemd(self.name))  # A failed start has no record.
             shutil.rmtree(self._folder, ignore_errors=True)
             records.forget(self.name)
 
