@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import time
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -51,6 +52,18 @@ class Verdict:
         return time.monotonic() - self.failing_since >= check.restart_after
 
 
+def _kill(runtime: int) -> None:
+    """Kill crun and the check. crun gives the check a process group, in which its orphans stay."""
+    groups = {runtime}
+    for child in stopping.children(runtime):
+        with contextlib.suppress(ProcessLookupError):
+            groups.add(os.getpgid(child.number))
+    stopping.kill_tree(runtime)
+    for group in groups:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+
+
 async def _run(command: list[str], seconds: float) -> tuple[int, bytes]:
     """Return its exit status, and the end of its output. After `seconds` it is killed."""
     loop, (reading, writing), output = asyncio.get_running_loop(), os.pipe(), bytearray()
@@ -79,9 +92,7 @@ async def _run(command: list[str], seconds: float) -> tuple[int, bytes]:
             status = await asyncio.wait_for(runtime.wait(), seconds)
         finally:
             if runtime.returncode is None:
-                stopping.kill_tree(runtime.pid)
-                with contextlib.suppress(ProcessLookupError):
-                    runtime.kill()
+                _kill(runtime.pid)
         read()
     return status, bytes(output)
 
