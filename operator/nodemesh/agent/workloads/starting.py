@@ -69,11 +69,17 @@ def _reaped(process: subprocess.Popen[bytes]) -> Pid:
     return pid
 
 
+async def require_runtime() -> None:
+    """Raise HostError if a program that every start needs is missing or too old."""
+    await versions.locate("crun")
+    await versions.locate("conmon")
+    programs.locate("catatonit")
+
+
 async def _image(start: Launch) -> containers.Image | None:
     """Also check the engines that it needs."""
+    await require_runtime()
     if (key := start.program.image) is None:
-        for program in ("crun", "conmon"):
-            await versions.locate(program)
         return None
     await podman.require(start.context)
     if (image := podman.local_image(start.context, start.wanted, key)) is None:

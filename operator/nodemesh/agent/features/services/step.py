@@ -12,7 +12,15 @@ from nodemesh.agent.features.services.supervisor import InstanceSupervisor
 from nodemesh.agent.linux import init, programs, scopes
 from nodemesh.agent.linux.links import Topology, read_topology
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import cgroups, containers, ended, names, process, remembered
+from nodemesh.agent.workloads import (
+    cgroups,
+    containers,
+    ended,
+    names,
+    process,
+    remembered,
+    starting,
+)
 from nodemesh.agent.workloads.process import Process
 from nodemesh.agent.workloads.records import INSTANCE, JOB
 from nodemesh.protocol import steps
@@ -38,6 +46,15 @@ async def _read_log(request: ReadLog) -> LogText:
         if text or cursor != request.after:
             break
     return LogText(request.id, text, cursor)
+
+
+async def _runtime_error() -> str | None:
+    """An agent that was upgraded without its installer may lack what a start now needs."""
+    try:
+        await starting.require_runtime()
+    except HostError as error:
+        return str(error)
+    return None
 
 
 def _running() -> list[Process]:
@@ -111,6 +128,7 @@ class Instances(Subsystem):
         supervised = [key for key in wanted.instances if workloads[key].job is None]
         for key in self._supervisors.keys() - supervised:
             await self._supervisors.pop(key).pause("it is stopping")
+        runtime_error = await _runtime_error() if wanted.contained else None
         adopted = []
         for key in supervised:
             if key not in self._supervisors:
@@ -119,6 +137,7 @@ class Instances(Subsystem):
                 if supervisor.external or supervisor.process.running:
                     adopted.append(wait_for_event(supervisor.health_known, _FIRST_HEALTH_SECONDS))
             self._supervisors[key].network_error = self._network_errors.get(key)
+            self._supervisors[key].runtime_error = runtime_error
             await self._supervisors[key].follow(wanted)
         # Without this wait, an agent's restart would make healthy instances look unready.
         await asyncio.gather(*adopted)

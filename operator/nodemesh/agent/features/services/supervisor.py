@@ -44,6 +44,7 @@ class InstanceSupervisor:
     ) -> None:
         self.key, self.wanted, self.on_change, self._context = key, wanted, on_change, context
         self.network_error: str | None = None
+        self.runtime_error: str | None = None
         self.health_known = asyncio.Event()
         self._wake = asyncio.Event()
         self._ready, self._restarts, self._message, self._stopped = False, 0, _STARTING, False
@@ -112,6 +113,8 @@ class InstanceSupervisor:
             self.on_change()
 
     def _warning(self) -> str:
+        if self.runtime_error and self.process.running:
+            return one_line(f"it could not start again: {self.runtime_error}", 300)
         if not ((record := self.process.record) and record.unkept):
             return ""
         paths = one_line(some(list(record.unkept), 3), 150)
