@@ -22,6 +22,8 @@ _UNUSED_STDLIB = (
     *("_test*", "_sqlite3*", "_dbm*", "_curses*", "readline*", "xx*", "_codecs_*"),
     *("sitecustomize.py", "EXTERNALLY-MANAGED"),
 )
+# Typer requires these for coloured help, which the command turns off.
+_UNUSED_LIBRARIES = ("rich", "pygments", "markdown_it", "markdown_it_py", "mdurl")
 _UNUSED_SUBPACKAGES = ("__pycache__", "api", "controllers", "gateway", "kube", "lab", "release")
 
 # This resolves symlinks, so a running process keeps its release when the link `current` changes.
@@ -60,6 +62,9 @@ def add_agent(tree: Tree, machine: str, constraints: Path) -> dict[str, str]:
         *(f"--constraint={constraints}", *_LIBRARIES),
     )
     shutil.rmtree(site / "bin", ignore_errors=True)
+    for name in _UNUSED_LIBRARIES:
+        for folder in (*site.glob(name), *site.glob(f"{name}-*.dist-info")):
+            shutil.rmtree(folder)
     for record in site.glob("*.dist-info/RECORD"):  # It varies with the builder's own Python.
         record.unlink()
     for module in site.rglob("*.so"):
