@@ -1,6 +1,9 @@
 """What a program gets, how it is limited and how it is stopped, on the host and in a container."""
 
+import itertools
 import json
+import signal
+from pathlib import Path
 
 import pytest
 
@@ -175,12 +178,20 @@ def test_limits_hold_and_an_instance_that_hangs_is_restarted(team, rack, registr
         team.add_service(f"hangs-{kind}", **once, **spec)
     idle = shell("echo start; exec sleep 999")
     team.add_service("slow", **idle | {"healthCheck": check})
+    forks = {"command": ["sh", "-c", "(sleep 777 &); sleep 777"], "timeout": "1s"}
+    for kind, spec in KINDS.items():
+        forks |= {"interval": "1s", "restartAfter": "1h"}
+        team.add_service(f"forks-{kind}", **idle | {"healthCheck": forks}, **spec)
     team.add_service("late", **idle | {"healthCheck": check | {"startPeriod": "1s"}})
 
     for name in ("hangs-host", "hangs-box", "late"):
         printed(a, instance(team, name), "start\nstart\n")
     says(team, "slow", "the check sh exited with 1: rm: cannot remove")
     assert output(a, instance(team, "slow")) == "start\n"
+    for kind in KINDS:
+        says(team, f"forks-{kind}", "the check sh did not finish within 1 s")
+    hung = set(eventually(lambda: a.sh("pgrep -f '^sleep 777'")).split())
+    eventually(lambda: hung.isdisjoint(a.sh("pgrep -f '^sleep 777' || true").split()))
 
     greedy = [instance(team, f"greedy-{kind}") for kind in KINDS]
     for found in greedy:
@@ -204,6 +215,57 @@ def test_limits_hold_and_an_instance_that_hangs_is_restarted(team, rack, registr
         assert "ran out of memory; its limit is 24Mi (exit status 137)" in last_exit
 
 
+def test_an_agent_killed_in_a_stop_or_start_leaves_one_writer_and_no_remains(team, rack, registry):
+    (a,) = rack.mesh("a")
+    journal = """
+        me=$(cat /proc/sys/kernel/random/uuid); write() { echo $me >> /data/journal; sleep 0.05; }
+        trap 'echo stopping; for n in 1 2 3 4 5 6; do write; done; exit' TERM
+        while :; do write; done
+    """
+    data = {"volumes": [{"name": "data", "mountPath": "/data"}], "drainTime": "1s"}
+    data["healthCheck"] = {"command": ["true"]}
+    for kind, spec in KINDS.items():
+        team.add_service(kind, **shell(journal) | data, **spec)
+    team.add_service("astray", **shell("true"), workingDir="/no/such")
+    workloads = Path(f"/proc/{a.init.pid}/root/run/nodemesh/workloads")
+
+    def kill_the_agent_once(reached):
+        eventually(reached)
+        a.agent.stop(signal.SIGKILL)
+        a.start_agent()
+
+    for kind in KINDS:
+        (old,) = team.wait_service(kind)["instances"]
+        known = set(workloads.iterdir())
+        team.edit_service(kind, env=[{"name": "VERSION", "value": "2"}])
+        kill_the_agent_once(lambda old=old: "stopping" in output(a, old))
+        kill_the_agent_once(
+            lambda known=known: {new.parent for new in workloads.glob("*/process.json")} - known
+        )
+        assert team.wait_service(kind)["instances"][0]["id"] != old["id"]
+        lines = a.sh(f"cat /var/lib/nodemesh/volumes/{kind}/data/journal").split()
+        turns = [writer for writer, _ in itertools.groupby(lines)]
+        assert len(turns) == len(set(turns)) >= 2
+
+    says(team, "astray", "the host has no folder /no/such")
+    for name in (*KINDS, "astray"):
+        team.delete("nodeservices", name)
+    remains = """
+        pgrep -af 'conmo[n]|podma[n]|nodemesh-ini[t]' | grep -v pgrep || true
+        find /sys/fs/cgroup /run/nodemesh/workloads /run/nodemesh/volumes -name 'instance-*'
+        find /run/crun /run/netns -mindepth 1
+        grep -E 'merged|/shm |netns/' /proc/mounts | grep -v ' /dev/shm ' || true
+        grep -oh 'instance-[0-9a-f]*' /var/lib/nodemesh/podman/storage/overlay-containers/*.json ||
+            true
+    """
+
+    def nothing_remains():
+        assert a.sh(remains) == ""
+        return True
+
+    eventually(nothing_remains)
+
+
 def test_a_host_with_no_cgroups_runs_what_has_no_limits(team, rack):
     (a,) = rack.mesh("a")
     a.sh("umount --recursive /sys/fs/cgroup")
@@ -211,5 +273,8 @@ def test_a_host_with_no_cgroups_runs_what_has_no_limits(team, rack):
     team.add_service("held", **shell("sleep 999"), resources={"limits": {"memory": "24Mi"}})
     team.wait_service("free")
     says(team, "held", "the host has no memory controller")
+    a.hide("conmon")
+    team.request_reconcile("nodes", "a")
+    eventually(lambda: "not start again: the program conmon" in instance(team, "free")["warning"])
     team.edit_service("free", replicas=0, drainTime="1s")
     eventually(lambda: a.sh("pgrep -c -f '^sleep 999' || true") == "0\n")

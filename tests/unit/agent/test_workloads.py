@@ -1,5 +1,6 @@
 """The decisions about a workload that need no host: accounts, names, health and kept logs."""
 
+import asyncio
 import os
 import random
 from datetime import timedelta
@@ -104,6 +105,23 @@ def test_when_an_instance_counts_as_hung(results, start_period, its_own, hangs):
     for problem in results:
         verdict.note(problem, counts=its_own, age=10, check=check)
     assert verdict.hangs(check) == hangs
+
+
+def test_an_http_error_is_told_from_no_answer():
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 503 No\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async def probes():
+        here = IPv4Address("127.0.0.1")
+        async with await asyncio.start_server(refuse, str(here)) as server:
+            port = server.sockets[0].getsockname()[1]
+            check = Check(interval=1, timeout=30, failures=1, port=port, path="/")
+            assert await health.probe(check, here, here) == ("GET / answered 503", True)
+        assert await health.probe(check, here, here) == (f"port {port}: Connection refused", False)
+
+    asyncio.run(probes())
 
 
 def test_only_what_another_instance_could_open_is_data():
