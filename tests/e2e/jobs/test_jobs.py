@@ -127,12 +127,22 @@ def test_a_job_has_its_services_container_and_the_rules_that_name_it(team, rack,
     eventually(lambda: starts(folder))
     assert team.get("nodeservices", "store")["status"]["instances"] == []
     team.edit_service("store", replicas=1)
-    held = team.wait("nodeservices", "store", Ready="False")
-    assert "until the NodeJob" in held["conditions"][0]["message"]
+    team.wait_service("store", "HeldByJob")
     (folder / "go").touch()
     wait(team, "restore", "Succeeded")
     team.wait_service("store")
     assert len(team.get("nodejobs", "backup")["status"]["history"]) == 1
+
+    # A migration waits for a run that is using the volume.
+    (folder / "go").unlink()
+    assert team.cli("job", "run", "restore").returncode == 0
+    eventually(lambda: starts(folder) == 2)
+    wait(team, "restore", "Running")
+    migration = {"command": ["sh", "-c", "test -e /data/go && echo migrated"]}
+    team.edit_service("store", env=None, beforeRollout=migration)
+    team.wait_service("store", "HeldByJob")
+    (folder / "go").touch()
+    team.wait_service("store")
 
 
 @pytest.mark.long
