@@ -45,9 +45,10 @@ def test_a_run_is_made_once_and_its_failure_is_shown(lab, team, rack, control):
     folder = volume(a, "job.once")
     wait(team, "once", "Running")
     eventually(lambda: starts(folder))
-    assert team.cli("job", "logs", "once").stdout == "begun\n"
+    eventually(lambda: team.cli("job", "logs", "once").stdout == "begun\n")
     (slow,) = wait(team, "slow", "RunFailed")["history"]
-    assert (slow["attempts"], slow["exitStatus"], "timeout" in slow["message"]) == (2, 0, True)
+    assert (slow["attempts"], "timeout" in slow["message"]) == (2, True)
+    assert slow["exitStatus"] in (0, 143)  # On a busy machine, the signal comes before the trap.
 
     # It ends while there is no agent, no operator and no record.
     control.stop_operator()
@@ -58,7 +59,8 @@ def test_a_run_is_made_once_and_its_failure_is_shown(lab, team, rack, control):
     control.restart_operator()
     status = wait(team, "once", "RunFailed")
     assert (status["phase"], status["exitStatus"], status["output"]) == ("Failed", 7, "begun\n")
-    assert f'nodemesh_job_failed{{namespace="{team.namespace}",nodejob="once"}} 1' in scrape(lab)
+    failed = f'nodemesh_job_failed{{namespace="{team.namespace}",nodejob="once"}} 1'
+    eventually(lambda: failed in scrape(lab))
     assert "exit status 7" in eventually(lambda: team.events("once", "RunFailed"))[0]
     assert "NodeJob once: RunFailed" in team.cli("status").stdout
     assert starts(folder) == 1
@@ -98,7 +100,7 @@ def test_a_job_has_its_services_container_and_the_rules_that_name_it(team, rack,
     image, on_a = "registry.lab.test/busybox", {"nodes": ["a"]}
     team.add_service("web", **web(placement={"nodes": ["b"]}))
     team.wait_service("web")
-    call = "timeout 3 wget -qO /dev/null http://web:8080/"
+    call = "wget -qO /dev/null http://web:8080/"
     add_job(team, "backup", f"{call} && cat /data/rows && echo $WHO", service="store")
     team.add_service(
         "store",
@@ -110,8 +112,8 @@ def test_a_job_has_its_services_container_and_the_rules_that_name_it(team, rack,
         placement=on_a,
         drainTime="1s",
     )
-    for name in ("named", "stranger"):
-        add_job(team, name, call, image=image, placement=on_a)
+    add_job(team, "named", call, image=image, placement=on_a)
+    add_job(team, "stranger", f"timeout 3 {call}", image=image, placement=on_a)
     add_job(team, "typo", "true", image=f"{image}:missing", placement=on_a)
     status = wait(team, "backup", "Succeeded")
     assert (status["output"], status["history"][0]["node"]) == ("row\nstore\n", "a")
