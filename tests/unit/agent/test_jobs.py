@@ -26,7 +26,7 @@ class Host:
     def __init__(self, folder):
         self.folder, self.now, self.uptime, self.starts = folder, START, 0, 0
         self.running, self.started, self.status, self.obstacle = False, False, None, None
-        self.step = self.terms = None
+        self.step = self.terms = self.log_kept = None
 
     async def start(self, *_):
         self.running, self.started, self.starts = True, True, self.starts + 1
@@ -36,6 +36,10 @@ class Host:
 
     async def exit(self):
         return Exit(self.status, False, f"exit status {self.status}")
+
+    async def remove(self, *, keep_log):
+        assert not self.running
+        self.log_kept = keep_log
 
     def read_log(self, *_):
         return "", None
@@ -175,6 +179,7 @@ def test_a_closed_job_stays_closed_if_its_view_is_rolled_back(host):
         await host.follow(replace(HOURLY, closing=True))
         assert not host.state.closed
         await host.end()
+        assert host.log_kept is False
         await host.follow(HOURLY, hours=1)
         assert (len(await host.restart()), host.state.closed) == (1, True)
 

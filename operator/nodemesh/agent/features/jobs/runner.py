@@ -108,6 +108,9 @@ class JobRunner:
             )
         if entries.closed or self.draining:
             return None
+        if self.terms.closing:
+            # The journal has the output, and the log would displace those of its service.
+            await self._process.remove(keep_log=False)
         if self.terms.closing or self._workload.stopping:
             self._journal.write(replace(entries, closed=True))
             return None
