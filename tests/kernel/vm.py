@@ -65,6 +65,7 @@ cd {shlex.quote(str(ROOT))}
 echo vm > /proc/sys/kernel/hostname
 ip link set lo up
 export TMPDIR=$(mktemp -d)
+mount -t tmpfs tmpfs $TMPDIR  # The root is an overlay, which cannot hold the layers of an image.
 while sleep 10; do cp -u $TMPDIR/nodemesh-lab-*/logs/*.log /run/outbox 2>/dev/null; done &
 modprobe wireguard && {shlex.join(pytest)}
 echo $? > /run/outbox/status
