@@ -8,10 +8,9 @@ from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import CONFIG_MAPS, SECRETS, Api, Body, ConflictError
 from nodemesh.kube.records import RECORD_LABEL
 from nodemesh.pki import certificates
-from nodemesh.pki.authority import Authority
+from nodemesh.pki.authority import PUBLIC_CONFIG_MAP, Authority
 
 GENERATED_SECRET = "nodemesh-authority"
-PUBLIC_CONFIG_MAP = "nodemesh-gateway"
 _CERTIFICATE, _URL = "ca.crt", "url"
 
 

@@ -10,7 +10,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from nodemesh.errors import NodemeshError, some
-from nodemesh.kube.authority import PUBLIC_CONFIG_MAP
 from nodemesh.lab import cgroups, nat, operator_pod, router, tools
 from nodemesh.lab.containers import engines, image
 from nodemesh.lab.containers.kubernetes_node import KubernetesNode
@@ -23,6 +22,7 @@ from nodemesh.lab.router import Router
 from nodemesh.lab.server import Server
 from nodemesh.lab.site import Feature, Site
 from nodemesh.pki import tokens
+from nodemesh.pki.authority import PUBLIC_CONFIG_MAP
 
 _MARKER = "nodemesh-lab-v1"
 _TOKEN_LIFETIME = timedelta(days=30)

@@ -16,6 +16,8 @@ from nodemesh.pki.certificates import BACKDATE, PrivateKey, PublicKey
 
 SERVER = ExtendedKeyUsageOID.SERVER_AUTH
 CLIENT = ExtendedKeyUsageOID.CLIENT_AUTH
+# The ConfigMap in which the operator publishes the gateway's authority.
+PUBLIC_CONFIG_MAP = "nodemesh-gateway"
 
 _AUTHORITY_LIFETIME = timedelta(days=20 * 365)
 
