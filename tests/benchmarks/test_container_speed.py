@@ -25,13 +25,12 @@ IMAGE = f"{REGISTRY}/busybox"
 SERVER = ["sh", "-c", "trap exit TERM; httpd -p 8080 -h /etc; sleep 9999 & wait"]
 REPLICAS, DRAIN_SECONDS, CROWD = 3, 1, 10
 
-# In the host's own network, which is the least that Podman can take.
 _BARE_RUN = """
 import socket, subprocess, sys, time
-began = time.monotonic()
-run = ["podman", "run", "--detach", "--name=bare", "--network=host", *sys.argv[1:]]
+address, began = sys.argv[1], time.monotonic()
+run = ["podman", "run", "--detach", "--name=bare", *sys.argv[2:]]
 subprocess.run(run, check=True, capture_output=True)
-while socket.socket().connect_ex(("127.0.0.1", 8080)) and time.monotonic() < began + 30:
+while socket.socket().connect_ex((address, 8080)) and time.monotonic() < began + 30:
     time.sleep(0.002)
 print(time.monotonic() - began)
 subprocess.run(["podman", "rm", "--force", "--time=0", "bare"], check=True, capture_output=True)
@@ -102,7 +101,12 @@ def apply(team, body):
 def test_starting_and_replacing(team, rack, registry):
     names = [f"new-{number}" for number in range(SAMPLES)]
     a, *_ = rack.mesh("abc", firewall=open_to_nodes(*names))
-    a.run("podman", "pull", IMAGE)
+    plain = rack.bare("plain")
+    plain.run("podman", "pull", IMAGE)
+
+    def bare_run(address, network):
+        return float(plain.python(_BARE_RUN, address, network, IMAGE, *SERVER).stdout)
+
     for body in (service("web", REPLICAS), deployment("web", REPLICAS)):  # These bring the image.
         apply(team, body)
 
@@ -113,7 +117,8 @@ def test_starting_and_replacing(team, rack, registry):
         assert "localhost" in a.fetch(f"http://{instance['address']}:8080/hosts")
         return {
             "start_seconds": start,
-            "podman_run_seconds": float(a.python(_BARE_RUN, IMAGE, *SERVER).stdout),
+            "podman_run_seconds": bare_run("10.88.0.9", "--ip=10.88.0.9"),
+            "podman_run_in_host_network_seconds": bare_run("127.0.0.1", "--network=host"),
             "update_seconds": apply(team, service("web", REPLICAS, number + 1)) - DRAIN_SECONDS,
             "deployment_start_seconds": apply(team, deployment(name, 1)),
             "deployment_update_seconds": apply(team, deployment("web", REPLICAS, number + 1)),
