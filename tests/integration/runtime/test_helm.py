@@ -121,11 +121,29 @@ def test_one_command_installs_and_neither_upgrade_nor_uninstall_loses_data(clust
     assert cluster.user_data(team) == data
 
 
+def add_newer_kinds(cluster):
+    """Today's operator stands in for the release's, and does not start without these."""
+    present = {crd["metadata"]["name"] for crd in cluster.get("crds")["items"]}
+    crds = {c["metadata"]["name"]: c for c in documents((ROOT / "crds/nodemesh.yaml").read_text())}
+    for name in crds.keys() - present:
+        cluster.lab.control_plane.kubectl("create", "-f-", stdin=json.dumps(crds[name]))
+        cluster.kubectl("wait", "--for=condition=Established", f"crd/{name}")
+        resources = f"--resource={name},{name}/status"
+        account = f"--serviceaccount={NAMESPACE}:nodemesh"
+        cluster.kubectl("create", "clusterrole", name, "--verb=*", resources)
+        cluster.kubectl("create", "clusterrolebinding", name, f"--clusterrole={name}", account)
+
+
 def test_the_chart_takes_over_from_the_released_kustomize_base(cluster_with, tmp_path):
     overlay = released(tmp_path) / "deploy/overlays/loadbalancer"
     with (overlay / "kustomization.yaml").open("a") as settings:
         settings.write("      - NODEMESH_COMMAND_TIMEOUT=3m\n")
-    cluster, team = cluster_with(lambda new: new.kubectl("apply", "--server-side", "-k", overlay))
+
+    def install_release(new):
+        new.kubectl("apply", "--server-side", "-k", overlay)
+        add_newer_kinds(new)
+
+    cluster, team = cluster_with(install_release)
     data, service = cluster.user_data(team), cluster.get("service/nodemesh-gateway")
 
     careless = {"gateway.url": "https://new.example.com"}
