@@ -112,7 +112,8 @@ def data_paths(
         listing = Path(f"/proc/{leader}/root/proc")
         if listing.stat().st_dev == Path("/proc").stat().st_dev:
             return []
-        for process in [entry for entry in listing.iterdir() if entry.name.isdecimal()]:
+        # Process 1 is never the program, and for a moment it is crun, with files of its own.
+        for process in [p for p in listing.iterdir() if p.name.isdecimal() and p.name != "1"]:
             with contextlib.suppress(OSError):
                 paths = _data_of(
                     process, process.stat().st_uid if program and program.image else user
