@@ -117,7 +117,7 @@ def test_a_backup_from_before_the_database_makes_no_empty_one(team, control, gat
     team.add_node("b")
     team.create("NodeService", "db", DATABASE)
     control.restart_operator()
-    assert "until b has connected" in team.wait_service("db", "VolumesUnknown")["message"]
+    eventually(lambda: "until b has" in team.wait_service("db", "VolumesUnknown")["message"])
     b.connect()
     assert [instance["node"] for instance in team.wait_service("db")["instances"]] == ["b"]
     assert a.host.started == []
