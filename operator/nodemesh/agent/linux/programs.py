@@ -12,7 +12,7 @@ import msgspec
 from nodemesh.agent.install import bundle
 from nodemesh.errors import NodemeshError, one_line
 
-_TIMEOUT = 15
+_TIMEOUT, _KILL_SECONDS = 15, 1
 _PACKAGES = {
     "nsenter": "util-linux",
     "setpriv": "util-linux",
@@ -69,6 +69,12 @@ def locate(program: str) -> str:
     return path
 
 
+async def reap(process: asyncio.subprocess.Process) -> None:
+    """Wait briefly for a killed process. If the agent ended first, asyncio would log an error."""
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(process.wait(), _KILL_SECONDS)
+
+
 async def run(
     program: str,
     *arguments: str,
@@ -102,6 +108,7 @@ async def run(
         if process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
+            await reap(process)
     if process.returncode:
         said = (
             one_line(errors.decode(errors="replace")[-500:]) or f"exit status {process.returncode}"

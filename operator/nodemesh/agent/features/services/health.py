@@ -93,6 +93,7 @@ async def _run(command: list[str], seconds: float) -> tuple[int, bytes]:
         finally:
             if runtime.returncode is None:
                 _kill(runtime.pid)
+                await programs.reap(runtime)
         read()
     return status, bytes(output)
 
