@@ -109,10 +109,9 @@ class Lab:
         return known[name].read_bytes()
 
     def push(self, source: Path, name: str) -> str:
-        registry = Registry(self.site)
-        if not registry.disk.exists():
+        if not self.site.has(Feature.KUBELET):  # That brings a registry too.
             self._require(Feature.REGISTRY)
-        return registry.push(source, name)
+        return Registry(self.site).push(source, name)
 
     def hosts(self) -> list[Host]:
         disks = sorted((self.folder / "hosts").iterdir())
