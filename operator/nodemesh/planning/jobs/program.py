@@ -32,11 +32,6 @@ def owner(name: str, service: str | None) -> str:
     return service or job_service(name)
 
 
-def with_digest(image: str, digest: str | None) -> str | None:
-    """An image's name as a status shows it, once its digest is known."""
-    return f"{image.partition('@')[0]}@{digest}" if digest else None
-
-
 def with_service(job: NodeJobSpec, service: NodeServiceSpec) -> ProgramSpec:
     """A volume of the job replaces the service's with the same name or path."""
     names, paths = {v.name for v in job.volumes}, {v.mount_path.rstrip("/") for v in job.volumes}

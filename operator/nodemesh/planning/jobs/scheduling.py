@@ -15,11 +15,12 @@ from nodemesh.planning.core.records import NodeRecord, ServiceRecord
 from nodemesh.planning.jobs import history, nodes
 from nodemesh.planning.jobs.changes import SPEC_RUN
 from nodemesh.planning.jobs.nodes import JobService, waiting
-from nodemesh.planning.jobs.program import Resolved, owner, resolve, with_digest
+from nodemesh.planning.jobs.program import Resolved, owner, resolve
 from nodemesh.planning.jobs.records import JobRecord, JobSchedule, Placement
 from nodemesh.planning.services import program, view, volumes
 from nodemesh.planning.services.capacity import Capacity, Claim, runs_containers, unsuitable
 from nodemesh.planning.services.exposed import Secrets
+from nodemesh.planning.services.images import with_digest
 from nodemesh.planning.services.scheduling import Hosts
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec, steps

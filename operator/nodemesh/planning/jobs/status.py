@@ -9,8 +9,8 @@ from nodemesh.api.job import JobInstanceStatus, JobPhase, NodeJob, NodeJobStatus
 from nodemesh.errors import one_line
 from nodemesh.planning.jobs import history
 from nodemesh.planning.jobs.changes import SPEC_RUN
-from nodemesh.planning.jobs.program import with_digest
 from nodemesh.planning.jobs.records import JobRecord, JobSchedule, PastRun
+from nodemesh.planning.services.images import with_digest
 from nodemesh.planning.status.conditions import (
     Finding,
     ready,

@@ -97,3 +97,8 @@ def add_to_views(
         image, _ = program.image(specs[version], secrets, record.digests.get(key))
         views.add(f"private/images/{key}", image, users[key] & pulling)
         views.add(f"private/images/{key}", replace(image, login=None), users[key] - pulling)
+
+
+def with_digest(image: str, digest: str | None) -> str | None:
+    """An image's name as a status shows it, once its digest is known."""
+    return f"{image.partition('@')[0]}@{digest}" if digest else None

@@ -130,9 +130,8 @@ def _unused_volumes(service: NodeService, record: ServiceRecord) -> list[Finding
 
 
 def _image(record: ServiceRecord) -> str | None:
-    digest = images.digest_of(record, record.version)
-    name = record.versions[record.version].get("image", "").partition("@")[0]
-    return f"{name}@{digest}" if digest else None
+    name = record.versions[record.version].get("image", "")
+    return images.with_digest(name, images.digest_of(record, record.version))
 
 
 def _host_errors(service: NodeService, reports: Reports, reachable: Set[str]) -> dict[str, Problem]:
