@@ -95,6 +95,7 @@ def test_no_bridge_and_no_full_or_read_only_disk_keeps_access_from_being_revoked
     assert "on docker0" in a.run(*DOCTOR, check=False).stdout
     team.edit_cluster(firewall={"rules": None})
     eventually(lambda: "everything" not in a.sh("nft list table inet nodemesh"))
+    eventually(lambda: "everything" not in a.sh("cat /var/lib/nodemesh/state.json"))
 
     a.sh("""
 ip link delete docker0
@@ -103,9 +104,9 @@ cp -a /run/copy/. /var/lib/nodemesh; cat /dev/zero > /var/lib/nodemesh/filler ||
 """)
     key = team.node("c")["publicKey"]
     team.delete("nodes", "c")
+    eventually(lambda: len(a.peers()) == 1)
+    eventually(lambda: key not in a.sh("cat /var/lib/nodemesh/state.json"))
     eventually(lambda: "state.json: No space left on device" in team.node("a")["error"])
-    assert len(a.peers()) == 1
-    assert key not in a.sh("cat /var/lib/nodemesh/state.json")
 
     a.agent.stop()
     a.sh("mount -o remount,ro /var/lib/nodemesh; ip link delete mesh0")
