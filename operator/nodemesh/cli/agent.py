@@ -104,7 +104,7 @@ def mask_idle_services() -> None:
 def execute(command: Annotated[list[str], typer.Argument(metavar="PROGRAM [ARGUMENT]...")]) -> None:
     """Run the agent's own wg, nft, ip, podman, etcdctl or birdc, which may be on no PATH."""
     from nodemesh.agent.linux import programs
-    from nodemesh.agent.workloads import podman
+    from nodemesh.agent.workloads.engines import podman
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The program would inherit Python's SIG_IGN.
     if command[0] == "podman":  # With nodemesh's storage, and not the host's.

@@ -17,8 +17,8 @@ from nodemesh.agent.features.images.failures import PullError
 from nodemesh.agent.features.images.logins import Logins
 from nodemesh.agent.features.images.names import Reference
 from nodemesh.agent.features.images.step import Images
-from nodemesh.agent.workloads import podman
-from nodemesh.agent.workloads.podman import Index
+from nodemesh.agent.workloads.engines import podman
+from nodemesh.agent.workloads.engines.podman import Index
 from nodemesh.protocol.images import Image, ImageState
 from nodemesh.protocol.mesh import Private
 from nodemesh.protocol.programs import Program

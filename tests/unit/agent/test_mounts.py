@@ -9,7 +9,7 @@ import pytest
 
 from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept, mounts
+from nodemesh.agent.workloads.storage import kept, mounts
 from nodemesh.protocol.jobs import JobTerms
 from nodemesh.protocol.programs import Mount, Program
 from nodemesh.protocol.services import CONTAINER_IDS, Check, Workload, user_id

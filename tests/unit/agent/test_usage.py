@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodemesh.agent.workloads import usage
+from nodemesh.agent.workloads.isolation import usage
 from nodemesh.controllers.requests.top import with_rates
 from nodemesh.controllers.runtime.usage import Measurement
 from nodemesh.protocol.usage import Usage, WorkloadUsage

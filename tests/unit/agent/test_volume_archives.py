@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from nodemesh.agent.features.volumes import actions, packing
 from nodemesh.agent.linux import daemons
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept
+from nodemesh.agent.workloads.storage import kept
 from nodemesh.cli import archives
 from nodemesh.protocol.services import CONTAINER_IDS
 from nodemesh.protocol.volumes import VolumeOrder

@@ -10,7 +10,9 @@ import pytest
 
 from nodemesh.agent.features.services import health, listeners, open_files
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import accounts, amend, cgroups, ended, names, remembered
+from nodemesh.agent.workloads import ended, remembered
+from nodemesh.agent.workloads.engines import accounts, amend
+from nodemesh.agent.workloads.isolation import cgroups, names
 from nodemesh.agent.workloads.process import Process
 from nodemesh.protocol.programs import Limits, Mount, Program
 from nodemesh.protocol.services import Check, Workload

@@ -3,7 +3,8 @@
 import time
 
 from nodemesh.agent.core.subsystem import Handlers
-from nodemesh.agent.workloads import ended, records, usage
+from nodemesh.agent.workloads import ended, records
+from nodemesh.agent.workloads.isolation import usage
 from nodemesh.agent.workloads.process import Process
 from nodemesh.errors import one_line
 from nodemesh.protocol.logs import EndedInstance

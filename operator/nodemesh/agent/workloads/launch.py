@@ -8,8 +8,10 @@ from typing import Any
 
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.linux import programs
-from nodemesh.agent.workloads import amend, cgroups, records
-from nodemesh.agent.workloads.mounts import Bind
+from nodemesh.agent.workloads import records
+from nodemesh.agent.workloads.engines import amend
+from nodemesh.agent.workloads.isolation import cgroups
+from nodemesh.agent.workloads.storage.mounts import Bind
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.programs import Program
 from nodemesh.protocol.services import Workload, service_user

@@ -19,22 +19,20 @@ from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.linux import daemons, programs
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads import (
-    amend,
-    cgroups,
-    containers,
     ended,
-    host_programs,
     inherited,
     launch,
-    mounts,
     records,
     remembered,
     starting,
     stopping,
 )
+from nodemesh.agent.workloads.engines import amend, containers, host_programs
+from nodemesh.agent.workloads.isolation import cgroups
 from nodemesh.agent.workloads.launch import Launch
 from nodemesh.agent.workloads.records import Exit, Pid, Record
 from nodemesh.agent.workloads.starting import obstacle
+from nodemesh.agent.workloads.storage import mounts
 from nodemesh.errors import one_line
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import Assignment

@@ -11,20 +11,12 @@ from pathlib import Path
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.linux import daemons, programs, versions
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import (
-    cgroups,
-    containers,
-    host_programs,
-    launch,
-    mounts,
-    names,
-    namespaces,
-    podman,
-    records,
-    remembered,
-)
+from nodemesh.agent.workloads import launch, records, remembered
+from nodemesh.agent.workloads.engines import containers, host_programs, podman
+from nodemesh.agent.workloads.isolation import cgroups, names, namespaces
 from nodemesh.agent.workloads.launch import Launch
 from nodemesh.agent.workloads.records import Pid, Record
+from nodemesh.agent.workloads.storage import mounts
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.steps import Permission
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from nodemesh.agent.features.images import pull, retention, storage
 from nodemesh.agent.features.images.pull import Pulled
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import podman
-from nodemesh.agent.workloads.podman import Index
+from nodemesh.agent.workloads.engines import podman
+from nodemesh.agent.workloads.engines.podman import Index
 
 log = logging.getLogger(__name__)
 

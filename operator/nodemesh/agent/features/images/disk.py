@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from nodemesh.agent.features.images.names import Reference
-from nodemesh.agent.workloads import podman
+from nodemesh.agent.workloads.engines import podman
 
 # A tenth of the disk is kept free, but no more than this.
 _MOST_BYTES, _MOST_FILES = 2_000_000_000, 100_000

@@ -24,7 +24,7 @@ from nodemesh.agent.features.images.failures import PullError
 from nodemesh.agent.features.images.logins import Logins
 from nodemesh.agent.features.images.names import Reference
 from nodemesh.agent.linux import programs
-from nodemesh.agent.workloads import podman
+from nodemesh.agent.workloads.engines import podman
 from nodemesh.protocol.images import Image
 
 STALL_SECONDS = 90

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from nodemesh.agent.workloads.podman import Index
+from nodemesh.agent.workloads.engines.podman import Index
 from nodemesh.protocol.mesh import Mesh
 from nodemesh.protocol.report import InstanceState
 

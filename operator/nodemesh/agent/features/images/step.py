@@ -18,7 +18,7 @@ from nodemesh.agent.features.images.failures import PullError
 from nodemesh.agent.features.images.names import Reference
 from nodemesh.agent.install.engines import StillFetchingError
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import podman
+from nodemesh.agent.workloads.engines import podman
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.logs import ProblemLog
 from nodemesh.protocol import steps

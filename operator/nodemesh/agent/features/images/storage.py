@@ -13,7 +13,7 @@ from pathlib import Path
 
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import podman
+from nodemesh.agent.workloads.engines import podman
 
 _OCI = "application/vnd.oci.image"
 _ACCEPT_ALL = '{"default": [{"type": "insecureAcceptAnything"}]}'

@@ -11,7 +11,8 @@ from nodemesh.agent.features.services.supervisor import InstanceSupervisor
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.links import read_topology
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import containers, inherited, records, remembered
+from nodemesh.agent.workloads import inherited, records, remembered
+from nodemesh.agent.workloads.engines import containers
 from nodemesh.agent.workloads.process import Process
 from nodemesh.protocol.programs import Stop
 

@@ -6,8 +6,8 @@ from ipaddress import IPv4Network
 from nodemesh.agent.linux import links, programs
 from nodemesh.agent.linux.links import Route, Topology
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import namespaces
-from nodemesh.agent.workloads.namespaces import PREFIX
+from nodemesh.agent.workloads.isolation import namespaces
+from nodemesh.agent.workloads.isolation.namespaces import PREFIX
 from nodemesh.protocol.mesh import Assignment
 
 VETHS = f"{PREFIX}*"

@@ -12,15 +12,9 @@ from nodemesh.agent.features.services.supervisor import InstanceSupervisor
 from nodemesh.agent.linux import init, programs, scopes
 from nodemesh.agent.linux.links import Topology, read_topology
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import (
-    cgroups,
-    containers,
-    ended,
-    names,
-    process,
-    remembered,
-    starting,
-)
+from nodemesh.agent.workloads import ended, process, remembered, starting
+from nodemesh.agent.workloads.engines import containers
+from nodemesh.agent.workloads.isolation import cgroups, names
 from nodemesh.agent.workloads.process import Process
 from nodemesh.agent.workloads.records import INSTANCE, JOB
 from nodemesh.protocol import steps

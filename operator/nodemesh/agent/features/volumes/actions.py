@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from nodemesh.agent.features.volumes import packing, unpacking
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept, provisioning, records
-from nodemesh.agent.workloads.kept import Volume
+from nodemesh.agent.workloads import records
+from nodemesh.agent.workloads.storage import kept, provisioning
+from nodemesh.agent.workloads.storage.kept import Volume
 from nodemesh.errors import NodemeshError, one_line, some
 from nodemesh.protocol.volumes import VolumeOrder
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nodemesh.agent.features.volumes import tree
 from nodemesh.agent.features.volumes.tree import Entry
-from nodemesh.agent.workloads.provisioning import container_id
+from nodemesh.agent.workloads.storage.provisioning import container_id
 
 BLOCK = tarfile.BLOCKSIZE
 CHUNK = 256 * 1024

@@ -20,8 +20,9 @@ from nodemesh.agent.core.subsystem import (
 )
 from nodemesh.agent.features.volumes import actions, tree
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept, mounts, provisioning, records
-from nodemesh.agent.workloads.kept import Volume
+from nodemesh.agent.workloads import records
+from nodemesh.agent.workloads.storage import kept, mounts, provisioning
+from nodemesh.agent.workloads.storage.kept import Volume
 from nodemesh.errors import one_line, some
 from nodemesh.logs import ProblemLog
 from nodemesh.protocol import codec, steps, streams

@@ -13,7 +13,7 @@ from nodemesh.agent.features.volumes.packing import ATTRIBUTE_KEY, CHUNK, USER_A
 from nodemesh.agent.features.volumes.reading import Archive
 from nodemesh.agent.features.volumes.tree import MAX_DEPTH, OPEN_FOLDER
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads.provisioning import CONTAINER_ROOT, host_id
+from nodemesh.agent.workloads.storage.provisioning import CONTAINER_ROOT, host_id
 from nodemesh.errors import one_line
 
 # The host's other programs need room too: this much, or a twentieth of a small disk.

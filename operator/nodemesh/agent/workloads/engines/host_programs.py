@@ -12,10 +12,12 @@ from typing import Any
 
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import amend, cgroups, launch, names, namespaces
+from nodemesh.agent.workloads import launch
+from nodemesh.agent.workloads.engines import amend
+from nodemesh.agent.workloads.isolation import cgroups, names, namespaces
 from nodemesh.agent.workloads.launch import Launch, bind_mount
-from nodemesh.agent.workloads.mounts import Bind
 from nodemesh.agent.workloads.records import Pid
+from nodemesh.agent.workloads.storage.mounts import Bind
 from nodemesh.protocol.services import service_user, user_id
 
 log = logging.getLogger(__name__)

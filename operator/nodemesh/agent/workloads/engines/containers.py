@@ -13,9 +13,11 @@ import msgspec
 
 from nodemesh.agent.core.subsystem import AgentContext
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import accounts, amend, launch, names, namespaces, podman
+from nodemesh.agent.workloads import launch
+from nodemesh.agent.workloads.engines import accounts, amend, podman
+from nodemesh.agent.workloads.isolation import names, namespaces
 from nodemesh.agent.workloads.launch import Launch
-from nodemesh.agent.workloads.mounts import Bind
+from nodemesh.agent.workloads.storage.mounts import Bind
 from nodemesh.files import write_atomically
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.programs import Mount

@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from nodemesh.agent.linux import versioned_files
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept
-from nodemesh.agent.workloads.kept import Volume
+from nodemesh.agent.workloads.storage import kept
+from nodemesh.agent.workloads.storage.kept import Volume
 from nodemesh.protocol.services import CONTAINER_IDS
 
 CONTAINER_ROOT = CONTAINER_IDS.start

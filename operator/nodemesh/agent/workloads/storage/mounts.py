@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from nodemesh.agent.linux import daemons, programs
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import kept, provisioning, records
-from nodemesh.agent.workloads.kept import Volume
+from nodemesh.agent.workloads import records
+from nodemesh.agent.workloads.storage import kept, provisioning
+from nodemesh.agent.workloads.storage.kept import Volume
 from nodemesh.protocol.programs import Mount, Program
 from nodemesh.protocol.services import CONTAINER_IDS, Workload
 from nodemesh.protocol.steps import Permission

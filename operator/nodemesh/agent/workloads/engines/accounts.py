@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.workloads import provisioning
+from nodemesh.agent.workloads.storage import provisioning
 from nodemesh.errors import one_line
 from nodemesh.protocol.services import CONTAINER_IDS
 

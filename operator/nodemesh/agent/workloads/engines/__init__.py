@@ -1,0 +1,1 @@
+"""How Podman runs a container, and crun a program of the host."""

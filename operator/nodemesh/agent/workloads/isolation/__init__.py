@@ -1,0 +1,1 @@
+"""A workload's cgroup, namespaces and names."""

@@ -1,0 +1,1 @@
+"""A workload's volumes and mounted files."""
