@@ -15,6 +15,7 @@ from nodemesh.protocol.jobs import Output, OutputQuery
 from nodemesh.protocol.logs import EndedInstance
 from nodemesh.protocol.quorum import Change, Chunk, RaftView
 from nodemesh.protocol.report import Report
+from nodemesh.protocol.upgrades import UpgradeOrder
 from nodemesh.protocol.usage import Usage
 from nodemesh.protocol.values import Host, InstanceId, LongName, Name, Pem, PublicKey, Text, Word
 from nodemesh.protocol.volumes import MAX_LISTED, VolumeFacts, VolumeOrder, VolumeQuery
@@ -243,6 +244,12 @@ class SnapshotChunk(Answer):
 
 class Deploy(Protocol1Command):
     order: Order
+
+
+class UpgradeAgent(Command):
+    """It is answered once the order is stored. The report tells the progress."""
+
+    order: UpgradeOrder
 
 
 class Survey(Protocol1Command):

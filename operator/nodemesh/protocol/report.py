@@ -9,6 +9,7 @@ from nodemesh.protocol.deployments import Job
 from nodemesh.protocol.images import ImageState
 from nodemesh.protocol.jobs import JobState
 from nodemesh.protocol.quorum import MemberState
+from nodemesh.protocol.upgrades import UpgradeState
 from nodemesh.protocol.values import (
     Count,
     ImageKey,
@@ -85,3 +86,4 @@ class Report(Value):
     runs: Annotated[dict[InstanceId, JobState], Meta(max_length=256)] = {}
     # The names of the kept volumes on its disk, by the service that owns them.
     volumes: Annotated[dict[Name, tuple[Name, ...]], Meta(max_length=1000)] = {}
+    upgrade: UpgradeState | None = None

@@ -21,6 +21,7 @@ JOBS = "jobs"
 MTLS = "mtls"
 INGRESS = "ingress"
 PUBLISH = "publish"
+UPGRADE = "upgrade"
 
 
 class Permission(StrEnum):
@@ -31,3 +32,4 @@ class Permission(StrEnum):
     HOST_FIREWALL = "host-firewall"
     HOST_PATHS = "host-paths"
     CAPABILITIES = "capabilities"
+    UPGRADES = "upgrades"
