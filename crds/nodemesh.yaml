@@ -35,6 +35,10 @@ spec:
       type: string
       jsonPath: .status.quorum.leader
       priority: 1
+    - name: Next window
+      type: string
+      jsonPath: .status.maintenanceWindow.nextOpens
+      priority: 1
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -97,6 +101,59 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
                   rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+              maintenanceWindows:
+                items:
+                  description: A time that returns every week.
+                  properties:
+                    days:
+                      items:
+                        enum:
+                        - Mon
+                        - Tue
+                        - Wed
+                        - Thu
+                        - Fri
+                        - Sat
+                        - Sun
+                        type: string
+                      maxItems: 7
+                      minItems: 1
+                      type: array
+                      description: The days on which it opens, from Mon to Sun. By default, every day.
+                    start:
+                      description: When it opens, as in "22:00". If the clocks skip that time, it opens
+                        when they jump; if they repeat it, the first time.
+                      maxLength: 5
+                      pattern: ^([01]?[0-9]|2[0-3]):[0-5][0-9]$
+                      type: string
+                    duration:
+                      description: How long it stays open, whatever the clocks do meanwhile. It may run
+                        past midnight.
+                      maxLength: 32
+                      pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                        rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                      - message: must be at most 168h, which is a week
+                        rule: duration(self) <= duration('168h')
+                    timeZone:
+                      default: UTC
+                      description: The time zone of `days` and `start`, as in Europe/Paris.
+                      maxLength: 64
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a time zone such as Europe/Paris
+                        rule: timestamp('2026-01-01T00:00:00Z').getHours(self) >= 0
+                  required:
+                  - start
+                  - duration
+                  type: object
+                maxItems: 32
+                minItems: 1
+                type: array
+                description: If present, host deployments and agent upgrades start on a host only inside
+                  one of these.
               retry:
                 description: The wait after a node's failed attempt. It doubles with each further failure.
                 properties:
@@ -1077,6 +1134,23 @@ spec:
                     type: object
                     description: The version of etcd that each member runs, by node, where its agent says
                       so.
+                type: object
+              maintenanceWindow:
+                description: The maintenance windows. Those that overlap or touch count as one.
+                properties:
+                  open:
+                    description: Whether one is open now.
+                    type: boolean
+                  closes:
+                    format: date-time
+                    type: string
+                    description: When the open one closes, if that is within a week.
+                  nextOpens:
+                    format: date-time
+                    type: string
+                    description: When the next one opens.
+                required:
+                - open
                 type: object
               pendingLeaves:
                 items:
@@ -3129,7 +3203,8 @@ spec:
                 - message: is immutable; create a new object to change it
                   rule: self == oldSelf
               selector:
-                description: The hosts to update. Those in maintenance are skipped.
+                description: The hosts to update. Those in maintenance are skipped, unless `includeMaintenance`
+                  is set.
                 properties:
                   all:
                     type: boolean
@@ -3188,6 +3263,10 @@ spec:
                 - message: 'an empty selector is refused; write `all: true` to select every member'
                   rule: (has(self.all) || has(self.nodes) || has(self.pools) || has(self.nodeClasses)
                     || has(self.roles) || has(self.matchLabels))
+              includeMaintenance:
+                default: false
+                description: Also updates the selected hosts that are in maintenance.
+                type: boolean
               revision:
                 description: '`apply` runs once on each host for each value, which it finds in `NODEMESH_REVISION`.'
                 maxLength: 256
@@ -3221,6 +3300,119 @@ spec:
                 type: array
                 description: Undoes a failed change. `NODEMESH_PREVIOUS_REVISION` holds the last good
                   revision.
+              env:
+                description: The commands' environment. Values from Secrets are hidden in the status.
+                items:
+                  description: An environment variable.
+                  properties:
+                    name:
+                      description: Its name.
+                      maxLength: 253
+                      pattern: ^[ -<>-~]+$
+                      type: string
+                    value:
+                      maxLength: 32768
+                      pattern: ^[^\x00]*$
+                      type: string
+                      description: Its value, taken literally.
+                    valueFrom:
+                      description: Where the value comes from.
+                      properties:
+                        secretKeyRef:
+                          description: One key of a Secret in this namespace. The Secret needs the label
+                            `nodemesh.io/expose`.
+                          properties:
+                            name:
+                              description: The Secret.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                              type: string
+                            key:
+                              description: The key in its data.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                        configMapKeyRef:
+                          description: One key of a ConfigMap in this namespace, which needs the label
+                            `nodemesh.io/expose`.
+                          properties:
+                            name:
+                              description: The ConfigMap.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                              type: string
+                            key:
+                              description: The key in its data.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give either secretKeyRef or configMapKeyRef
+                        rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give either value or valueFrom
+                    rule: '!(has(self.value) && has(self.valueFrom))'
+                maxItems: 128
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              envFrom:
+                description: More variables. A later entry overrides an earlier one, and `env` overrides
+                  all.
+                items:
+                  description: A Secret or ConfigMap, each of whose keys becomes a variable.
+                  properties:
+                    secretRef:
+                      description: An object in this namespace, with the label `nodemesh.io/expose`.
+                      properties:
+                        name:
+                          description: Its name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    configMapRef:
+                      description: An object in this namespace, with the label `nodemesh.io/expose`.
+                      properties:
+                        name:
+                          description: Its name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?(\.[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    prefix:
+                      maxLength: 253
+                      pattern: ^[ -<>-~]+$
+                      type: string
+                      description: Is put before each name.
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give either secretRef or configMapRef
+                    rule: has(self.secretRef) != has(self.configMapRef)
+                maxItems: 16
+                type: array
+              drain:
+                default: false
+                description: Hands a host's instances over to other hosts first, and waits while that
+                  cannot be done.
+                type: boolean
               maxUnavailable:
                 default: 1
                 description: How many of the selected hosts may be in flight at once, in this or another
@@ -3240,6 +3432,11 @@ spec:
               suspend:
                 default: false
                 description: 'Pauses the rollout: it starts on no further host.'
+                type: boolean
+              cancel:
+                default: false
+                description: Starts no further host, and stops the commands that are running. Nothing
+                  is rolled back.
                 type: boolean
             required:
             - cluster
@@ -3301,6 +3498,7 @@ spec:
                 - Pending
                 - Progressing
                 - Suspended
+                - Cancelled
                 - Halted
                 - Complete
                 type: string
@@ -3334,7 +3532,11 @@ spec:
                   - message
                   type: object
                 type: array
-                description: The first 20 failures.
+                description: The first 20 failures, and the state of each host on which it was cancelled.
+              nextWindow:
+                format: date-time
+                type: string
+                description: When the maintenance window opens for which it waits.
             type: object
             default:
               observedGeneration: -1

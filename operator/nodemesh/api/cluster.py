@@ -16,6 +16,7 @@ from nodemesh.api.quorum import Quorum, QuorumStatus
 from nodemesh.api.rules import IMMUTABLE, Rule
 from nodemesh.api.traffic import Acme, Certificates, Dns, MtlsPolicy
 from nodemesh.api.values import NAMED_KEYS, Duration, Port, Range
+from nodemesh.api.windows import MaintenanceWindows, WindowStatus
 
 _SPECIAL = ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")
 
@@ -151,6 +152,8 @@ class NodeClusterSpec(Model):
     """What deleting this object does: hosts leave the mesh, or are left as they are."""
     drift_interval: Duration = timedelta(minutes=5)
     """How often the operator has each host compare its live state with the desired one."""
+    maintenance_windows: MaintenanceWindows | None = None
+    """If present, host deployments and agent upgrades start on a host only inside one of these."""
     retry: Retry = Retry()
     rollout: Rollout | None = None
     network: Network = Network()
@@ -200,6 +203,7 @@ class NodeClusterStatus(Status):
     """Rises when what some node must do changes."""
     nodes: NodeCounts | None = None
     quorum: QuorumStatus | None = None
+    maintenance_window: WindowStatus | None = None
     pending_leaves: tuple[str, ...] | None = None
     """Former members whose hosts are still owed a leave; the first 100."""
     absent_nodes: tuple[str, ...] | None = None
@@ -222,6 +226,7 @@ class NodeCluster(Resource):
         Column("Revision", ".status.desiredRevision", "integer"),
         condition_column("Ready", "Ready"),
         Column("Leader", ".status.quorum.leader", wide=True),
+        Column("Next window", ".status.maintenanceWindow.nextOpens", wide=True),
         condition_column("Status", "Ready", "message", wide=True),
         AGE,
     )

@@ -1,13 +1,14 @@
 """The HostDeployment resource."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Annotated
 
 from pydantic import Field, StrictBool
 
 from nodemesh.api.base import AGE, Column, Model, Resource, Status, condition_column
-from nodemesh.api.rules import IMMUTABLE
+from nodemesh.api.program import Variable, VariablesSource
+from nodemesh.api.rules import IMMUTABLE, KeyedBy
 from nodemesh.api.selector import Selector
 from nodemesh.api.values import Command, Duration, ObjectName
 
@@ -18,7 +19,9 @@ class HostDeploymentSpec(Model):
     cluster: Annotated[ObjectName, IMMUTABLE]
     """The NodeCluster in this namespace. Immutable."""
     selector: Selector
-    """The hosts to update. Those in maintenance are skipped."""
+    """The hosts to update. Those in maintenance are skipped, unless `includeMaintenance` is set."""
+    include_maintenance: StrictBool = False
+    """Also updates the selected hosts that are in maintenance."""
     revision: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=256)]
     """`apply` runs once on each host for each value, which it finds in `NODEMESH_REVISION`."""
     apply: Command
@@ -27,18 +30,27 @@ class HostDeploymentSpec(Model):
     """Is tried after `apply` until it succeeds, or `timeout` has passed."""
     rollback: Command | None = None
     """Undoes a failed change. `NODEMESH_PREVIOUS_REVISION` holds the last good revision."""
+    env: Annotated[tuple[Variable, ...], Field(max_length=128), KeyedBy("name")] = ()
+    """The commands' environment. Values from Secrets are hidden in the status."""
+    env_from: Annotated[tuple[VariablesSource, ...], Field(max_length=16)] = ()
+    """More variables. A later entry overrides an earlier one, and `env` overrides all."""
+    drain: StrictBool = False
+    """Hands a host's instances over to other hosts first, and waits while that cannot be done."""
     max_unavailable: Annotated[int, Field(ge=1, le=5000, strict=True)] = 1
     """How many of the selected hosts may be in flight at once, in this or another deployment."""
     timeout: Duration = timedelta(minutes=10)
     """How long each of `apply`, the health check and `rollback` may take."""
     suspend: StrictBool = False
     """Pauses the rollout: it starts on no further host."""
+    cancel: StrictBool = False
+    """Starts no further host, and stops the commands that are running. Nothing is rolled back."""
 
 
 class DeploymentPhase(StrEnum):
     PENDING = "Pending"
     PROGRESSING = "Progressing"
     SUSPENDED = "Suspended"
+    CANCELLED = "Cancelled"
     HALTED = "Halted"
     COMPLETE = "Complete"
 
@@ -66,7 +78,9 @@ class HostDeploymentStatus(Status):
     in_flight: tuple[str, ...] | None = None
     """The hosts that are being updated; the first 100."""
     failures: tuple[HostFailure, ...] | None = None
-    """The first 20 failures."""
+    """The first 20 failures, and the state of each host on which it was cancelled."""
+    next_window: datetime | None = None
+    """When the maintenance window opens for which it waits."""
 
 
 class HostDeployment(Resource):

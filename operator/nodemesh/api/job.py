@@ -11,7 +11,7 @@ from nodemesh.api.base import AGE, Column, Model, Resource, Status, condition_co
 from nodemesh.api.program import ProgramSpec
 from nodemesh.api.rules import IMMUTABLE, Rule
 from nodemesh.api.selector import Selector
-from nodemesh.api.values import Duration, Name, ObjectName
+from nodemesh.api.values import Duration, Name, ObjectName, TimeZone
 
 
 def _schedule(text: str) -> str:
@@ -19,14 +19,8 @@ def _schedule(text: str) -> str:
     return text
 
 
-def _time_zone(name: str) -> str:
-    cron.zone(name)
-    return name
-
-
-# The API server cannot judge these, so the operator does, and says so in the status.
+# The API server cannot judge this, so the operator does, and says so in the status.
 Schedule = Annotated[str, Field(max_length=256), AfterValidator(_schedule)]
-TimeZone = Annotated[str, Field(max_length=64), AfterValidator(_time_zone)]
 
 
 class NodeJobSpec(ProgramSpec):

@@ -6,13 +6,15 @@ from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Any
 
 import durationpy
-from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
+from nodemesh import cron
 from nodemesh.api.rules import Rule
 
 LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SHORT_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _DURATION = r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$"
+_TIME_OF_DAY = "^([01]?[0-9]|2[0-3]):[0-5][0-9]$"
 _VARIABLE = "^[ -<>-~]+$"
 # No part of it is "." or "..".
 _PATH = r"^/$|^(/(\.{0,2}[^/.\x00-\x1f]|\.\.\.)[^/\x00-\x1f]*)+/?$"
@@ -30,6 +32,7 @@ VariableName = Annotated[str, Field(pattern=_VARIABLE, max_length=253)]
 PlainPath = Annotated[str, Field(pattern=_PATH, max_length=1024)]
 UserName = Annotated[str, Field(pattern=_USER, max_length=65)]
 ImageName = Annotated[str, Field(pattern=_IMAGE, max_length=512)]
+TimeOfDay = Annotated[str, Field(pattern=_TIME_OF_DAY, max_length=5)]
 Command = Annotated[tuple[Text, ...], Field(min_length=1, max_length=256)]
 Port = Annotated[int, Field(ge=1, le=65535, strict=True)]
 Labels = Annotated[dict[str, Annotated[str, Field(max_length=63)]], Field(max_length=64)]
@@ -37,6 +40,7 @@ Labels = Annotated[dict[str, Annotated[str, Field(max_length=63)]], Field(max_le
 ENDS = "with a letter or digit at each end"
 # Plain descriptions, for error messages, of the patterns that users most often get wrong.
 PATTERN_WORDS = {
+    _TIME_OF_DAY: 'hours and minutes from "00:00" to "23:59"',
     _VARIABLE: "printable ASCII characters other than '='",
     _PATH: "a path that starts with '/' and has no part '.' or '..'",
     _USER: "USER or USER:GROUP, by name or number",
@@ -87,6 +91,13 @@ def _duration_text(value: timedelta) -> str:
         text += f"{count}{unit}" if count else ""
     return text or "0s"
 
+
+def _time_zone(name: str) -> str:
+    cron.zone(name)
+    return name
+
+
+TimeZone = Annotated[str, Field(max_length=64), AfterValidator(_time_zone)]
 
 Address = Annotated[
     IPv4Address,
