@@ -246,6 +246,13 @@ class Deploy(Protocol1Command):
     order: Order
 
 
+class CancelDeployment(Command):
+    """It is answered at once. The report tells when the command has stopped."""
+
+    name: Name
+    revision: str
+
+
 class UpgradeAgent(Command):
     """It is answered once the order is stored. The report tells the progress."""
 
