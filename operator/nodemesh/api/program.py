@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictBool
+from pydantic.alias_generators import to_snake
 
 from nodemesh.api.base import GROUP, Model
 from nodemesh.api.quantities import Cpu, Memory, bytes_of, millicores_of
@@ -34,6 +35,14 @@ _MOUNTABLE = Rule(
 Arguments = Annotated[tuple[Text, ...], Field(max_length=256)]
 
 
+def _either(one: str, other: str) -> Rule:
+    return Rule(
+        f"has(self.{one}) != has(self.{other})",
+        lambda model: sum(getattr(model, to_snake(f)) is not None for f in (one, other)) == 1,
+        f"give either {one} or {other}",
+    )
+
+
 class SecretKey(Model):
     """One key of a Secret in this namespace. The Secret needs the label `nodemesh.io/expose`."""
 
@@ -55,13 +64,7 @@ class ConfigMapKey(Model):
 class ValueSource(Model):
     """Where the value comes from."""
 
-    checks = (
-        Rule(
-            "has(self.secretKeyRef) != has(self.configMapKeyRef)",
-            lambda source: (source.secret_key_ref is None) != (source.config_map_key_ref is None),
-            "give either secretKeyRef or configMapKeyRef",
-        ),
-    )
+    checks = (_either("secretKeyRef", "configMapKeyRef"),)
 
     secret_key_ref: SecretKey | None = None
     config_map_key_ref: ConfigMapKey | None = None
@@ -95,13 +98,7 @@ class Reference(Model):
 class VariablesSource(Model):
     """A Secret or ConfigMap, each of whose keys becomes a variable."""
 
-    checks = (
-        Rule(
-            "has(self.secretRef) != has(self.configMapRef)",
-            lambda source: (source.secret_ref is None) != (source.config_map_ref is None),
-            "give either secretRef or configMapRef",
-        ),
-    )
+    checks = (_either("secretRef", "configMapRef"),)
 
     secret_ref: Reference | None = None
     config_map_ref: Reference | None = None

@@ -6,16 +6,12 @@ import time
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
-import kopf
-
-from nodemesh.controllers.cluster import handlers as cluster_handlers
+from nodemesh.controllers import handlers
 from nodemesh.controllers.cluster.publisher import Publisher
 from nodemesh.controllers.cluster.reconciler import ClusterReconciler
 from nodemesh.controllers.cluster.recovery import rebuild_from_statuses
 from nodemesh.controllers.deployments.reconciler import DeploymentReconciler
-from nodemesh.controllers.jobs import handlers as job_handlers
 from nodemesh.controllers.jobs.reconciler import JobReconciler
-from nodemesh.controllers.node import handlers as node_handlers
 from nodemesh.controllers.node.reconciler import NodeReconciler
 from nodemesh.controllers.quorum.driver import QuorumDriver
 from nodemesh.controllers.requests.reconciler import RequestReconciler
@@ -24,7 +20,6 @@ from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.controllers.runtime.usage import UsageMetrics
-from nodemesh.controllers.services import handlers as service_handlers
 from nodemesh.controllers.services.reconciler import ServiceReconciler
 from nodemesh.controllers.streams.reconciler import StreamReconciler
 from nodemesh.gateway.presence import STARTUP_GRACE, Presence
@@ -65,11 +60,7 @@ class Controllers:
             StreamReconciler(store, agents, streams).loop,
         ]
         self.usage = UsageMetrics(agents, plans)
-        self.handlers = kopf.OperatorRegistry()
-        cluster_handlers.register(self.handlers, store, clusters, nodes)
-        node_handlers.register(self.handlers, store, nodes)
-        service_handlers.register(self.handlers, store, services, clusters.replan)
-        job_handlers.register(self.handlers, store, jobs)
+        self.handlers = handlers.registry_of(store, clusters, nodes, services, jobs)
         for key, node in store.nodes.items():
             if node.status.holds(REACHABLE):
                 presence.expect(key, STARTUP_GRACE)
