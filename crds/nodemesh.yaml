@@ -101,6 +101,29 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
                   rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+              agentUpgrades:
+                description: If present, hosts that run with `--allow upgrades` follow the operator's
+                  release.
+                properties:
+                  maxUnavailable:
+                    default: 1
+                    description: How many hosts are upgraded at once, after the first has succeeded alone.
+                    maximum: 100
+                    minimum: 1
+                    type: integer
+                  timeout:
+                    default: 5m
+                    description: How long a new agent has to start, connect and converge, before its host
+                      takes it back.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                    - message: must be from 20s to 1h
+                      rule: duration(self) >= duration('20s') && duration(self) <= duration('1h')
+                type: object
               maintenanceWindows:
                 items:
                   description: A time that returns every week.
@@ -1135,6 +1158,58 @@ spec:
                     description: The version of etcd that each member runs, by node, where its agent says
                       so.
                 type: object
+              agentUpgrades:
+                description: How far the hosts have followed the operator's release.
+                properties:
+                  phase:
+                    enum:
+                    - Complete
+                    - Progressing
+                    - Waiting
+                    - Halted
+                    type: string
+                    description: Where the rollout stands. The condition `AgentsUpToDate` says why.
+                  release:
+                    type: string
+                    description: The version of the operator's bundles; absent if it has none.
+                  upgraded:
+                    description: Hosts that run that release.
+                    type: integer
+                  pending:
+                    description: Hosts that are still to be upgraded, with those in flight and those that
+                      failed.
+                    type: integer
+                  skipped:
+                    description: Hosts that do not follow it. Each Node's condition `AgentUpToDate` says
+                      why.
+                    type: integer
+                  inFlight:
+                    items:
+                      type: string
+                    type: array
+                    description: The hosts that are being upgraded.
+                  failures:
+                    items:
+                      description: A host on which this revision failed.
+                      properties:
+                        node:
+                          description: The host.
+                          type: string
+                        message:
+                          description: What failed, the end of its output, and whether it was rolled back.
+                          type: string
+                      required:
+                      - node
+                      - message
+                      type: object
+                    type: array
+                    description: The failures that halt the rollout; the first 20.
+                required:
+                - phase
+                - upgraded
+                - pending
+                - skipped
+                type: object
               maintenanceWindow:
                 description: The maintenance windows. Those that overlap or touch count as one.
                 properties:
@@ -1487,6 +1562,16 @@ spec:
                   runID:
                     description: Changes when the agent restarts.
                     type: string
+                  bundle:
+                    type: string
+                    description: The hash of the bundle that it runs from, which tells two builds of a
+                      release apart.
+                  architecture:
+                    type: string
+                    description: That bundle's architecture.
+                  upgradeObstacle:
+                    type: string
+                    description: Why it cannot upgrade itself, although its host allows that.
                 required:
                 - version
                 - capabilities

@@ -15,6 +15,7 @@ from nodemesh.api.fleet import EnrollmentRule, NodeClass, Pool
 from nodemesh.api.quorum import Quorum, QuorumStatus
 from nodemesh.api.rules import IMMUTABLE, Rule
 from nodemesh.api.traffic import Acme, Certificates, Dns, MtlsPolicy
+from nodemesh.api.upgrades import AgentUpgrades, AgentUpgradesStatus
 from nodemesh.api.values import NAMED_KEYS, Duration, Port, Range
 from nodemesh.api.windows import MaintenanceWindows, WindowStatus
 
@@ -152,6 +153,7 @@ class NodeClusterSpec(Model):
     """What deleting this object does: hosts leave the mesh, or are left as they are."""
     drift_interval: Duration = timedelta(minutes=5)
     """How often the operator has each host compare its live state with the desired one."""
+    agent_upgrades: AgentUpgrades | None = None
     maintenance_windows: MaintenanceWindows | None = None
     """If present, host deployments and agent upgrades start on a host only inside one of these."""
     retry: Retry = Retry()
@@ -203,6 +205,7 @@ class NodeClusterStatus(Status):
     """Rises when what some node must do changes."""
     nodes: NodeCounts | None = None
     quorum: QuorumStatus | None = None
+    agent_upgrades: AgentUpgradesStatus | None = None
     maintenance_window: WindowStatus | None = None
     pending_leaves: tuple[str, ...] | None = None
     """Former members whose hosts are still owed a leave; the first 100."""

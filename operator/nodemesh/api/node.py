@@ -107,6 +107,12 @@ class AgentInfo(Model):
     """What it can do and is allowed to do, each as `name/version`."""
     run_id: str = Field(alias="runID")
     """Changes when the agent restarts."""
+    bundle: str | None = None
+    """The hash of the bundle that it runs from, which tells two builds of a release apart."""
+    architecture: str | None = None
+    """That bundle's architecture."""
+    upgrade_obstacle: str | None = None
+    """Why it cannot upgrade itself, although its host allows that."""
 
 
 class Enrollment(Model):

@@ -118,6 +118,34 @@ class DeploymentRecord(Value):
     in_progress: dict[str, HostRun] = field(default={}, name="flights")
 
 
+class UpgradeRun(Value):
+    order: str  # The id of the order that the host is given.
+    bundle: str
+    deadline: datetime
+
+
+class UpgradeFailure(Value):
+    bundle: str
+    cause: str
+
+
+class Interruptions(Value):
+    """A host's attempts that ended through no fault of the release."""
+
+    count: int
+    retry_at: datetime
+
+
+class UpgradeRecord(Value):
+    """The rollout of the operator's release. Which release a host runs is observed, not stored."""
+
+    in_progress: dict[str, UpgradeRun] = {}
+    failures: dict[str, UpgradeFailure] = {}
+    interruptions: dict[str, Interruptions] = {}
+    proven: tuple[str, ...] = ()  # The bundles to which a host of this cluster was upgraded.
+    request: str | None = None  # The last request for a retry that was acted on.
+
+
 class Trial(Value):
     """Settings that only the canaries have, or that failed there."""
 
@@ -151,6 +179,7 @@ class ClusterRecord(Value):
     # Until then an agent may be carrying out a quorum step, so no deployment starts on a member.
     quorum_step_until: datetime | None = None
     quorum_refusal: Refusal | None = None
+    upgrade: UpgradeRecord = UpgradeRecord()
 
 
 class InstanceRecord(Value):

@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.node import AgentInfo, NodeStatus
+from nodemesh.errors import one_line
 from nodemesh.planning.core.views import View
 from nodemesh.planning.network import discovery
 from nodemesh.planning.node import attempts
 from nodemesh.planning.node.attempts import Failure
 from nodemesh.protocol.messages import Applied, Hello, Inspected, Left, Position, Rollback
-from nodemesh.protocol.steps import DISCOVERY
+from nodemesh.protocol.steps import DISCOVERY, Permission
+from nodemesh.protocol.upgrades import UpgradeState
 
 # An apply that ends this soon is never shown as Pending, which saves a status write.
 QUIET_APPLY = timedelta(seconds=15)
@@ -75,6 +77,19 @@ class _Connection:
     last_sent: str | None = None  # A view's digest.
     unconfirmed_since: datetime | None = None  # From a good answer until discovery converges.
     inspection_due: bool = False
+
+
+def _describe_agent(hello: Hello) -> AgentInfo:
+    state = hello.report.upgrade or UpgradeState()
+    obstacle = one_line(state.obstacle) if Permission.UPGRADES in hello.capabilities else ""
+    return AgentInfo(
+        version=hello.version,
+        capabilities=tuple(f"{name}/{v}" for name, v in sorted(hello.capabilities.items())),
+        run_id=hello.run_id,
+        bundle=state.bundle,
+        architecture=state.architecture,
+        upgrade_obstacle=obstacle or None,
+    )
 
 
 class Progress:
@@ -201,9 +216,7 @@ class Progress:
         known = self.status.agent
         if known and known.run_id != hello.run_id:
             self.end_wait(now)  # A restart may have mended what failed.
-        abilities = tuple(f"{name}/{v}" for name, v in sorted(hello.capabilities.items()))
-        agent = AgentInfo(version=hello.version, capabilities=abilities, run_id=hello.run_id)
-        self.status = self.status.but(agent=agent)
+        self.status = self.status.but(agent=_describe_agent(hello))
 
     def _follow(self, target: Target) -> None:
         """Carry the outcome so far over to a new mesh or revision."""
