@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from nodemesh.agent.features.deployments import masking, process_tree
 from nodemesh.agent.linux import daemons, init
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.errors import one_line
@@ -18,12 +19,11 @@ FORMAT_VERSION = 1
 DAEMON_PREFIX = "deployment-"
 RESULTS = daemons.RUN_FOLDER / "deployments"  # In /run, so they are gone after a reboot.
 # The exit status must outlive the agent, which may be restarted by the command itself.
-_SAVE_EXIT_STATUS = (
-    'result=$1; shift; "$@" </dev/null; echo $? > "$result.new"; mv "$result.new" "$result"'
-)
+_SAVE_EXIT_STATUS = '(shift; "$@") </dev/null; echo $? > "$1"'
 _SHUTDOWN_POLL = 1
 _CHECK_EVERY = 2
-_OUTPUT_BYTES = 700
+_OUTPUT_LENGTH = 700
+_LONGEST_CHARACTER = 4  # In bytes of UTF-8.
 
 
 class JobRecord(Value):
@@ -61,15 +61,36 @@ class JobRunner:
         self._save(self._record)
         await self._start(self._order.apply)
 
+    def cancel(self) -> None:
+        """Have the next call of `finish` stop the command, and run no other."""
+        job = replace(self._record.job, cancelled=True, message=self._state_if_stopped())
+        self._record = replace(self._record, job=job)
+        with contextlib.suppress(OSError):  # A full disk must not keep the command running.
+            self._save(self._record)
+
+    def _state_if_stopped(self) -> str:
+        job, running = self._record.job, self._daemon.running
+        if job.stage == "rollingBack":
+            how = "was stopped before its end" if running else "may not have finished"
+            return f"cancelled: the rollback {how}, after {job.message}"
+        if job.stage == "checking":
+            state = "apply had ended, and the health check had not passed yet"
+        elif running:
+            state = "apply was stopped before its end"
+        else:
+            state = "apply was no longer running, and the health check was not tried"
+        return f"cancelled: {state}; nothing was rolled back"
+
     async def finish(self) -> None:
+        if self._record.job.cancelled:
+            await self._stop()
+            await self._wait_out_shutdown()
+            await self._advance(stage="failed")
         if self._record.job.stage == "applying":
             failure = None
             with contextlib.suppress(RebootedError):
                 failure = await self._outcome(self._order.timeout)
-            await asyncio.sleep(_SHUTDOWN_POLL)
-            deadline = time.monotonic() + self._order.timeout
-            while await _shutting_down() and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(_SHUTDOWN_POLL)
+            await self._wait_out_shutdown()
             await (self._fail(f"apply {failure}") if failure else self._advance(stage="checking"))
         if self._record.job.stage == "checking":
             if failure := await self._check():
@@ -85,13 +106,28 @@ class JobRunner:
             message = f"{self._record.job.message}; {words}"
             await self._advance(stage="failed", message=message)
 
+    async def _wait_out_shutdown(self) -> None:
+        """If the command asked for a reboot, the host stays in flight until it is back."""
+        await asyncio.sleep(_SHUTDOWN_POLL)
+        deadline = time.monotonic() + self._order.timeout
+        while await _shutting_down() and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_SHUTDOWN_POLL)
+
     async def _advance(self, **changes: str) -> None:
         """On a full disk the job waits: going on unrecorded could run a command twice."""
         self._record = replace(self._record, job=replace(self._record.job, **changes))
+        if not self._record.job.running and self._order.secret_variables:
+            self._forget_secrets()
         while True:
             with contextlib.suppress(OSError):
                 return self._save(self._record)
             await asyncio.sleep(_CHECK_EVERY)
+
+    def _forget_secrets(self) -> None:
+        """They are stored only for as long as a command may need them after a reboot."""
+        order = replace(self._order, environment={}, secret_variables=())
+        self._record = replace(self._record, order=order)
+        daemons.forget(self._daemon.name)
 
     async def _fail(self, message: str) -> None:
         if self._order.rollback:
@@ -113,6 +149,7 @@ class JobRunner:
     async def _start(self, command: tuple[str, ...]) -> None:
         environment = {
             "HOME": "/root",
+            **self._order.environment,
             "NODEMESH_DEPLOYMENT": self._order.name,
             "NODEMESH_REVISION": self._order.revision,
             "NODEMESH_PREVIOUS_REVISION": self._record.previous or "",
@@ -126,7 +163,7 @@ class JobRunner:
     async def _outcome(self, timeout: float) -> str | None:
         """Wait for the command, and return how it failed."""
         if self._daemon.running and not await wait_for_event(self._ended, timeout):
-            await self._daemon.stop()
+            await self._stop()
             how = f"took longer than {self._order.timeout:g} s"
         else:
             try:
@@ -137,4 +174,16 @@ class JobRunner:
             if status == "0" or (not status and applying and await _shutting_down()):
                 return None
             how = f"ended with status {status}" if status else "was killed"
-        return f"{how}: {one_line(await self._daemon.last_output(_OUTPUT_BYTES)) or 'no output'}"
+        return f"{how}: {await self._last_output() or 'no output'}"
+
+    async def _stop(self) -> None:
+        if leader := self._daemon.pid:
+            await process_tree.stop(leader)
+            await self._ended.wait()
+
+    async def _last_output(self) -> str:
+        output = await self._daemon.last_output(
+            (_OUTPUT_LENGTH + masking.PIECE) * _LONGEST_CHARACTER
+        )
+        secrets = (self._order.environment[name] for name in self._order.secret_variables)
+        return one_line(masking.masked_end(output, secrets, _OUTPUT_LENGTH))

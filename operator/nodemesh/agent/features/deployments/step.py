@@ -10,9 +10,9 @@ from nodemesh.agent.features.deployments.job import FORMAT_VERSION, JobRecord, J
 from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import steps
-from nodemesh.protocol.deployments import Job, Order
+from nodemesh.protocol.deployments import VARIABLES_AND_CANCEL, Job, Order
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.messages import Deploy
+from nodemesh.protocol.messages import CancelDeployment, Deploy
 from nodemesh.protocol.report import MAX_JOBS
 from nodemesh.protocol.steps import Permission
 
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 class Deployments(Subsystem):
     name = steps.DEPLOYMENTS
+    version = VARIABLES_AND_CANCEL
     holds_user_data = True
 
     def __init__(self, context: AgentContext) -> None:
@@ -30,6 +31,7 @@ class Deployments(Subsystem):
         self._records: dict[str, JobRecord] = {}  # The most recent last.
         self._task: asyncio.Task[None] | None = None
         self._draining = False
+        self._orders = asyncio.Lock()  # A cancellation waits for the order that came before it.
         for path in sorted(self._folder.glob("*.json"), key=lambda file: file.stat().st_mtime):
             loss = "that deployment may run again"
             if record := versioned_files.salvage(path, JobRecord, FORMAT_VERSION, loss):
@@ -37,7 +39,7 @@ class Deployments(Subsystem):
         self._post()
 
     def requests(self) -> Handlers:
-        return {Deploy: lambda request: self.take(request.order)}
+        return {Deploy: lambda request: self.take(request.order), CancelDeployment: self.cancel}
 
     async def observe(self, wanted: Assignment) -> Observation:
         return Observation([])
@@ -48,7 +50,8 @@ class Deployments(Subsystem):
     def resume(self) -> None:
         """A job that broke the mesh and then rebooted the host must still be rolled back."""
         unfinished = next((entry for entry in self._records.values() if entry.job.running), None)
-        if unfinished and self._allowed and (self._task is None or self._task.done()):
+        idle = (self._task is None or self._task.done()) and not self._orders.locked()
+        if unfinished and self._allowed and idle:
             runner = JobRunner(unfinished, self._save)
             self._task = self._context.start(lambda: self._finish(runner))
 
@@ -68,7 +71,21 @@ class Deployments(Subsystem):
         self._post()
         return "no deployment is remembered"
 
+    async def cancel(self, request: CancelDeployment) -> None:
+        async with self._orders:
+            record = self._records.get(request.name)
+            last = record.job if record else None
+            if last and last.revision == request.revision and last.running and not last.cancelled:
+                await end(self._task)
+                runner = JobRunner(self._records[request.name], self._save)
+                runner.cancel()
+                self._task = self._context.start(lambda: self._finish(runner))
+
     async def take(self, order: Order) -> None:
+        async with self._orders:
+            await self._take(order)
+
+    async def _take(self, order: Order) -> None:
         if not self._allowed:
             raise HostError("the agent does not run with `--allow host-deployments`")
         if self._draining:
