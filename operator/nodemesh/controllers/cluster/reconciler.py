@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from nodemesh.api.base import TIMER_FINALIZER, Key
 from nodemesh.api.cluster import DeletionPolicy, NodeCluster
+from nodemesh.api.windows import WindowStatus
 from nodemesh.controllers.cluster.inputs import Inputs
 from nodemesh.controllers.cluster.planner import Planner
 from nodemesh.controllers.cluster.recovery import StalledError
@@ -25,6 +26,7 @@ from nodemesh.kube.records import UnreadableError
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.feature import edits_of
 from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.core.windows import windows_of
 from nodemesh.planning.status.cluster import describe_cluster, listed, still_applying, unplanned
 from nodemesh.planning.status.conditions import Finding, Problem
 from nodemesh.protocol.jobs import job_service
@@ -108,9 +110,11 @@ class ClusterReconciler:
         if plan is None:
             return _RETRY_PLANNING
         waits, latest = [], clusters.get(key)
+        windows = windows_of(cluster, datetime.now(UTC))
         if latest and edits_of(latest) == edits_of(cluster):
-            waits.append(await self._write_status(latest, plan, memory))
-        waits.append((plan.recheck - datetime.now(UTC)).total_seconds() if plan.recheck else None)
+            waits.append(await self._write_status(latest, plan, memory, windows.status))
+        for moment in filter(None, (plan.recheck, windows.recheck)):
+            waits.append((moment - datetime.now(UTC)).total_seconds())
         return min((wait for wait in waits if wait is not None), default=None)
 
     def _forget(self, key: Key) -> None:
@@ -167,7 +171,7 @@ class ClusterReconciler:
         return warnings
 
     async def _write_status(
-        self, cluster: NodeCluster, plan: Plan, memory: _Memory
+        self, cluster: NodeCluster, plan: Plan, memory: _Memory, window: WindowStatus | None
     ) -> float | None:
         store, key, presence = self._store, cluster.key, self._agents.presence
         nodes = store.nodes.group(key)
@@ -185,7 +189,9 @@ class ClusterReconciler:
         jobs = {name for name, job in store.records.jobs.group(key).items() if not job.deleted}
         absent |= set(map(job_service, jobs - store.jobs.group(key).keys()))
         status = status.but(
-            last_handled_reconcile_at=memory.handled_request, absent_services=listed(absent)
+            last_handled_reconcile_at=memory.handled_request,
+            absent_services=listed(absent),
+            maintenance_window=window,
         )
         if status == cluster.status:
             return None

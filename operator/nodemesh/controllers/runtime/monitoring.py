@@ -34,18 +34,21 @@ class ClusterMetrics(Collector):
         nodes = gauge("nodes", "Its members, by phase.", "phase")
         offline = gauge("nodes_unreachable", "Its members whose agent is not connected.")
         leaves = gauge("leaves_owed", "Former members whose hosts have yet to leave.")
+        window = gauge("window_open", "1 while one of its maintenance windows is open.")
         for key, cluster in self._store.clusters.items():
             status, counts = cluster.status, cluster.status.nodes
             ready.add_metric(key, status.holds(READY))
             stalled.add_metric(key, status.holds(STALLED))
             revision.add_metric(key, status.desired_revision or 0)
             offline.add_metric(key, counts.total - counts.reachable if counts else 0)
+            if status.maintenance_window:
+                window.add_metric(key, status.maintenance_window.open)
             records = self._store.records.nodes.group(key).values()
             leaves.add_metric(key, sum(record.leave is not None for record in records))
             phases = Counter(node.status.phase for node in self._store.nodes.group(key).values())
             for phase in NodePhase:
                 nodes.add_metric([*key, phase], phases[phase])
-        yield from (ready, stalled, revision, nodes, offline, leaves)
+        yield from (ready, stalled, revision, nodes, offline, leaves, window)
 
 
 class Monitor:

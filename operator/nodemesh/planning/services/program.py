@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from nodemesh.api.deployment import HostDeploymentSpec
 from nodemesh.api.program import ProgramSpec, ValueSource, VariablesSource, Volume
 from nodemesh.api.quantities import bytes_of, millicores_of
 from nodemesh.api.service import NodeServiceSpec
@@ -43,14 +44,18 @@ def _files(volume: Volume) -> Source | None:
     return Source("ConfigMap", volume.config_map) if volume.config_map else None
 
 
+def variable_sources(spec: ProgramSpec | HostDeploymentSpec) -> set[Source]:
+    single = (_one_key(variable.value_from)[0] for variable in spec.env if variable.value_from)
+    return {*single, *map(_all_keys, spec.env_from)}
+
+
 def sources(spec: ProgramSpec) -> set[Source]:
     """Every Secret and ConfigMap that the spec names."""
     ingress = spec.ingress if isinstance(spec, NodeServiceSpec) else None
     secrets = (spec.image_pull_secret, ingress.tls.secret_name if ingress else None)
     return {
         *(Source("Secret", name) for name in secrets if name),
-        *(_one_key(variable.value_from)[0] for variable in spec.env if variable.value_from),
-        *map(_all_keys, spec.env_from),
+        *variable_sources(spec),
         *filter(None, map(_files, spec.volumes)),
     }
 
@@ -87,7 +92,7 @@ class _Reader:
         return texts
 
 
-def _environment(spec: ProgramSpec, reader: _Reader) -> dict[str, str]:
+def _environment(spec: ProgramSpec | HostDeploymentSpec, reader: _Reader) -> dict[str, str]:
     environment = {
         (entry.prefix or "") + name: text
         for entry in spec.env_from
@@ -99,6 +104,13 @@ def _environment(spec: ProgramSpec, reader: _Reader) -> dict[str, str]:
             (value,) = reader.texts(*_one_key(variable.value_from)).values()
         environment[variable.name] = value
     return environment
+
+
+def variables(spec: HostDeploymentSpec, secrets: Secrets) -> dict[str, str] | Problem:
+    try:
+        return _environment(spec, _Reader(secrets))
+    except _UnusableError as error:
+        return error.problem
 
 
 def _mount(volume: Volume, reader: _Reader) -> Mount:
