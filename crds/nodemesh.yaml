@@ -3684,6 +3684,8 @@ spec:
                 - Snapshot
                 - Restore
                 - Doctor
+                - Trace
+                - Counters
                 - Graph
                 - Plan
                 - RunJob
@@ -3696,8 +3698,10 @@ spec:
                   reads a service''s output. `Snapshot` and `Restore` each carry one chunk of a quorum''s
                   data. `Doctor` examines a node, and `Graph` a cluster''s links. `Plan` says what some
                   objects would change. `Top` measures what a cluster''s instances use. `ListVolumes`
-                  describes the kept volumes, and `DeleteVolume` deletes one of a service''s. `RunJob`
-                  starts a run of a job, and `JobOutput` reads a run''s output.'
+                  describes the kept volumes, and `DeleteVolume` deletes one of a service''s. `Trace`
+                  tries a connection from a node or a service to any address, and `Counters` reads the
+                  counters and recent drops of a node''s firewall. `RunJob` starts a run of a job, and
+                  `JobOutput` reads a run''s output.'
               target:
                 description: The name of what the action concerns, in this namespace.
                 maxLength: 63

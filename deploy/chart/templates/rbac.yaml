@@ -209,6 +209,12 @@ spec:
         .namespace(request.namespace).name(object.spec.target).check('patch').allowed()
       message: running a job takes the right to patch its NodeJob
       reason: Forbidden
+    - expression: >-
+        object.spec.action != 'Trace'
+        || authorizer.group('nodemesh.io').resource('nodestreams')
+        .namespace(request.namespace).check('create').allowed()
+      message: tracing from a service or to any address takes the right to create NodeStreams
+      reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -17,6 +17,8 @@ class RequestAction(StrEnum):
     SNAPSHOT = "Snapshot"
     RESTORE = "Restore"
     DOCTOR = "Doctor"
+    TRACE = "Trace"
+    COUNTERS = "Counters"
     GRAPH = "Graph"
     PLAN = "Plan"
     RUN_JOB = "RunJob"
@@ -35,6 +37,8 @@ class NodeRequestSpec(Model):
     node, and `Graph` a cluster's links. `Plan` says what some objects would change. `Top`
     measures what a cluster's instances use. `ListVolumes` describes the kept volumes, and
     `DeleteVolume` deletes one of a service's.
+    `Trace` tries a connection from a node or a service to any address, and `Counters` reads the
+    counters and recent drops of a node's firewall.
     `RunJob` starts a run of a job, and `JobOutput` reads a run's output."""
     target: ObjectName
     """The name of what the action concerns, in this namespace."""

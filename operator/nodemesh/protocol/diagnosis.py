@@ -1,10 +1,23 @@
 """The arguments and results of the requests that `doctor` and `graph` make."""
 
 from ipaddress import IPv4Address
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from nodemesh.protocol.codec import Value
-from nodemesh.protocol.values import Count, Name, Port, Text, Word
+from nodemesh.protocol.values import Count, InstanceId, IpText, LongName, Name, Port, Text, Word
+
+# From this version of the step `firewall` on, an agent knows Probe, Explain and ReadCounters.
+TRACING_VERSION = 2
+# A trace tries at most this many callers, each against this many addresses.
+MAX_ENDS = 64
+MAX_DROPS = 200
+DROP_SECONDS = 600  # How long a host remembers a dropped connection.
+
+Transport = Literal["tcp", "udp"]
+Outcome = Literal["connected", "refused", "silent", "failed"]
+DnsName = Annotated[str, Meta(pattern=r"\A[a-z0-9_][-a-z0-9_.]*\Z", max_length=254)]
 
 
 class Verdict(Value):
@@ -13,14 +26,16 @@ class Verdict(Value):
     result: Literal["ok", "note", "fail"]
     message: Text
     remedy: Text | None = None
+    untried: bool = False  # It fails because it could not be checked.
 
 
 class Connection(Value):
-    """A connection to trace, from the request's target to a node or a service."""
+    """A connection to trace, from the request's target to a node, a service or an address."""
 
     to: str
     port: Port
-    protocol: Literal["tcp", "udp"]
+    protocol: Transport
+    source_kind: Literal["node", "service"] | None = None  # For a name that both kinds have.
 
 
 class DoctorQuery(Value):
@@ -30,7 +45,74 @@ class DoctorQuery(Value):
 class Dial(Value):
     address: IPv4Address
     port: Port
-    protocol: Literal["tcp", "udp"]
+    protocol: Transport
+
+
+class ProbeQuery(Value):
+    """A name to resolve and addresses to connect to, from inside an instance or from the host."""
+
+    port: Port
+    protocol: Transport
+    instance: InstanceId | None = None
+    name: DnsName | None = None
+    addresses: Annotated[tuple[IpText, ...], Meta(max_length=MAX_ENDS)] = ()
+    # The name to ask for at each address that is called by mutual TLS, and the calling service.
+    server_names: dict[IpText, LongName] = {}
+    identity: Name | None = None
+
+
+class Attempt(Value):
+    outcome: Outcome
+    error: Text = ""
+    source_port: Count = 0
+
+
+class ProbeResult(Value):
+    resolved: Annotated[tuple[IpText, ...], Meta(max_length=1024)] = ()
+    unresolved: Text = ""  # Why the name has no address.
+    attempts: Annotated[dict[IpText, Attempt], Meta(max_length=MAX_ENDS)] = {}
+
+
+class Packet(Value):
+    """The first packet of a connection that was tried."""
+
+    source: IPv4Address
+    source_port: Count
+    dial: Dial
+
+
+class Explanation(Value):
+    """What a host on the way of a packet knows about it."""
+
+    blocked_by: Text = ""  # Another firewall, and its chain.
+    # The rest is known only to the host that holds the address.
+    arrived: bool = False  # It passed all of that host's firewalls.
+    listening: bool | None = None
+    listeners: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()  # On that port, if any are.
+
+
+class Counter(Value):
+    rule: Text
+    packets: int
+    bytes: int
+
+
+class Drop(Value):
+    """A connection that the firewall refused. An address has the name of its present holder."""
+
+    seconds_ago: Count
+    source: IPv4Address
+    destination: IPv4Address
+    protocol: Transport
+    port: Count
+    source_name: Text = ""
+    destination_name: Text = ""
+
+
+class FirewallCounters(Value):
+    counters: tuple[Counter, ...] = ()
+    drops: Annotated[tuple[Drop, ...], Meta(max_length=MAX_DROPS)] = ()  # The latest first.
+    earlier_drops: Count = 0
 
 
 class Links(Value):

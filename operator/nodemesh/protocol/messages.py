@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from nodemesh.protocol import codec
+from nodemesh.protocol import codec, diagnosis
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.deployments import Order
 from nodemesh.protocol.diagnosis import Dial, Links, Verdict
@@ -271,10 +271,35 @@ class Examine(Protocol1Command):
     peer: Name | None = None  # Only what bears on the way to this one.
     dial: Dial | None = None  # The end that does not hold the address dials it.
     offline: tuple[Name, ...] = ()
+    more_peers: tuple[Name, ...] = ()  # An older agent looks only at the way to `peer`.
 
 
 class Examined(Answer):
     findings: Annotated[tuple[Verdict, ...], Meta(max_length=MAX_FINDINGS)]
+
+
+class Probe(Command):
+    query: diagnosis.ProbeQuery
+
+
+class Probed(Answer):
+    result: diagnosis.ProbeResult
+
+
+class Explain(Command):
+    packets: tuple[diagnosis.Packet, ...]
+
+
+class Explained(Answer):
+    explanations: tuple[diagnosis.Explanation, ...]  # One for each packet.
+
+
+class ReadCounters(Command):
+    pass
+
+
+class CountersRead(Answer):
+    found: diagnosis.FirewallCounters
 
 
 class OpenStream(Command):
