@@ -125,13 +125,20 @@ class UpgradeRun(Value):
 
 
 class UpgradeFailure(Value):
+    order: str
     bundle: str
     cause: str
+    excused: bool = False  # The user has asked for a retry since.
+
+    def halts(self, bundles: set[str]) -> bool:
+        """Whether it halts the rollout of the release that has these bundles."""
+        return self.bundle in bundles and not self.excused
 
 
 class Interruptions(Value):
     """A host's attempts that ended through no fault of the release."""
 
+    bundle: str
     count: int
     retry_at: datetime
 
