@@ -1,6 +1,7 @@
 """Serving the agent's bundles, with limits so that downloads do not slow agents down."""
 
 import asyncio
+import logging
 import re
 import time
 from collections import Counter
@@ -8,7 +9,11 @@ from pathlib import Path
 
 from aiohttp import web
 
+from nodemesh.planning.upgrades.release import Bundle, Release
 from nodemesh.protocol import bundles
+from nodemesh.protocol.bundles import Archive
+
+log = logging.getLogger(__name__)
 
 BYTES_PER_SECOND = 20_000_000  # For all downloads together.
 # Enrolled hosts and all other callers each have this many, so others cannot crowd hosts out.
@@ -17,6 +22,33 @@ _CHUNK = 64 * 1024
 _STALL_SECONDS = 30
 _LONGEST_SECONDS = 30 * 60
 _RETRY_AFTER = "5"
+# The one line of ARCHITECTURE.txt, which the join script reads too.
+_INDEX = re.compile(
+    rf"{bundles.FORMAT_VERSION} (?=(?P<file>{bundles.FILE_NAME}) )"
+    r"nodemesh-(?P<version>[-+.a-z0-9]{1,64})-[a-z0-9]+-[0-9a-f]{12}\.tar\.gz"
+    r" (?P<sha256>[0-9a-f]{64}) (?P<size>[0-9]+) (?P<unpacked_size>[0-9]+)\s*"
+)
+
+
+def read_release(folder: Path) -> Release:
+    """The base archives that the folder's indexes name. Each host checks its archive's hash."""
+    found, damaged = {}, {}
+    for index in sorted(folder.glob("*.txt")):
+        try:
+            found[index.stem] = _read_bundle(index)
+        except (OSError, ValueError) as error:
+            damaged[index.stem] = f"{error}; build the operator's image again"
+            log.warning("no host is upgraded to the bundle for %s: %s", index.stem, error)
+    return Release(found, damaged)
+
+
+def _read_bundle(index: Path) -> Bundle:
+    if (line := _INDEX.fullmatch(index.read_text())) is None:
+        raise ValueError(f"{index.name} is no index of a bundle")
+    archive = Archive(line["file"], line["sha256"], int(line["size"]), int(line["unpacked_size"]))
+    if (size := index.with_name(archive.file).stat().st_size) != archive.size:
+        raise ValueError(f"{archive.file} has {size} bytes, and not {archive.size}")
+    return Bundle(line["version"], archive)
 
 
 class Downloads:

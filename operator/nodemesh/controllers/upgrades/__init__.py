@@ -1,0 +1,1 @@
+"""The rollout of the operator's release to the agents."""

@@ -1,0 +1,1 @@
+"""Having agents follow the operator's release."""
