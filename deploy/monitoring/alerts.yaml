@@ -33,6 +33,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Agents of {{ $labels.namespace }}/{{ $labels.cluster }} are not connected.
+      - alert: NodemeshUpgradesHalted
+        expr: max by (namespace, cluster) (nodemesh_cluster_upgrades_halted) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: An agent of {{ $labels.namespace }}/{{ $labels.cluster }} failed to upgrade.
       - alert: NodemeshLeaveOwed
         expr: max by (namespace, cluster) (nodemesh_cluster_leaves_owed) > 0
         for: 24h

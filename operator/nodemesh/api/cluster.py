@@ -229,6 +229,8 @@ class NodeCluster(Resource):
         Column("Revision", ".status.desiredRevision", "integer"),
         condition_column("Ready", "Ready"),
         Column("Leader", ".status.quorum.leader", wide=True),
+        Column("Agents", ".status.agentUpgrades.phase", wide=True),
+        Column("Upgraded", ".status.agentUpgrades.summary", wide=True),
         Column("Next window", ".status.maintenanceWindow.nextOpens", wide=True),
         condition_column("Status", "Ready", "message", wide=True),
         AGE,

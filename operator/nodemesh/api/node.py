@@ -181,6 +181,7 @@ class Node(Resource):
         Column("Revision", ".status.appliedRevision", "integer"),
         AGE,
         Column("Agent", ".status.agent.version", wide=True),
+        condition_column("Upgrade", "AgentUpToDate", "reason", wide=True),
         Column("Error", ".status.error"),
     )
 

@@ -51,6 +51,8 @@ class AgentUpgradesStatus(Model):
     """Hosts that are still to be upgraded, with those in flight and those that failed."""
     skipped: int
     """Hosts that do not follow it. Each Node's condition `AgentUpToDate` says why."""
+    summary: str
+    """`upgraded` out of the hosts that follow the release, as in `2/3`."""
     in_flight: tuple[str, ...] | None = None
     """The hosts that are being upgraded."""
     failures: tuple[HostFailure, ...] | None = None

@@ -10,6 +10,7 @@ from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.job import NodeJob
 from nodemesh.api.node import Node
 from nodemesh.api.service import SETTINGS_CURRENT, VOLUMES_IN_USE, NodeService
+from nodemesh.api.upgrades import AGENT_UP_TO_DATE, AGENTS_UP_TO_DATE, UpgradePhase
 from nodemesh.cli.output import paint, table
 from nodemesh.errors import one_line, some
 from nodemesh.planning.status.conditions import READY
@@ -19,6 +20,7 @@ _MAX_ROWS = 12
 _SUMMARY_REASONS = ("NodesFailed", "NodesPending", "Applying", "Unreachable", "QuorumNotReady")
 # A job is not ready for these reasons, and nothing is wrong with it.
 _NO_PROBLEM = ("Running", "Suspended")
+_UPGRADES_GO_ON = ("Upgrading", "Waiting")
 
 
 def _why_not_ready(resource: Resource) -> tuple[str, str] | None:
@@ -62,6 +64,7 @@ class Overview:
             for c in status.conditions
             if c.type not in (READY, "Reconciling", "Stalled")
             if (c.status is Truth.TRUE) == (c.type in ("Suspended", "QuorumWarning"))
+            if not (c.type == AGENTS_UP_TO_DATE and c.reason in _UPGRADES_GO_ON)
         ]
         if status.pending_leaves:
             own.append(("LeaveOwed", f"yet to leave: {some(list(status.pending_leaves))}"))
@@ -116,7 +119,8 @@ class Overview:
             learners = f"; learners {some(list(quorum.learners))}" if quorum.learners else ""
             voters = some(list(quorum.voters)) or "none"
             yield from ["", f"quorum: leader {quorum.leader or 'none'}; voters {voters}{learners}"]
-        yield from _section("NODE PHASE AGENT ADDRESS REVISION", map(_node, self.nodes))
+        yield from _upgrades(self.cluster)
+        yield from _section("NODE PHASE AGENT ADDRESS REVISION VERSION", map(_node, self.nodes))
         yield from _section("SERVICE READY UPDATED NODES STRATEGY", map(_service, self.services))
         yield from _section("JOB PHASE SCHEDULE SUCCEEDED NEXT", map(_job, self.jobs))
         yield from _section(
@@ -124,10 +128,23 @@ class Overview:
         )
 
 
+def _upgrades(cluster: NodeCluster) -> Iterator[str]:
+    upgrades, condition = cluster.status.agent_upgrades, cluster.status.condition(AGENTS_UP_TO_DATE)
+    if upgrades and condition:
+        counts = f"{upgrades.summary} hosts run {upgrades.release}, {upgrades.skipped} skipped"
+        under_way = upgrades.phase in (UpgradePhase.PROGRESSING, UpgradePhase.WAITING)
+        details = condition.message if under_way else counts
+        yield from ["", one_line(f"agent upgrades: {upgrades.phase}; {details}", 400)]
+
+
 def _node(node: Node) -> tuple[Resource, list[object]]:
     status, reachable = node.status, node.status.condition("Reachable")
     phase = f"{status.phase} (maintenance)" if node.spec.maintenance else status.phase
-    return node, [phase, reachable and reachable.reason, status.address, status.applied_revision]
+    version, upgrade = status.agent and status.agent.version, status.condition(AGENT_UP_TO_DATE)
+    if upgrade and upgrade.status is not Truth.TRUE:
+        version = f"{version} ({upgrade.reason})"
+    contact = reachable and reachable.reason
+    return node, [phase, contact, status.address, status.applied_revision, version]
 
 
 def _service(service: NodeService) -> tuple[Resource, list[object]]:

@@ -31,6 +31,17 @@ def _outcome(before: "Node", now: "Node", stamp: str) -> dict[str, object] | Non
     return {"ready": status.holds("Ready"), "reason": ready.reason, "message": ready.message}
 
 
+def _retries(cluster: "NodeCluster") -> list[str]:
+    """What a request to the cluster itself tries again."""
+    said = {
+        "CanaryFailed": "the change that failed on a canary is on trial again",
+        "UpgradeFailed": "the agents' upgrade that had halted is tried again",
+    }
+    return [
+        said[c.reason] for c in cluster.status.conditions if c.reason in said and c.type != "Ready"
+    ]
+
+
 async def _choose(
     api: "Api", cluster: str | None, node: str | None
 ) -> tuple["NodeCluster", dict[str, "Node"]]:
@@ -93,10 +104,9 @@ async def reconcile(
                 f"no outcome yet for {late}; check that the operator runs, or raise --timeout"
             ) from None
         # This comes last, since only a node that has converged is chosen as a canary.
-        stall = target.status.condition("Stalled")
-        if stall and stall.reason == "CanaryFailed" and not node:
+        if not node and (retries := _retries(target)):
             await api.patch(client.Kind.of(type(target)), target.key, request)
-            print("the change that failed on a canary is on trial again", file=sys.stderr)
+            print(*retries, sep="\n", file=sys.stderr)
     counted = (name for name in sorted(asked) if node or not asked[name].spec.maintenance)
     unready = [name for name in counted if not outcomes[name]["ready"]]
     if output:

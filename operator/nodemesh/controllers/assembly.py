@@ -27,6 +27,7 @@ from nodemesh.gateway.streams import Streams
 from nodemesh.kube.client import ApiError
 from nodemesh.planning.core.records import TokenRecord
 from nodemesh.planning.status.conditions import REACHABLE
+from nodemesh.planning.upgrades.release import Release
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,15 @@ class Controllers:
     """The store must be loaded first, so that nothing seems absent."""
 
     def __init__(
-        self, store: Store, presence: Presence, streams: Streams, command_timeout: float
+        self,
+        store: Store,
+        presence: Presence,
+        streams: Streams,
+        command_timeout: float,
+        release: Release | None = None,
     ) -> None:
         rebuild_from_statuses(store)
-        agents, plans = Agents(store, presence), Plans()
+        agents, plans = Agents(store, presence, release), Plans()
         self._store, self._plans = store, plans
         self._nodes = nodes = NodeReconciler(store, agents, plans, command_timeout)
         clusters = ClusterReconciler(store, agents, plans, nodes.apply_all)

@@ -26,7 +26,7 @@ from nodemesh.controllers.runtime import watches
 from nodemesh.controllers.runtime.monitoring import ClusterMetrics, Monitor
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
-from nodemesh.gateway.downloads import Downloads
+from nodemesh.gateway.downloads import Downloads, read_release
 from nodemesh.gateway.enrollment import Registrar
 from nodemesh.gateway.presence import Presence
 from nodemesh.gateway.server import Gateway
@@ -163,7 +163,7 @@ async def _lead(
     gateway = Gateway(authority, registrar, presence, names, lifetime, downloads, streams)
     async with asyncio.TaskGroup() as tasks:
         timeout = settings.command_timeout.total_seconds()
-        controllers = Controllers(store, presence, streams, timeout)
+        controllers = Controllers(store, presence, streams, timeout, read_release(settings.bundles))
         REGISTRY.register(controllers.usage)
         monitor.before_scrape.append(controllers.usage.refresh)
         tasks.create_task(controllers.run(settings.scopes, interval))

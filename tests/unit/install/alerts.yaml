@@ -11,6 +11,7 @@ tests:
       - {series: 'nodemesh_cluster_nodes{namespace="n",cluster="c",phase="Converged"}', values: 3x1500}
       - {series: 'nodemesh_cluster_nodes_unreachable{namespace="n",cluster="c"}', values: 0x1500}
       - {series: 'nodemesh_cluster_leaves_owed{namespace="n",cluster="c"}', values: 0x1500}
+      - {series: 'nodemesh_cluster_upgrades_halted{namespace="n",cluster="c"}', values: 0x1500}
       - {series: 'nodemesh_job_failed{namespace="n",nodejob="j"}', values: 0x1500}
       - {series: 'nodemesh_job_overdue{namespace="n",nodejob="j"}', values: 0x1500}
       - {series: nodemesh_drifts_total, values: 50x1500}
@@ -26,13 +27,14 @@ tests:
       - {series: 'nodemesh_cluster_nodes{namespace="n",cluster="c",phase="Error"}', values: 1x1500}
       - {series: 'nodemesh_cluster_nodes_unreachable{namespace="n",cluster="c"}', values: 1x1500}
       - {series: 'nodemesh_cluster_leaves_owed{namespace="n",cluster="c"}', values: 1x1500}
+      - {series: 'nodemesh_cluster_upgrades_halted{namespace="n",cluster="c"}', values: 1x1500}
       - {series: 'nodemesh_job_failed{namespace="n",nodejob="j"}', values: 1x1500}
       - {series: 'nodemesh_job_overdue{namespace="n",nodejob="j"}', values: 1x1500}
       - {series: nodemesh_drifts_total, values: 0+1x1500}
       - {series: nodemesh_reconcile_errors_total, values: 0+1x1500}
       - {series: nodemesh_certificate_expiry_timestamp_seconds, values: 500000x1500}
     promql_expr_test:
-      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 25h, exp_samples: [{value: 11}]}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 25h, exp_samples: [{value: 12}]}
   - interval: 1m
     input_series:
       - {series: 'nodemesh_workload_out_of_memory_kills_total{instance_id="later"}', values: 0x29 1x60}

@@ -20,6 +20,7 @@ from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.planning import OvertakenError
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
+from nodemesh.controllers.upgrades import status as upgrade_status
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.kube.client import ApiError, RefusedError
 from nodemesh.kube.records import UnreadableError
@@ -181,7 +182,8 @@ class ClusterReconciler:
         reachable = {name for name in nodes if presence.reachable(key.sibling(name))}
         reconnecting = {name for name in reachable if not self._agents.session(key.sibling(name))}
         records, now = store.records.nodes.group(key), datetime.now(UTC)
-        warnings = self._warnings(cluster, plan)
+        upgrades, of_upgrades = upgrade_status.of_cluster(store, self._agents, self._plans, cluster)
+        warnings = [*self._warnings(cluster, plan), *of_upgrades]
         status = describe_cluster(
             cluster, plan, nodes, records, reachable, reconnecting, now, warnings
         )
@@ -192,6 +194,7 @@ class ClusterReconciler:
             last_handled_reconcile_at=memory.handled_request,
             absent_services=listed(absent),
             maintenance_window=window,
+            agent_upgrades=upgrades,
         )
         if status == cluster.status:
             return None

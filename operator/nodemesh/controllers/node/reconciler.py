@@ -18,6 +18,7 @@ from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
 from nodemesh.controllers.runtime.plans import Plans
 from nodemesh.controllers.runtime.store import Store
+from nodemesh.controllers.upgrades import status as upgrade_status
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.gateway.session import DisconnectedError, ProtocolError, Session
 from nodemesh.kube.client import RETRY_REFUSED, RefusedError
@@ -60,6 +61,7 @@ class NodeReconciler:
             index.listeners.append(lambda key, _old, _new: self.loop.wake(key))
         store.clusters.listeners.append(self._cluster_changed)
         plans.listeners.append(self._plan_changed)
+        upgrade_status.watch_nodes(store, self.loop.wake)
         agents.presence.listeners.append(self._agent_changed)
         agents.presence.on_drift = self._drifted
         agents.presence.on_certify = self._certify
@@ -275,6 +277,7 @@ class NodeReconciler:
             stall=stall,
             refusal=refusal,
             unsettled=asked or lacks_view,
+            upgrade=upgrade_status.of_node(self._store, self._agents, key, progress.status.agent),
         )
         await self._store.nodes.write_status(node, describe_node(facts, _now()))
 

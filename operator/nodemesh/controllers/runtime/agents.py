@@ -10,13 +10,15 @@ from nodemesh.gateway.session import A, DisconnectedError, Session
 from nodemesh.planning.core.records import Membership
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.planning.status.conditions import REACHABLE
+from nodemesh.planning.upgrades.release import Release
 from nodemesh.protocol.messages import Command
 from nodemesh.protocol.report import Report
 
 
 class Agents:
-    def __init__(self, store: Store, presence: Presence) -> None:
+    def __init__(self, store: Store, presence: Presence, release: Release | None = None) -> None:
         self.presence = presence
+        self.release = release or Release()  # What the gateway offers them.
         self._store = store
 
     def session(self, node: Key) -> Session | None:

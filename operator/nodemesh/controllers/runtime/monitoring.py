@@ -11,6 +11,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from nodemesh.api.node import NodePhase
+from nodemesh.api.upgrades import UpgradePhase
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
 from nodemesh.listeners import why_not_listening
@@ -35,6 +36,8 @@ class ClusterMetrics(Collector):
         offline = gauge("nodes_unreachable", "Its members whose agent is not connected.")
         leaves = gauge("leaves_owed", "Former members whose hosts have yet to leave.")
         window = gauge("window_open", "1 while one of its maintenance windows is open.")
+        halted = gauge("upgrades_halted", "1 while a failure halts the upgrade of its agents.")
+        agents = gauge("agents", "Its agents, by whether they run the operator's release.", "state")
         for key, cluster in self._store.clusters.items():
             status, counts = cluster.status, cluster.status.nodes
             ready.add_metric(key, status.holds(READY))
@@ -43,12 +46,16 @@ class ClusterMetrics(Collector):
             offline.add_metric(key, counts.total - counts.reachable if counts else 0)
             if status.maintenance_window:
                 window.add_metric(key, status.maintenance_window.open)
+            if upgrades := status.agent_upgrades:
+                halted.add_metric(key, upgrades.phase is UpgradePhase.HALTED)
+                for state in ("upgraded", "pending", "skipped"):
+                    agents.add_metric([*key, state], getattr(upgrades, state))
             records = self._store.records.nodes.group(key).values()
             leaves.add_metric(key, sum(record.leave is not None for record in records))
             phases = Counter(node.status.phase for node in self._store.nodes.group(key).values())
             for phase in NodePhase:
                 nodes.add_metric([*key, phase], phases[phase])
-        yield from (ready, stalled, revision, nodes, offline, leaves, window)
+        yield from (ready, stalled, revision, nodes, offline, leaves, window, halted, agents)
 
 
 class Monitor:

@@ -152,6 +152,10 @@ class UpgradeRecord(Value):
     proven: tuple[str, ...] = ()  # The bundles to which a host of this cluster was upgraded.
     request: str | None = None  # The last request for a retry that was acted on.
 
+    @property
+    def nodes(self) -> set[str]:
+        return {*self.in_progress, *self.failures, *self.interruptions}
+
 
 class Trial(Value):
     """Settings that only the canaries have, or that failed there."""

@@ -42,6 +42,7 @@ class NodeFacts:
     refusal: Problem | None = None  # Why its record or its finalizer cannot be written.
     # The host lacks the revision that it once applied, or is to apply it again.
     unsettled: bool = False
+    upgrade: Finding | None = None  # How its agent stands with the operator's release.
 
     def has_applied(self, revision: int) -> bool:
         return self.progress.applied_revision == revision and not self.unsettled
@@ -159,7 +160,7 @@ def describe_node(facts: NodeFacts, now: datetime) -> NodeStatus:
     phase, findings = _standing(facts)
     error = findings[0].message if phase is NodePhase.ERROR else facts.progress.error
     hosted = facts.node.spec.external is None
-    findings += [_contact(facts)] if hosted else []
+    findings += filter(None, [_contact(facts), facts.upgrade]) if hosted else []
     member, leave = facts.record.membership, facts.record.leave
     if facts.plan and member and hosted:
         desired = facts.plan.desired

@@ -14,6 +14,7 @@ from nodemesh.planning.status.conditions import READY
 from nodemesh.planning.upgrades.release import Release
 from nodemesh.protocol.upgrades import Attempt, UpgradeState
 
+FAILED = "AgentUpgradeFailed"
 MAX_INTERRUPTIONS = 3
 _PAUSE_PER_INTERRUPTION = timedelta(seconds=10)
 # A host gets this long beyond its trial, to take a release back and to say so.
@@ -176,4 +177,4 @@ class Update:
         self._request = self._seen.request  # Only a later one asks for a retry.
         self._interruptions.pop(node, None)
         self._failures[node] = UpgradeFailure(run.order, run.bundle, cause)
-        self.outcomes.append(Outcome(node, "AgentUpgradeFailed", cause))
+        self.outcomes.append(Outcome(node, FAILED, cause))

@@ -17,7 +17,11 @@ from nodemesh.planning.upgrades.release import Release
 from nodemesh.planning.upgrades.standing import PENDING, UNABLE, Reason, Standing
 
 _LISTED_FAILURES = 20
-HOW_TO_RESUME = "a new release resumes the rollout, and `nodemesh reconcile` tries this one again"
+
+
+def halt_message(node: str, cause: str) -> str:
+    """The remedy comes first, since the cause is long and may be cut short."""
+    return f"halted until the next release or `nodemesh reconcile`; on {node}, {cause}"
 
 
 def node_condition(standing: Standing) -> Finding:
@@ -45,7 +49,7 @@ def describe_rollout(
     progress = f"{upgraded} of {upgraded + pending} hosts run {release.version}"
     if failures:
         phase, reason = UpgradePhase.HALTED, "UpgradeFailed"
-        message = f"{HOW_TO_RESUME}; on {failures[0].node}, {failures[0].message}"
+        message = halt_message(failures[0].node, failures[0].message)
     elif in_flight := names[Reason.UPGRADING]:
         phase, reason = UpgradePhase.PROGRESSING, "Upgrading"
         message = f"{progress}; in flight: {some(in_flight)}"
@@ -60,6 +64,7 @@ def describe_rollout(
         upgraded=upgraded,
         pending=pending,
         skipped=len(standings) - upgraded - pending,
+        summary=f"{upgraded}/{upgraded + pending}",
         in_flight=tuple(names[Reason.UPGRADING]) or None,
         failures=tuple(failures[:_LISTED_FAILURES]) or None,
     )
