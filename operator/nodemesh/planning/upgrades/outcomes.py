@@ -20,6 +20,7 @@ _PAUSE_PER_INTERRUPTION = timedelta(seconds=10)
 # A host gets this long beyond its trial, to take a release back and to say so.
 GRACE = timedelta(minutes=5)
 _DEADLINE_STEP = timedelta(seconds=30)
+_OUTPUT = "; its last output: "
 
 
 class Outcome(NamedTuple):
@@ -50,7 +51,7 @@ def converged_bundle(host: HostView) -> str | None:
 
 def _cause(attempt: Attempt) -> str:
     what = "was taken back" if attempt.stage == "rolledBack" else "was not installed"
-    output = f"; its last output: {attempt.output[-500:]}" if attempt.output else ""
+    output = f"{_OUTPUT}{attempt.output[-500:]}" if attempt.output else ""
     return one_line(f"{attempt.version} ({attempt.bundle}) {what}: {attempt.message}{output}")
 
 
@@ -177,4 +178,5 @@ class Update:
         self._request = self._seen.request  # Only a later one asks for a retry.
         self._interruptions.pop(node, None)
         self._failures[node] = UpgradeFailure(run.order, run.bundle, cause)
-        self.outcomes.append(Outcome(node, FAILED, cause))
+        # Events are kept in the history, which holds no program's output.
+        self.outcomes.append(Outcome(node, FAILED, cause.partition(_OUTPUT)[0]))
