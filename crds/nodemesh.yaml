@@ -35,6 +35,14 @@ spec:
       type: string
       jsonPath: .status.quorum.leader
       priority: 1
+    - name: Agents
+      type: string
+      jsonPath: .status.agentUpgrades.phase
+      priority: 1
+    - name: Upgraded
+      type: string
+      jsonPath: .status.agentUpgrades.summary
+      priority: 1
     - name: Next window
       type: string
       jsonPath: .status.maintenanceWindow.nextOpens
@@ -1183,6 +1191,9 @@ spec:
                     description: Hosts that do not follow it. Each Node's condition `AgentUpToDate` says
                       why.
                     type: integer
+                  summary:
+                    description: '`upgraded` out of the hosts that follow the release, as in `2/3`.'
+                    type: string
                   inFlight:
                     items:
                       type: string
@@ -1209,6 +1220,7 @@ spec:
                 - upgraded
                 - pending
                 - skipped
+                - summary
                 type: object
               maintenanceWindow:
                 description: The maintenance windows. Those that overlap or touch count as one.
@@ -1301,6 +1313,10 @@ spec:
     - name: Agent
       type: string
       jsonPath: .status.agent.version
+      priority: 1
+    - name: Upgrade
+      type: string
+      jsonPath: .status.conditions[?(@.type=="AgentUpToDate")].reason
       priority: 1
     - name: Error
       type: string
