@@ -1,0 +1,1 @@
+"""Keeping the record of the disruption budget."""

@@ -1,0 +1,166 @@
+"""What the budget knows of a cluster: its hosts, what runs on them, and its quorum."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from nodemesh.api.service import NodeServiceSpec
+from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
+from nodemesh.planning.core.selectors import matches
+from nodemesh.planning.disruption.record import INGRESS, QUORUM, Stage
+from nodemesh.planning.jobs import scheduling as job_scheduling
+from nodemesh.planning.jobs.records import JobRecord
+from nodemesh.planning.services import strategy, view
+from nodemesh.planning.services.capacity import Capacity, unsuitable
+from nodemesh.planning.services.scheduling import Hosts, Schedule
+from nodemesh.protocol.report import InstanceState
+
+
+@dataclass(frozen=True)
+class QuorumHealth:
+    voters: Set[str] = frozenset()
+    learners: Set[str] = frozenset()
+    healthy: Set[str] = frozenset()  # Of the voters.
+    changing: bool = False  # An agent may be carrying out a step.
+
+
+@dataclass(frozen=True)
+class Replica:
+    """An instance that is not retiring. Its state is unknown until its host reports it."""
+
+    placed: InstanceRecord
+    state: InstanceState | None
+
+    @property
+    def ready(self) -> bool:
+        return self.state is not None and self.state.ready and self.placed.assigned
+
+    @property
+    def may_be_ready(self) -> bool:
+        return self.ready or (self.state is None and self.placed.assigned)
+
+
+class Service:
+    def __init__(self, name: str, record: ServiceRecord, hosts: Hosts) -> None:
+        self.name, self.record, self._hosts = name, record, hosts
+        self.spec = NodeServiceSpec.model_validate(record.versions[record.version])
+        self.replicas: dict[str, list[Replica]] = {}  # By node.
+        for key, placed in record.instances.items():
+            if placed.node in hosts and not placed.retiring:
+                report = hosts[placed.node].report
+                state = report.instances.get(key) if report else None
+                replica = Replica(strategy.observed(placed, report, key), state)
+                self.replicas.setdefault(placed.node, []).append(replica)
+
+    def is_ready_on(self, node: str) -> bool:
+        return any(replica.ready for replica in self.replicas.get(node, ()))
+
+    def may_be_ready_on(self, node: str) -> bool:
+        return any(replica.may_be_ready for replica in self.replicas.get(node, ()))
+
+    def keeps_serving_on(self, node: str) -> bool:
+        """Whether callers reach an instance there, which no rollout is about to stop."""
+        return any(
+            replica.ready and not replica.placed.pending_revision and not self._will_stop(replica)
+            for replica in self.replicas.get(node, ())
+        )
+
+    def _will_stop(self, replica: Replica) -> bool:
+        placed, state = replica.placed, replica.state
+        rolled = placed.outdated or bool(self.spec.roll_on_change and state and state.outdated)
+        version = self.record.version
+        hook_failed = bool(self.record.hook and self.record.hook.failure)
+        replaced = rolled or (placed.version != version and not hook_failed)
+        return replaced and strategy.stops_first(self.spec, placed)
+
+    def matches(self, node: str) -> bool:
+        traits, selector = self._hosts[node].member.traits, self.spec.external or self.spec.placement
+        asks = self.name in traits.services and not self.spec.external
+        return asks or selector is None or matches(selector, node, traits)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    hosts: Hosts
+    service_records: Mapping[str, ServiceRecord] = field(default_factory=dict)
+    jobs: Mapping[str, JobRecord] = field(default_factory=dict)
+    quorum: QuorumHealth = QuorumHealth()
+    # The hosts that run a deployment, also past its deadline or unknown to the budget's record.
+    updating: Set[str] = frozenset()
+    # The last plan: its schedules, its revision, and the stages that it took into account.
+    schedules: Mapping[str, Schedule] = field(default_factory=dict)
+    revision: int = 0
+    planned_stages: Mapping[str, Stage] = field(default_factory=dict)
+
+    @cached_property
+    def services(self) -> dict[str, Service]:
+        """Those that are meant to run."""
+        records = sorted(self.service_records.items())
+        found = (Service(name, r, self.hosts) for name, r in records if not r.deleting)
+        return {one.name: one for one in found if one.spec.replicas or one.spec.external}
+
+    @cached_property
+    def _by_node(self) -> dict[str, list[Service]]:
+        found = defaultdict(list)
+        for service in self.services.values():
+            for node in service.replicas:
+                found[node].append(service)
+        return dict(found)
+
+    def services_on(self, node: str) -> list[Service]:
+        return self._by_node.get(node, [])
+
+    def jobs_on(self, node: str) -> dict[str, JobRecord]:
+        return {n: j for n, j in self.jobs.items() if j.placement and j.placement.node == node}
+
+    @cached_property
+    def ingress_nodes(self) -> list[str]:
+        """Empty while no service is reached through them."""
+        specs = (service.spec for service in self.services.values())
+        if not any(spec.ingress or any(port.publish for port in spec.ports) for spec in specs):
+            return []
+        return sorted(node for node, host in self.hosts.items() if host.member.traits.ingress)
+
+    def in_maintenance(self, node: str) -> bool:
+        return self.hosts[node].member.traits.maintenance
+
+    def misses(self, node: str, peer: str) -> bool:
+        """A dead host's connection to the gateway lingers for longer than gossip believes in it."""
+        liveness = self.hosts[node].liveness
+        return liveness is not None and peer in liveness.missing
+
+    def is_healthy(self, node: str, duty: str) -> bool:
+        """By the host's present report. `duty` is a service's name, `QUORUM` or `INGRESS`."""
+        host = self.hosts[node]
+        if host.report is None or host.liveness is None:
+            return False
+        if duty == QUORUM:
+            return node in self.quorum.healthy
+        if duty == INGRESS:
+            return host.status is not None and host.status.holds("IngressReady")
+        return self.services[duty].is_ready_on(node)
+
+    def healthy_duties(self, node: str) -> list[str]:
+        duties = [service.name for service in self.services_on(node) if service.is_ready_on(node)]
+        duties += [QUORUM] if node in self.quorum.healthy else []
+        serves_ingress = node in self.ingress_nodes and self.is_healthy(node, INGRESS)
+        return duties + [INGRESS] * serves_ingress
+
+    @cached_property
+    def _capacity(self) -> Capacity:
+        claims = [*view.claims_of(self.service_records), *job_scheduling.claims_of(self.jobs)]
+        return Capacity(self.hosts, claims)
+
+    def places_for(self, service: Service) -> Iterator[str]:
+        """The other nodes that could run it, once they are connected and out of maintenance."""
+        spec = service.spec
+        for node, host in self.hosts.items():
+            if node in service.replicas or not service.matches(node):
+                continue
+            if spec.external or (
+                self._capacity.has_room(node)
+                and not unsuitable(node, host.member, spec, None)
+                and not self._capacity.shortage(node, spec)
+            ):
+                yield node
