@@ -35,7 +35,7 @@ class HostDeploymentSpec(Model):
     env_from: Annotated[tuple[VariablesSource, ...], Field(max_length=16)] = ()
     """More variables. A later entry overrides an earlier one, and `env` overrides all."""
     drain: StrictBool = False
-    """Hands a host's instances over to other hosts first, and waits while that cannot be done."""
+    """Hands a host's instances over first, and waits rather than stop a service's only one."""
     max_unavailable: Annotated[int, Field(ge=1, le=5000, strict=True)] = 1
     """How many of the selected hosts may be in flight at once, in this or another deployment."""
     timeout: Duration = timedelta(minutes=10)
@@ -64,6 +64,15 @@ class HostFailure(Model):
     """What failed, the end of its output, and whether it was rolled back."""
 
 
+class HostLoss(Model):
+    """Something that no other host can stand in for."""
+
+    node: str
+    """The host."""
+    message: str
+    """What it is."""
+
+
 class HostDeploymentStatus(Status):
     """What the operator observed."""
 
@@ -79,6 +88,8 @@ class HostDeploymentStatus(Status):
     """The hosts that are being updated; the first 100."""
     failures: tuple[HostFailure, ...] | None = None
     """The first 20 failures, and the state of each host on which it was cancelled."""
+    cannot_spare: tuple[HostLoss, ...] | None = None
+    """What the cluster cannot spare on the hosts that are still to be updated; the first 20."""
     next_window: datetime | None = None
     """When the maintenance window opens for which it waits."""
 

@@ -1,8 +1,9 @@
 """Which hosts a deployment starts on next, and how it stands."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -12,12 +13,15 @@ from nodemesh.api.deployment import (
     HostDeploymentSpec,
     HostDeploymentStatus,
     HostFailure,
+    HostLoss,
 )
 from nodemesh.errors import one_line, some
 from nodemesh.planning.core import references
 from nodemesh.planning.core.records import DeploymentRecord, HostRun
 from nodemesh.planning.core.selectors import select
-from nodemesh.planning.quorum.steps import majority
+from nodemesh.planning.core.windows import Windows
+from nodemesh.planning.disruption.budget import Budget, Limit
+from nodemesh.planning.disruption.record import DisruptionRecord, Impact, Stage
 from nodemesh.planning.services.scheduling import Hosts, HostView
 from nodemesh.planning.status.conditions import (
     Finding,
@@ -31,9 +35,11 @@ from nodemesh.planning.status.conditions import (
 from nodemesh.protocol.deployments import Job, Order
 from nodemesh.protocol.steps import Permission
 
-_LISTED_FAILURES = 20
+_LISTED_FAILURES = _LISTED_LOSSES = 20
 _LISTED_IN_PROGRESS = 100
 _REBOOT_ALLOWANCE = timedelta(minutes=5)
+_OWNER = "the deployment "
+_NOT_ALLOWED = "its agent does not run with `--allow host-deployments`"
 
 
 def order_for(name: str, spec: HostDeploymentSpec) -> Order:
@@ -102,21 +108,36 @@ def update_record(
     return DeploymentRecord(record.cluster, revision, tuple(sorted(updated)), failures, in_progress)
 
 
-@dataclass(frozen=True)
-class QuorumHealth:
-    voters: Set[str] = frozenset()
-    learners: Set[str] = frozenset()
-    healthy: Set[str] = frozenset()  # Of the voters.
-    changing: bool = False  # An agent may be carrying out a step.
+def owner_of(name: str) -> str:
+    """How the disruption budget knows a deployment."""
+    return _OWNER + name
 
-    def obstacle(self, node: str, available: Set[str]) -> str | None:
-        """Why the quorum cannot spare this node. The step may be a learner's promotion."""
-        if self.changing and node in self.voters | self.learners:
-            return "the quorum is changing, or restarting a member"
-        left = (self.voters & self.healthy & available) - {node}
-        if node in self.voters and len(left) < majority(len(self.voters)):
-            return f"only {len(left)} of the quorum's {len(self.voters)} voters would be left"
-        return None
+
+def holding_hosts(record: DisruptionRecord) -> set[str]:
+    """The deployments that have taken a host. Some may have been deleted since."""
+    owners = (e.owner for e in record.hosts.values() if e.stage is not Stage.RECOVERING)
+    return {owner.removeprefix(_OWNER) for owner in owners if owner.startswith(_OWNER)}
+
+
+def impact_of(spec: HostDeploymentSpec) -> Impact:
+    return Impact.DRAIN if spec.drain else Impact.REBOOT
+
+
+def losses(spec: HostDeploymentSpec, nodes: Iterable[str], budget: Budget) -> Iterator[HostLoss]:
+    """What the cluster cannot spare on these hosts."""
+    for node in sorted(nodes):
+        for message in budget.ask(node, impact_of(spec)).losses:
+            yield HostLoss(node=node, message=message)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What the budget has said of one deployment."""
+
+    waiting: str | None = None  # Why its next host has not started.
+    recovering: str | None = None  # What a host that it has finished with still waits for.
+    losses: tuple[HostLoss, ...] = ()
+    next_window: datetime | None = None
 
 
 class Dispatcher:
@@ -126,55 +147,56 @@ class Dispatcher:
         self,
         specs: Mapping[str, HostDeploymentSpec],
         records: Mapping[str, DeploymentRecord],
-        hosts: Hosts,
-        quorum: QuorumHealth,
+        budget: Budget,
+        windows: Windows,
     ) -> None:
         self.records = dict(records)
-        self.held_back: dict[str, str] = {}  # By deployment: why its next host cannot start.
-        self._specs, self._hosts, self._quorum = specs, hosts, quorum
-        self._selected = {name: set(selected(spec, hosts)) for name, spec in specs.items()}
+        self._specs, self._budget, self._windows = specs, budget, windows
+        self._hosts = budget.fleet.hosts
+        self._selected = {name: set(selected(spec, self._hosts)) for name, spec in specs.items()}
+        for name, record in records.items():
+            budget.keep(owner_of(name), record.in_progress, Impact.REBOOT)
 
-    def start_hosts(self, name: str, now: datetime, backing_off: Set[str] = frozenset()) -> None:
-        """Add hosts to `records[name]`. To take that back, put the earlier record there."""
-        spec, record = self._specs[name], self.records[name]
-        if spec.suspend or record.failures:
-            return
-        host_run = HostRun(spec.revision, now + 3 * spec.timeout + _REBOOT_ALLOWANCE)
-        busy = busy_hosts(self.records, self._hosts)
-        for node in sorted(
-            self._selected[name] - {*record.updated, *record.in_progress, *backing_off}
-        ):
-            if obstacle := self._obstacle(name, node, busy):
-                self.held_back.setdefault(name, f"{node} waits: {obstacle}")
-            else:
-                busy.add(node)
-                record = self.records[name] = replace(
-                    record, in_progress=record.in_progress | {node: host_run}
-                )
+    def start_hosts(
+        self, name: str, now: datetime, backing_off: Set[str] = frozenset(), *, paused: bool = False
+    ) -> Standing:
+        """Add hosts to `records[name]`. Each deployment needs this call, even a deleted one."""
+        spec, record, owner = self._specs.get(name), self.records[name], owner_of(name)
+        if spec is None:
+            self._budget.start(owner, (), Impact.REBOOT)
+            return Standing()
+        pending = self._selected[name] - set(record.updated)
+        due = pending - {*record.in_progress, *backing_off}
+        if paused or spec.suspend or record.failures:
+            due = set()
+        closed = self._windows.obstacle if due else None
+        allowed = {node for node in due if self._allows_deployments(node) and not closed}
+        turn = self._budget.start(owner, sorted(allowed), impact_of(spec), self._limits(name))
+        run = HostRun(spec.revision, now + 3 * spec.timeout + _REBOOT_ALLOWANCE)
+        started = dict.fromkeys(turn.started, run)
+        self.records[name] = replace(record, in_progress=record.in_progress | started)
+        forbidden = (f"{node} waits: {_NOT_ALLOWED}" for node in sorted(due - allowed))
+        return Standing(
+            closed or turn.waiting or next(forbidden, None),
+            next(iter(self._budget.recovering(owner)), None),
+            tuple(islice(losses(spec, pending, self._budget), _LISTED_LOSSES)),
+            self._windows.next_opens if closed else None,
+        )
 
-    def _obstacle(self, name: str, node: str, busy: Set[str]) -> str | None:
-        if (report := self._hosts[node].report) is None:
-            return "it is not connected"
-        if report.liveness is None:
-            return "it has not joined the mesh yet"
-        if Permission.HOST_DEPLOYMENTS not in self._hosts[node].member.permissions:
-            return "its agent does not run with `--allow host-deployments`"
-        if node in busy:
-            return "another deployment is running there"
-        for other, chosen in self._selected.items():
-            counts = other == name or (node in chosen and self.records[other].in_progress)
-            if counts and len(busy & chosen) >= self._specs[other].max_unavailable:
-                return f"maxUnavailable of {other} is reached"
-        # A voter that is no longer among the hosts is leaving, perhaps in mid-deployment.
-        staying = {voter for voter in self._quorum.voters if voter in self._hosts}
-        return self._quorum.obstacle(node, staying - busy)
+    def _allows_deployments(self, node: str) -> bool:
+        return Permission.HOST_DEPLOYMENTS in self._hosts[node].member.permissions
+
+    def _limits(self, name: str) -> list[Limit]:
+        """Its own, and those of the other deployments that are at work."""
+        at_work = {name, *holding_hosts(self._budget.record)} & self._specs.keys()
+        return [Limit(n, self._selected[n], self._specs[n].max_unavailable) for n in sorted(at_work)]
 
 
 def _phase(
     spec: HostDeploymentSpec,
     record: DeploymentRecord,
     chosen: list[str],
-    held_back: str | None,
+    standing: Standing,
     refusals: list[str],
 ) -> tuple[DeploymentPhase, list[Finding]]:
     done = len(set(record.updated) & set(chosen))
@@ -185,6 +207,8 @@ def _phase(
         message = "the selector selects no member that has connected"
         return DeploymentPhase.PENDING, reconciling("NoHosts", message)
     if done == len(chosen) and not record.in_progress:
+        if standing.recovering:
+            return DeploymentPhase.PROGRESSING, reconciling("Recovering", standing.recovering)
         return DeploymentPhase.COMPLETE, ready("Complete", f"{done} hosts have this revision")
     if spec.suspend:
         return DeploymentPhase.SUSPENDED, unready("Suspended", "no further host is started")
@@ -193,7 +217,7 @@ def _phase(
     elif record.in_progress:
         reason, message = "Updating", f"in flight: {some(sorted(record.in_progress))}"
     else:
-        reason, message = "Waiting", held_back or "the cluster is suspended"
+        reason, message = "Waiting", standing.waiting or "the cluster is suspended"
     return DeploymentPhase.PROGRESSING, reconciling(reason, message)
 
 
@@ -202,7 +226,7 @@ def describe_deployment(
     record: DeploymentRecord,
     hosts: Hosts,
     problem: Problem | None,
-    held_back: str | None,
+    standing: Standing,
     now: datetime,
     *,
     unknown_nodes: Problem | None = None,
@@ -212,7 +236,7 @@ def describe_deployment(
     if problem := problem or (None if chosen else unknown_nodes):
         phase, findings = DeploymentPhase.PENDING, problem.findings()
     else:
-        phase, findings = _phase(deployment.spec, record, chosen, held_back, sorted(refusals))
+        phase, findings = _phase(deployment.spec, record, chosen, standing, sorted(refusals))
     findings += references.as_findings(unknown_nodes)
     failures = sorted(record.failures.items())[:_LISTED_FAILURES]
     status = HostDeploymentStatus(
@@ -222,5 +246,7 @@ def describe_deployment(
         failed=len(record.failures),
         in_flight=tuple(sorted(record.in_progress)[:_LISTED_IN_PROGRESS]) or None,
         failures=tuple(HostFailure(node=node, message=text) for node, text in failures) or None,
+        cannot_spare=standing.losses or None,
+        next_window=standing.next_window,
     )
     return stamp(status, deployment, findings, now)

@@ -1,18 +1,21 @@
 """Gives hosts to whatever disrupts them, and keeps each until it has recovered."""
 
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from msgspec.structs import replace
 
+from nodemesh.errors import some
 from nodemesh.planning.disruption import progress
 from nodemesh.planning.disruption.fleet import Fleet
-from nodemesh.planning.disruption.record import Disruption, DisruptionRecord, Stage
-from nodemesh.planning.disruption.verdict import Impact, Judge, Verdict
+from nodemesh.planning.disruption.record import Disruption, DisruptionRecord, Impact, Stage
+from nodemesh.planning.disruption.verdict import Judge, Verdict
+from nodemesh.protocol import codec
 
-# The record is one ConfigMap, which holds at most 1 MiB.
-MAX_TAKEN = 500
+# The record is one ConfigMap, which holds at most 1 MiB. The rest is for times that are added later.
+_MAX_RECORD_BYTES = 900_000
+_TIME_BYTES = 30
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,39 @@ class Turn:
     """What one call of `Budget.start` has decided."""
 
     started: list[str] = field(default_factory=list)  # The work may begin on these.
-    draining: dict[str, str] = field(default_factory=dict)  # What each still waits for.
+    preparing: dict[str, str] = field(default_factory=dict)  # What each still waits for.
     held_back: dict[str, str] = field(default_factory=dict)  # Why each other one must wait.
 
     @property
     def waiting(self) -> str | None:
         """One sentence for a status."""
-        draining = (f"{node} is being drained: {why}" for node, why in self.draining.items())
+        preparing = (f"{node} is next: {why}" for node, why in self.preparing.items())
         held_back = (f"{node} waits: {why}" for node, why in self.held_back.items())
-        return next(draining, None) or next(held_back, None)
+        return next(preparing, None) or next(held_back, None)
+
+
+class _Count:
+    """The hosts that count toward one limit."""
+
+    def __init__(self, limit: Limit, taken: Mapping[str, Disruption], updating: Set[str]) -> None:
+        self.limit = limit
+        held = {node for node, entry in taken.items() if entry.stage is not Stage.RECOVERING}
+        self.held = {node for node in held | updating if node in limit.hosts}
+        self.recovering = {node for node in taken.keys() - self.held if node in limit.hosts}
+
+    def add(self, node: str) -> None:
+        if node in self.limit.hosts:
+            self.held.add(node)
+            self.recovering.discard(node)
+
+    def excludes(self, node: str) -> bool:
+        """Taking a recovering host again adds none, so such hosts do not wait for each other."""
+        count = len(self.held) + (0 if node in self.recovering else len(self.recovering))
+        return node in self.limit.hosts and count >= self.limit.max_unavailable
+
+
+def _size(node: str, entry: Disruption) -> int:
+    return len(codec.encode({node: entry})) + _TIME_BYTES * (1 + len(entry.awaited))
 
 
 class Budget:
@@ -53,6 +80,7 @@ class Budget:
         for node, entry in list(self.taken.items()):
             if entry.stage is Stage.RECOVERING:
                 self._release(node)
+        self._bytes = sum(_size(node, entry) for node, entry in self.taken.items())
 
     @property
     def record(self) -> DisruptionRecord:
@@ -62,37 +90,42 @@ class Budget:
         """Whether the cluster can spare the host now. This takes nothing."""
         return self._judge.verdict(node, impact)
 
-    def keep(self, owner: str, in_progress: Collection[str]) -> None:
+    def keep(
+        self, owner: str, in_progress: Collection[str], impact: Impact = Impact.RESTART
+    ) -> None:
         """The owner's work goes on on these hosts, and has ended on all its others."""
         for node in self._hosts_of(owner):
             if self.taken[node].stage is Stage.WORKING and node not in in_progress:
                 self._release(node)
         for node in in_progress:  # An earlier release, or a lost record, left these unrecorded.
             if node in self.fleet.hosts and node not in self.taken:
-                self._take(node, owner, Stage.WORKING, drain=False)
+                self._take(node, owner, impact, Stage.WORKING)
 
     def start(
         self, owner: str, candidates: Iterable[str], impact: Impact, limits: Iterable[Limit] = ()
     ) -> Turn:
-        """Take the candidates that can be spared, in their order. A drain takes several calls.
+        """Take the candidates that can be spared, in their order.
 
-        A drain is called off once its host is no longer among the candidates.
+        Unless the impact is a restart, preparing a host can take several calls. That is called off
+        once the host is no longer among the candidates.
         """
-        candidates, limits, turn = list(candidates), list(limits), Turn()
+        wanted, turn = dict.fromkeys(candidates), Turn()
         for node in self._hosts_of(owner):
-            if self.taken[node].preparing and not (impact is Impact.DRAIN and node in candidates):
+            entry = self.taken[node]
+            if entry.preparing and (node not in wanted or entry.impact is not impact):
                 self._release(node)
-        for node in candidates:
-            entry = self.taken.get(node)
-            if not (entry and entry.owner == owner and entry.preparing):
-                if obstacle := self._obstacle(node, impact, limits):
-                    turn.held_back[node] = obstacle
-                    continue
-                drain = impact is Impact.DRAIN
-                self._take(node, owner, Stage.FINISHING_JOBS if drain else Stage.WORKING, drain=drain)
-            if self.taken[node].preparing and (cause := self._drain(node)):
-                turn.draining[node] = cause
+        counts = [_Count(limit, self.taken, self.fleet.updating) for limit in limits]
+        for node in wanted:
+            if obstacle := self._obtain(node, owner, impact, counts):
+                turn.held_back[node] = obstacle
+            elif cause := self._prepare(node):
+                turn.preparing[node] = cause
+            elif obstacle := self.ask(node, impact).wait:
+                # Another host was lost, or a rollout began, while this one was being prepared.
+                self._release(node)
+                turn.held_back[node] = obstacle
             else:
+                self._enter(node, Stage.WORKING)
                 turn.started.append(node)
         return turn
 
@@ -108,60 +141,67 @@ class Budget:
     def _hosts_of(self, owner: str) -> list[str]:
         return sorted(node for node, entry in self.taken.items() if entry.owner == owner)
 
-    def _take(self, node: str, owner: str, stage: Stage, *, drain: bool) -> None:
+    def _take(self, node: str, owner: str, impact: Impact, stage: Stage) -> None:
         """A host that is still recovering may be taken again, since that may be what mends it."""
         earlier = self.taken[node].awaited if node in self.taken else {}
         awaited = dict.fromkeys([*earlier, *self.fleet.healthy_duties(node)])
-        self.taken[node] = Disruption(owner, stage, drain, awaited)
+        self.taken[node] = Disruption(owner, impact, stage, self._now, awaited=awaited)
+        self._bytes += _size(node, self.taken[node])
+
+    def _enter(self, node: str, stage: Stage) -> None:
+        if self.taken[node].stage is not stage:
+            self.taken[node] = replace(self.taken[node], stage=stage, since=self._now)
 
     def _release(self, node: str) -> None:
-        entry = replace(self.taken.pop(node), stage=Stage.RECOVERING)
-        if rest := progress.recovered(self.fleet, node, entry, self._now):
+        self._enter(node, Stage.RECOVERING)
+        if rest := progress.recovered(self.fleet, node, self.taken.pop(node), self._now):
             self.taken[node] = rest
 
-    def _absence(self, node: str) -> str | None:
-        host = self.fleet.hosts[node]
-        if host.report is None:
-            return "it is not connected"
-        return None if host.liveness else "it has not joined the mesh yet"
+    def _obtain(self, node: str, owner: str, impact: Impact, counts: list[_Count]) -> str | None:
+        """Take the host unless the owner has it already, or return why it cannot be had."""
+        entry, host = self.taken.get(node), self.fleet.hosts[node]
+        own = entry is not None and entry.owner == owner and entry.preparing
+        if host.liveness is None:
+            if own:
+                self._release(node)
+            return "it has not joined the mesh yet" if host.report else "it is not connected"
+        if own:
+            return None
+        if obstacle := self._obstacle(node, counts) or self.ask(node, impact).wait:
+            return obstacle
+        first = Stage.DRAINING if impact is Impact.DRAIN else Stage.WITHDRAWING
+        self._take(node, owner, impact, first)
+        for count in counts:
+            count.add(node)
+        return None
 
-    def _obstacle(self, node: str, impact: Impact, limits: list[Limit]) -> str | None:
+    def _obstacle(self, node: str, counts: list[_Count]) -> str | None:
         entry = self.taken.get(node)
-        if absence := self._absence(node):
-            return absence
         if entry and entry.stage is not Stage.RECOVERING:
             return f"it is taken by {entry.owner}"
         if node in self.fleet.updating:
             return "a deployment is running there"
-        if entry is None and len(self.taken) >= MAX_TAKEN:
-            return f"{MAX_TAKEN} hosts are taken or recovering, which is the most at one time"
-        reached = (self._reached(limit, node) for limit in limits if node in limit.hosts)
-        return next(filter(None, reached), None) or self.ask(node, impact).wait
-
-    def _reached(self, limit: Limit, node: str) -> str | None:
-        updating = self.fleet.updating
-        unavailable = {n for n in (*self.taken, *updating) if n in limit.hosts}
-        recovering = {
-            n for n in unavailable if n not in updating and self.taken[n].stage is Stage.RECOVERING
-        }
-        # Taking a recovering host again adds none, so such hosts do not wait for each other.
-        counted = unavailable - recovering if node in recovering else unavailable
-        if len(counted) < limit.max_unavailable:
+        if entry is None and self._bytes >= _MAX_RECORD_BYTES:
+            return f"{len(self.taken)} hosts are taken or recovering, and no more can be recorded"
+        if (count := next((count for count in counts if count.excludes(node)), None)) is None:
             return None
-        if first := min(counted & recovering, default=None):
+        first = next((other for other in self.taken if other in count.recovering), None)
+        if first and len(count.held) < count.limit.max_unavailable:
             return progress.unrecovered(self.fleet, first, self.taken[first])
-        return f"maxUnavailable of {limit.name} is reached"
+        return f"maxUnavailable of {count.limit.name} is reached"
 
-    def _drain(self, node: str) -> str | None:
-        """Move the drain on, and return what it still waits for."""
-        entry = self.taken[node]
-        if entry.stage is Stage.FINISHING_JOBS:
-            if cause := progress.unfinished_jobs(self.fleet, node):
+    def _prepare(self, node: str) -> str | None:
+        """Move the preparation on, and return what it still waits for."""
+        fleet, now = self.fleet, self._now
+        if self.taken[node].stage is Stage.DRAINING:
+            if cause := progress.undrained(fleet, node):
                 return cause
-            entry = self.taken[node] = replace(entry, stage=Stage.DRAINING)
-        # The quorum or the ingress may have lost another node while the drain took its time.
-        cause = self._absence(node) or progress.undrained(self.fleet, node)
-        if cause := cause or self.ask(node, Impact.REBOOT).wait:
-            return cause
-        self.taken[node] = replace(entry, stage=Stage.WORKING)
-        return None
+            self._enter(node, Stage.WITHDRAWING)
+        entry, services = self.taken[node], progress.to_withdraw(fleet, node)
+        if entry.impact is Impact.RESTART or not services:
+            return None
+        if entry.withdrawn is None and progress.is_withdrawn(fleet, node, entry, now):
+            entry = self.taken[node] = replace(entry, withdrawn=now)
+        if entry.withdrawn and now >= entry.withdrawn + progress.drain_time(fleet, node):
+            return None
+        return f"callers are leaving {some([service.name for service in services], 3)} there"

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from nodemesh.api.base import Truth
+from nodemesh.api.node import NodeStatus
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
 from nodemesh.planning.core.selectors import matches
@@ -14,7 +16,16 @@ from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.services import strategy, view
 from nodemesh.planning.services.capacity import Capacity, unsuitable
 from nodemesh.planning.services.scheduling import Hosts, Schedule
+from nodemesh.protocol import steps
 from nodemesh.protocol.report import InstanceState
+
+INGRESS_READY = "IngressReady"
+
+
+def serves_ingress(status: NodeStatus | None) -> bool:
+    """The condition is unknown during each apply, while the ingress serves on."""
+    condition = status.condition(INGRESS_READY) if status else None
+    return condition is not None and condition.status is not Truth.FALSE
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,18 @@ class Service:
 
     def may_be_ready_on(self, node: str) -> bool:
         return any(replica.may_be_ready for replica in self.replicas.get(node, ()))
+
+    def is_announced_on(self, node: str) -> bool:
+        """Whether the host tells DNS and ingress that it has a healthy instance."""
+        states = (replica.state for replica in self.replicas.get(node, ()))
+        return any(state and state.ready and not state.retiring for state in states)
+
+    def tie_to(self, node: str) -> str | None:
+        ties = (strategy.tie(self.spec, replica.placed) for replica in self.replicas[node])
+        return next(filter(None, ties), None)
+
+    def others(self, node: str) -> Iterator[str]:
+        return (other for other in self.replicas if other != node)
 
     def keeps_serving_on(self, node: str) -> bool:
         """Whether callers reach an instance there, which no rollout is about to stop."""
@@ -111,6 +134,22 @@ class Fleet:
     def services_on(self, node: str) -> list[Service]:
         return self._by_node.get(node, [])
 
+    def stopping_on(self, node: str) -> list[str]:
+        return sorted(
+            name
+            for name, record in self.service_records.items()
+            if any(placed.retiring and placed.node == node for placed in record.instances.values())
+        )
+
+    @cached_property
+    def hooks(self) -> dict[str, str]:
+        """For each node that runs a `beforeRollout`, the service."""
+        running = ((name, service.record.running_hook) for name, service in self.services.items())
+        return {hook.node: name for name, hook in running if hook}
+
+    def is_planned(self, node: str, stage: Stage) -> bool:
+        return self.planned_stages.get(node) is stage
+
     def jobs_on(self, node: str) -> dict[str, JobRecord]:
         return {n: j for n, j in self.jobs.items() if j.placement and j.placement.node == node}
 
@@ -121,6 +160,16 @@ class Fleet:
         if not any(spec.ingress or any(port.publish for port in spec.ports) for spec in specs):
             return []
         return sorted(node for node, host in self.hosts.items() if host.member.traits.ingress)
+
+    @cached_property
+    def lagging_ingress(self) -> list[str]:
+        """The connected ingress nodes that have yet to apply the last plan."""
+        connected = (node for node in self.ingress_nodes if self.hosts[node].report)
+        return [node for node in connected if self.hosts[node].lacks(self.revision, steps.INGRESS)]
+
+    def has_verified_ingress(self, node: str) -> bool:
+        status = self.hosts[node].status
+        return status is not None and status.holds(INGRESS_READY)
 
     def in_maintenance(self, node: str) -> bool:
         return self.hosts[node].member.traits.maintenance
@@ -138,14 +187,14 @@ class Fleet:
         if duty == QUORUM:
             return node in self.quorum.healthy
         if duty == INGRESS:
-            return host.status is not None and host.status.holds("IngressReady")
+            return serves_ingress(host.status)
         return self.services[duty].is_ready_on(node)
 
     def healthy_duties(self, node: str) -> list[str]:
         duties = [service.name for service in self.services_on(node) if service.is_ready_on(node)]
         duties += [QUORUM] if node in self.quorum.healthy else []
-        serves_ingress = node in self.ingress_nodes and self.is_healthy(node, INGRESS)
-        return duties + [INGRESS] * serves_ingress
+        duties += [INGRESS] if node in self.ingress_nodes and self.is_healthy(node, INGRESS) else []
+        return duties
 
     @cached_property
     def _capacity(self) -> Capacity:

@@ -1,41 +1,61 @@
-"""What a taken host still waits for: its jobs, its drain, and afterwards its recovery."""
+"""What a taken host still waits for: its drain, its withdrawal, and afterwards its recovery."""
 
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from nodemesh.planning.disruption.fleet import Fleet
-from nodemesh.planning.disruption.record import INGRESS, QUORUM, Disruption, Stage
+from nodemesh.planning.disruption.fleet import Fleet, Service
+from nodemesh.planning.disruption.record import INGRESS, QUORUM, Disruption, Impact, Stage
 from nodemesh.planning.jobs import history
 from nodemesh.protocol import steps
 
-# Gossip and the caches of DNS and ingress need the first to learn that an instance is back.
+# The caches of DNS and ingress keep an answer for this long, whatever `drainTime` says.
+_SHORTEST_WITHDRAWAL = timedelta(seconds=3)
+# A host that applies nothing cannot confirm a withdrawal, and the work may be what mends it.
+_UNCONFIRMED_WITHDRAWAL = timedelta(seconds=30)
+# Gossip and those caches need the first to learn that an instance is back.
 _SHORTEST_PROOF, _LONGEST_PROOF = timedelta(seconds=5), timedelta(minutes=1)
 
 
 def running_job(fleet: Fleet, node: str) -> str | None:
     running = (n for n, job in fleet.jobs_on(node).items() if history.is_running(job, fleet.hosts))
-    return min(running, default=None)
+    return next((f"the job {name} is running there" for name in sorted(running)), None)
 
 
-def unfinished_jobs(fleet: Fleet, node: str) -> str | None:
-    if job := running_job(fleet, node):
-        return f"the job {job} is running there"
-    told = node in fleet.planned_stages and not fleet.hosts[node].lacks(fleet.revision, steps.JOBS)
-    return "its jobs are being paused" if fleet.jobs_on(node) and not told else None
+def instance_to_move(fleet: Fleet, node: str) -> str | None:
+    """An instance stays on record until it has left DNS and ingress, and has stopped."""
+    for service in fleet.services_on(node):
+        if not service.tie_to(node):
+            return f"{service.name} stays there until it is ready on other nodes"
+    return next((f"{name} is stopping there" for name in fleet.stopping_on(node)), None)
 
 
 def undrained(fleet: Fleet, node: str) -> str | None:
-    """An instance stays on record until it has left DNS and ingress, and has stopped."""
-    for name, record in sorted(fleet.service_records.items()):
-        if node in record.occupied_nodes:
-            service = fleet.services.get(name)
-            if service and node in service.replicas:
-                return f"{name} stays there until it is ready on other nodes"
-            return f"{name} is stopping there"
-    # An earlier plan could still place something there.
-    seen = fleet.planned_stages.get(node) is Stage.DRAINING
-    return unfinished_jobs(fleet, node) if seen else "its drain is being planned"
+    if cause := running_job(fleet, node) or instance_to_move(fleet, node):
+        return cause
+    if (fleet.service_records or fleet.jobs) and not fleet.is_planned(node, Stage.DRAINING):
+        return "its drain is being planned"  # An earlier plan could still place something there.
+    if fleet.jobs_on(node) and fleet.hosts[node].lacks(fleet.revision, steps.JOBS):
+        return "its jobs are being paused"
+    return None
+
+
+def to_withdraw(fleet: Fleet, node: str) -> list[Service]:
+    """The services whose callers can go to another node."""
+    return [service for service in fleet.services_on(node) if len(service.replicas) > 1]
+
+
+def is_withdrawn(fleet: Fleet, node: str, disruption: Disruption, now: datetime) -> bool:
+    if now >= disruption.since + _UNCONFIRMED_WITHDRAWAL:
+        return True
+    announced = any(service.is_announced_on(node) for service in to_withdraw(fleet, node))
+    return fleet.is_planned(node, Stage.WITHDRAWING) and not (announced or fleet.lagging_ingress)
+
+
+def drain_time(fleet: Fleet, node: str) -> timedelta:
+    """How long requests that are under way have to end, once the instances are withdrawn."""
+    times = (service.spec.drain_time for service in to_withdraw(fleet, node))
+    return max((max(time, _SHORTEST_WITHDRAWAL) for time in times), default=timedelta())
 
 
 def _is_due_on(fleet: Fleet, node: str, duty: str, disruption: Disruption) -> bool:
@@ -46,19 +66,38 @@ def _is_due_on(fleet: Fleet, node: str, duty: str, disruption: Disruption) -> bo
         return node in fleet.ingress_nodes
     if duty not in fleet.services:
         return False
-    if disruption.drain and fleet.planned_stages.get(node) is not Stage.RECOVERING:
+    if disruption.impact is Impact.DRAIN and not fleet.is_planned(node, Stage.RECOVERING):
         return True
     schedule = fleet.schedules.get(duty)
     return node in fleet.services[duty].replicas or bool(schedule and node in schedule.targets)
 
 
-def _is_back(fleet: Fleet, node: str, duty: str) -> bool:
-    if node in fleet.updating or not fleet.is_healthy(node, duty):
-        return False
-    if duty == QUORUM:  # The leader's word may be older than the reboot.
-        report = fleet.hosts[node].report
-        return bool(report and report.quorum and report.quorum.view)
-    return not any(fleet.misses(ingress, node) for ingress in fleet.ingress_nodes)
+def _fault(fleet: Fleet, node: str, duty: str) -> str | None:
+    """Why the host does not do this duty again yet."""
+    report, what = fleet.hosts[node].report, _in_words(duty)
+    # The leader's word on a voter may be older than the reboot.
+    leaderless = duty == QUORUM and not (report and report.quorum and report.quorum.view)
+    if leaderless or node in fleet.updating or not fleet.is_healthy(node, duty):
+        return f"{what} is not healthy again on {node}"
+    if duty not in fleet.services:
+        return None
+    if not fleet.services[duty].is_announced_on(node):
+        return f"{what} is not back in DNS and ingress on {node}"
+    unaware = (ingress for ingress in fleet.ingress_nodes if fleet.misses(ingress, node))
+    return next((f"the ingress node {name} does not reach {node} yet" for name in unaware), None)
+
+
+def _unapplied(fleet: Fleet, node: str, duty: str, disruption: Disruption) -> str | None:
+    """This is asked only until a proof begins, since any later revision would begin it again."""
+    if duty == INGRESS and not fleet.has_verified_ingress(node):
+        return f"the ingress is not verified again on {node}"
+    if duty in fleet.services and disruption.withdrawn and fleet.lagging_ingress:
+        return f"the ingress node {fleet.lagging_ingress[0]} has yet to route to {node} again"
+    return None
+
+
+def _in_words(duty: str) -> str:
+    return {QUORUM: "etcd", INGRESS: "the ingress"}.get(duty, duty)
 
 
 def _proof_time(fleet: Fleet, duty: str) -> timedelta:
@@ -72,13 +111,13 @@ def _proof_time(fleet: Fleet, duty: str) -> timedelta:
 
 def recovered(fleet: Fleet, node: str, disruption: Disruption, now: datetime) -> Disruption | None:
     """Take off what has been healthy again for long enough. None means that nothing is left."""
-    if fleet.in_maintenance(node) and fleet.hosts[node].report is None:
-        return None  # This is how a user gives up on a host that does not return.
+    if fleet.in_maintenance(node):
+        return None  # Nothing relies on it, so this is how a user gives up on a host.
     awaited: dict[str, datetime | None] = {}
     for duty, since in disruption.awaited.items():
         if not _is_due_on(fleet, node, duty, disruption):
             continue
-        if not _is_back(fleet, node, duty):
+        if _fault(fleet, node, duty) or (not since and _unapplied(fleet, node, duty, disruption)):
             awaited[duty] = None
         elif now < (since or now) + _proof_time(fleet, duty):
             awaited[duty] = since or now
@@ -86,10 +125,10 @@ def recovered(fleet: Fleet, node: str, disruption: Disruption, now: datetime) ->
 
 
 def unrecovered(fleet: Fleet, node: str, disruption: Disruption) -> str:
+    remedy = f"to go on without {node}, put it in maintenance"
     if fleet.hosts[node].report is None:
-        return f"{node} has not come back; if it never will, put it in maintenance"
-    duty = min(disruption.awaited, key=lambda name: (disruption.awaited[name] is not None, name))
-    what = {QUORUM: "etcd", INGRESS: "the ingress"}.get(duty, duty)
-    if disruption.awaited[duty]:
-        return f"{what} has yet to stay healthy on {node} for a few seconds"
-    return f"{what} is not healthy again on {node}"
+        return f"{node} has not come back; {remedy}"
+    for duty in sorted(duty for duty, since in disruption.awaited.items() if since is None):
+        if cause := _fault(fleet, node, duty) or _unapplied(fleet, node, duty, disruption):
+            return f"{cause}; {remedy}"
+    return f"{_in_words(min(disruption.awaited))} has yet to stay healthy on {node} for a moment"

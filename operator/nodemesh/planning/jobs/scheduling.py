@@ -194,6 +194,7 @@ class _Scheduler:
                 hosts[node].member.traits.maintenance,
                 not (placed and placed.node == node),
                 hosts[node].report is None,
+                hosts[node].draining or hosts[node].out_of_service,
                 not (service and service.is_ready_on(node)),
                 order.index(node) if node in order else len(order),
                 self._capacity.load[node],
@@ -270,14 +271,19 @@ class _Scheduler:
         placed = replace(placed, version=version, stop=program.stop(self._spec))
         placed, pause_check = self._with_pause(placed)
         if placed.paused_until and not self._running:
-            message = f"it waits for the new instance of {placed.service} on {placed.node}"
-            problem = problem or waiting("WaitingForService", message)
+            problem = problem or self._why_paused(placed)
         if problem is None:
             placed, problem = self._send_runs(placed, resolved)
         named = with_digest(image.name, image.digest) if image else None
         record = replace(self._record, placement=placed)
         recheck = min(filter(None, (placed.pending_until, pause_check)), default=None)
         return JobSchedule(record, problem, resolved.version, named, recheck)
+
+    def _why_paused(self, placed: Placement) -> Problem:
+        if self._hosts[placed.node].draining:
+            return waiting("HostTaken", f"no run starts while {placed.node} is drained")
+        message = f"it waits for the new instance of {placed.service} on {placed.node}"
+        return waiting("WaitingForService", message)
 
     def _with_pause(self, placed: Placement) -> tuple[Placement, datetime | None]:
         """A run would find its service stopped, or its files in the middle of a migration.
@@ -287,7 +293,8 @@ class _Scheduler:
         service, now, until = self._service, self._inputs.now, placed.paused_until
         # One run after another could otherwise hold a migration up for ever.
         holds_up = service and self._running and nodes.awaits_migration(service.record)
-        if holds_up or (service and service.is_replaced_on(placed.node)):
+        replaced = service and service.is_replaced_on(placed.node)
+        if holds_up or replaced or self._hosts[placed.node].draining:
             until = until if until and now < until - _PAUSE / 2 else now + _PAUSE
             return replace(placed, paused_until=until), until - _PAUSE / 2
         starting = service and service.spec.replicas and not service.is_ready_on(placed.node)

@@ -7,6 +7,7 @@ from datetime import datetime
 from nodemesh.api.node import NodeStatus
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.planning.core.records import InstanceRecord, Membership, ServiceRecord
+from nodemesh.planning.disruption.record import Disruption
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol import codec, steps
 from nodemesh.protocol.codec import Value
@@ -25,6 +26,15 @@ class HostView:
     offline_since: datetime | None = None
     status: NodeStatus | None = None
     identity: str | None = None  # It changes when the host is enrolled again.
+    disruption: Disruption | None = None  # While the budget has given it to someone.
+
+    @property
+    def draining(self) -> bool:
+        return self.disruption is not None and self.disruption.drains
+
+    @property
+    def out_of_service(self) -> bool:
+        return self.disruption is not None and self.disruption.out_of_service
 
     @property
     def liveness(self) -> Liveness | None:

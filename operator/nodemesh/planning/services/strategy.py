@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec.structs import replace
 
 from nodemesh.api.service import NodeServiceSpec, Strategy, StrategyStatus
-from nodemesh.errors import one_line
+from nodemesh.errors import one_line, some
 from nodemesh.planning.core.records import InstanceRecord
 from nodemesh.protocol.report import Report
 
@@ -37,6 +37,19 @@ def stops_first(spec: NodeServiceSpec, placed: InstanceRecord) -> bool:
     if spec.kept_volumes:
         return True
     return spec.strategy is Strategy.RECREATE if spec.strategy else bool(placed.data)
+
+
+def tie(spec: NodeServiceSpec, placed: InstanceRecord) -> str | None:
+    """Why a drain cannot hand the instance over to another node."""
+    if spec.external:
+        return "is external"
+    if spec.kept_volumes:
+        return f"is pinned by its volume {some(list(spec.kept_volumes), 3)}"
+    if spec.every_node:
+        return "runs on every node that matches"
+    if stops_first(spec, placed):
+        return f"writes to {placed.data}" if placed.data else "has the strategy Recreate"
+    return None
 
 
 def choose(spec: NodeServiceSpec, instances: Iterable[InstanceRecord]) -> StrategyStatus:

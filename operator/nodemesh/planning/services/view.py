@@ -111,9 +111,11 @@ def schedule_all(
     return schedules
 
 
-def _instance(placed: InstanceRecord, spec: NodeServiceSpec) -> wire.Instance:
+def _instance(placed: InstanceRecord, spec: NodeServiceSpec, *, withdrawn: bool) -> wire.Instance:
+    """One that is withdrawn is sent as retiring, so it serves only while no other does."""
     ports = tuple(wire.NamedPort(p.name, p.protocol.wire, p.port) for p in spec.ports)
-    return wire.Instance(placed.node, placed.address, ports, spec.http_port, placed.retiring)
+    retiring = placed.retiring or withdrawn
+    return wire.Instance(placed.node, placed.address, ports, spec.http_port, retiring)
 
 
 def _policy(name: str, cluster: NodeClusterSpec) -> wire.Policy | None:
@@ -131,7 +133,7 @@ class _Builder:
         self._names = Names(sources.spec.dns.domain)
         self._sites = Sites(sources, views, self.ingress_nodes)
         self.workloads = Counter[str]()  # How many each host is to have.
-        self._hosts = sources.hosts
+        self._hosts, self._out_of_service = sources.hosts, sources.out_of_service
 
     def _is_sent(self, placed: InstanceRecord, spec: NodeServiceSpec) -> bool:
         """An older agent is told to stop an instance by its absence."""
@@ -146,10 +148,12 @@ class _Builder:
         """Return the nodes that get one."""
         views, workloads = self._views, Workloads(name, record, specs, self._secrets)
         sent: dict[str, tuple[wire.Instance, wire.Workload]] = {}
+        several = len({p.node for p in record.instances.values() if not p.retiring}) > 1
         for key, placed in record.instances.items():
             if self._is_sent(placed, spec := specs[placed.version]):
                 workload = workloads.of_instance(placed, self._hosts[placed.node])
-                sent[key] = _instance(placed, spec), workload
+                withdrawn = several and placed.node in self._out_of_service
+                sent[key] = _instance(placed, spec, withdrawn=withdrawn), workload
         hook = record.running_hook
         member = self._hosts.get(hook.node) if hook else None
         if hook and member and runs_containers(member):

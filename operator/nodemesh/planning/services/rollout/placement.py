@@ -23,7 +23,7 @@ def place(rollout: Rollout) -> Placement:
     allowing = {
         node: host.member.traits
         for node, host in rollout.hosts.items()
-        if Permission.SERVICES in host.member.permissions and not host.member.traits.maintenance
+        if Permission.SERVICES in host.member.permissions and not rollout.vacates(node)
     }
     asking = [node for node, traits in allowing.items() if rollout.name in traits.services]
     candidates = [
@@ -59,6 +59,7 @@ def _choose(
     no_engine = {n for n in pulling if rollout.new_spec.image and engine_unusable(rollout.hosts[n])}
 
     def rank(node: str) -> tuple[int, int, str]:
+        away = rollout.hosts[node].out_of_service
         if node in asking:
             return 0, 0, node
         if rollout.lost(node):
@@ -66,10 +67,12 @@ def _choose(
         if node in obstacles or node in no_engine:
             return 5, node not in occupied, node
         if node in healthy:
-            return 1, 0, node
+            return 1, away, node
         if node in data_nodes:
             return 2, node not in occupied, node
-        return (3, 0, node) if node in occupied else (4, capacity.load[node], node)
+        if node in occupied:
+            return 3, 0, node
+        return 5 if away else 4, capacity.load[node], node
 
     usable = [
         node

@@ -44,13 +44,15 @@ def retire(rollout: Rollout, targets: list[str], wanted: int) -> None:
     """Take out what is no longer needed, but nothing before its successor can be reached."""
     active = {key: placed for key, placed in rollout.active().items() if not placed.waiting}
     served = {p.node for key, p in active.items() if rollout.serves(key)}
+    served -= {node for node in served if rollout.hosts[node].out_of_service}
     covered = {p.node for k, p in active.items() if rollout.serves(k) and rollout.current(p)}
     chosen = set(targets)
     substitutes: set[str] = set()  # They are no targets, and serve in place of one.
 
-    def preference(key: str) -> tuple[bool, bool, bool]:
-        maintenance = rollout.hosts[active[key].node].member.traits.maintenance
-        return not rollout.ready(key), not rollout.serves(key), maintenance
+    def preference(key: str) -> tuple[bool, ...]:
+        node = active[key].node
+        away = rollout.hosts[node].out_of_service
+        return away, not rollout.ready(key), not rollout.serves(key), rollout.vacates(node)
 
     def may_substitute(node: str, *, useful: bool) -> bool:
         member = rollout.hosts[node].member
@@ -60,8 +62,8 @@ def retire(rollout: Rollout, targets: list[str], wanted: int) -> None:
             return False
         # One that is not ready may recover, so it stays while there is no other target.
         filled = len(chosen & served if useful else chosen) + len(substitutes)
-        # A node in maintenance may be switched off, so others serve alone if they can.
-        return filled < (min(wanted, len(chosen) or 1) if member.traits.maintenance else wanted)
+        # A node that is vacated may be switched off, so others serve alone if they can.
+        return filled < (min(wanted, len(chosen) or 1) if rollout.vacates(node) else wanted)
 
     for key in sorted(active, key=preference):
         placed, useful = active[key], rollout.ready(key) is not False
@@ -130,9 +132,14 @@ def retire_before_start(rollout: Rollout, targets: list[str], wanted: int) -> No
     filled = {p.node for p in active.values() if p.node in (usable if p.waiting else chosen)}
     surplus = len(filled) + len(substitutes) - wanted
     moving = [key for key in substitutes if rollout.stops_first(active[key])][: max(surplus, 0)]
+    away = {p.node for p in active.values() if rollout.hosts[p.node].out_of_service}
     for key, placed in active.items():
         replaced = placed.node in succeeded and not rollout.current(placed)
-        if key in moving or (replaced and rollout.stops_first(placed)):
+        if not (key in moving or (replaced and rollout.stops_first(placed))):
+            continue
+        if rollout.ready(key) and away and placed.node not in away:
+            rollout.awaited_host = min(away)
+        else:
             rollout.instances[key] = replace(placed, retiring=True)
 
 

@@ -95,6 +95,14 @@ def _pulling(rollout: Rollout, targets: list[str]) -> tuple[str, ...]:
     return images.pullers(record, hosts, nodes)
 
 
+def _awaited_host(rollout: Rollout) -> list[Problem]:
+    node = rollout.awaited_host
+    if node is None or (disruption := rollout.hosts[node].disruption) is None:
+        return []
+    message = f"no instance is stopped while {node} is taken by {disruption.owner}"
+    return [Problem("HostTaken", message, lasting=False)]
+
+
 def schedule(
     name: str,
     record: ServiceRecord,
@@ -134,7 +142,7 @@ def schedule(
         min(rollout.deadlines, default=None),
         tuple(placement.targets),
         lagging,
-        obstacles=tuple(dict.fromkeys(problems)),
+        obstacles=tuple(dict.fromkeys([*problems, *_awaited_host(rollout)])),
         obstructed=tuple(obstacles),
         hook_failure=rollout.hook_failure,
     )

@@ -38,6 +38,7 @@ class Rollout:
         self.instances = dict(record.instances)
         self.deadlines: list[datetime] = []
         self.hook_failure: str | None = None  # Why the present version may not start.
+        self.awaited_host: str | None = None  # The next stop waits until it is back in service.
         self.blocked: dict[str, Problem] = {}  # Nodes on which their volumes let nothing start.
         for key, placed in record.instances.items():
             if not placed.waiting:
@@ -70,6 +71,15 @@ class Rollout:
     def lost(self, node: str) -> bool:
         since = self.hosts[node].offline_since
         return since is not None and self.due(since + self.spec.reschedule_after)
+
+    def vacates(self, node: str) -> bool:
+        """Whether the service is to leave the node. A drain leaves what is tied to it in place."""
+        host = self.hosts[node]
+        if host.member.traits.maintenance or not host.draining:
+            return host.member.traits.maintenance
+        here = (placed for placed in self.active().values() if placed.node == node)
+        tied = self.spec.every_node or any(strategy.tie(self.spec, placed) for placed in here)
+        return not tied
 
     def active(self) -> dict[str, InstanceRecord]:
         return {key: placed for key, placed in self.instances.items() if not placed.retiring}
