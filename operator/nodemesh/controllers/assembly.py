@@ -11,6 +11,7 @@ from nodemesh.controllers.cluster.publisher import Publisher
 from nodemesh.controllers.cluster.reconciler import ClusterReconciler
 from nodemesh.controllers.cluster.recovery import rebuild_from_statuses
 from nodemesh.controllers.deployments.reconciler import DeploymentReconciler
+from nodemesh.controllers.disruption.budgets import Budgets
 from nodemesh.controllers.jobs.reconciler import JobReconciler
 from nodemesh.controllers.node.reconciler import NodeReconciler
 from nodemesh.controllers.quorum.driver import QuorumDriver
@@ -56,12 +57,14 @@ class Controllers:
         services = ServiceReconciler(store, agents, plans)
         jobs = JobReconciler(store, agents, plans, clusters.replan)
         self._publisher = Publisher(store, plans, clusters.loop.wake)
-        deployments = DeploymentReconciler(store, agents, plans)
+        budgets = Budgets(store, agents, plans)
+        deployments = DeploymentReconciler(store, agents, plans, budgets)
         self._loops = [
             *(nodes.loop, clusters.loop, services.loop, self._publisher.loop),
             jobs.loop,
+            budgets.loop,
             deployments.loop,
-            QuorumDriver(store, agents, plans, clusters.replan, deployments.loop.lock).loop,
+            QuorumDriver(store, agents, plans, clusters.replan, budgets.lock).loop,
             RequestReconciler(store, agents, plans).loop,
             StreamReconciler(store, agents, streams).loop,
         ]

@@ -27,6 +27,7 @@ from nodemesh.planning.core.records import (
     ServiceRecord,
     TokenRecord,
 )
+from nodemesh.planning.disruption.record import DisruptionRecord
 from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.protocol import codec
 from nodemesh.protocol.codec import Value
@@ -248,6 +249,7 @@ class Records:
         self.services = Table(api, "service", ServiceRecord(), lambda record: record.cluster)
         self.jobs = Table(api, "job", JobRecord(), lambda record: record.cluster)
         self.deployments = Table(api, "deployment", DeploymentRecord(), lambda r: r.cluster)
+        self.disruptions = Table(api, "disruption", DisruptionRecord())
         self.tokens = Table(api, "token", TokenRecord())
 
     async def load(self) -> None:

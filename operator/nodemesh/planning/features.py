@@ -4,6 +4,7 @@ from nodemesh.planning import files
 from nodemesh.planning.core import membership
 from nodemesh.planning.core.feature import ClusterInputs, NodeInputs, Sources, edits_of
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.disruption import view as disruption
 from nodemesh.planning.jobs import view as jobs
 from nodemesh.planning.network import bgp, discovery, dns, firewall, wireguard
 from nodemesh.planning.quorum import view as quorum
@@ -25,6 +26,7 @@ FEATURES = [
     published.FEATURE,
     jobs.FEATURE,
     jobs.NEW_PLACEMENTS,
+    disruption.FEATURE,
 ]
 
 

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 from nodemesh.api.deployment import HostDeploymentSpec
 from nodemesh.planning.core.records import DeploymentRecord, HostRun, Membership, Traits
-from nodemesh.planning.deployments.dispatch import (
-    Dispatcher,
-    QuorumHealth,
-    busy_hosts,
-    update_record,
-)
+from nodemesh.planning.core.windows import Windows
+from nodemesh.planning.deployments.dispatch import Dispatcher, busy_hosts, update_record
+from nodemesh.planning.disruption.budget import Budget
+from nodemesh.planning.disruption.fleet import Fleet, QuorumHealth
+from nodemesh.planning.disruption.record import DisruptionRecord, Impact
 from nodemesh.planning.quorum.steps import RaftMember, Step, majority, next_step
 from nodemesh.planning.services.scheduling import HostView
 from nodemesh.protocol.deployments import Job
@@ -31,6 +30,12 @@ def hosts(jobs):
     return {
         n: HostView(MEMBER, Report(Liveness(1, "converged"), jobs=dict(jobs[n]))) for n in NAMES
     }
+
+
+def budget_of(jobs, quorum, records=None):
+    """With no record of its own, as after an upgrade of the operator in mid-rollout."""
+    updating = busy_hosts(records or {}, hosts(jobs))
+    return Budget(Fleet(hosts(jobs), quorum=quorum, updating=updating), DisruptionRecord(), NOW)
 
 
 wishes = st.tuples(st.sets(st.sampled_from(NAMES), min_size=1), st.integers(1, 4))
@@ -59,7 +64,8 @@ def test_no_limit_is_ever_passed_and_every_host_is_updated_once(wanted, chance):
         records = {
             name: update_record(name, r, "1", hosts(jobs), NOW) for name, r in records.items()
         }
-        dispatcher = Dispatcher(specs, records, hosts(jobs), QuorumHealth(voters, set(), voters))
+        budget = budget_of(jobs, QuorumHealth(voters, set(), voters), records)
+        dispatcher = Dispatcher(specs, records, budget, Windows())
         for name in specs:
             dispatcher.start_hosts(name, NOW)
         records = dispatcher.records
@@ -122,7 +128,8 @@ def test_deployments_and_the_quorums_steps_never_take_the_majority_between_them(
             learners, reserved = learners - {reserved.name}, None
         elif event == 4:
             health = QuorumHealth(voters, learners, voters, changing=bool(reserved))
-            dispatcher = Dispatcher({"x": spec}, {"x": record}, hosts(jobs), health)
+            budget = budget_of(jobs, health, {"x": record})
+            dispatcher = Dispatcher({"x": spec}, {"x": record}, budget, Windows())
             dispatcher.start_hosts("x", NOW, backing_off=set(NAMES) - {node})
             record = dispatcher.records["x"]
         elif event == 5 and node in busy:
@@ -132,7 +139,8 @@ def test_deployments_and_the_quorums_steps_never_take_the_majority_between_them(
 
 def test_a_learner_waits_while_it_may_be_promoted_and_a_worker_does_not():
     health = QuorumHealth({"a"}, {"b"}, {"a"}, changing=True)
-    assert [bool(health.obstacle(node, set("abc"))) for node in "abc"] == [True, True, False]
+    budget = budget_of({name: {} for name in NAMES}, health)
+    assert [bool(budget.ask(n, Impact.REBOOT).wait) for n in "abc"] == [True, True, False]
 
 
 def test_a_host_is_busy_past_its_deadline_and_free_once_it_reports_the_end():

@@ -24,7 +24,7 @@ class Inputs:
         self._read: dict[Key, dict[str | None, object]] = {}
         self._changed: set[Key] = set()
         records = store.records
-        for by_key in (store.clusters, records.clusters):
+        for by_key in (store.clusters, records.clusters, records.disruptions):
             by_key.listeners.append(lambda key, _old, _new: self._compare(key))
         for grouped in (
             *(store.services, store.jobs, store.deployments),
@@ -72,6 +72,7 @@ class Inputs:
             store.deployments.group(key),
             records.deployments.group(key),
             records.jobs.group(key),
+            records.disruptions[key],
         )
         for name in nodes or [None]:
             node = self._node(key.sibling(name)) if name else None

@@ -83,6 +83,7 @@ class Planner:
             staging = stages.try_on_canaries(asked, record, self._agents.hosts(key, members))
         self._spec, problem = staging.spec, problem or staging.problem
 
+        disruptions = store.records.disruptions[key]
         schedules, jobs, secrets = await self._schedule(members)
         quorum_now, quorum_plan = record.quorum, None
         if self._spec.quorum:
@@ -101,6 +102,7 @@ class Planner:
             jobs={name: job.record for name, job in jobs.items()},
             job_volumes=job_scheduler.volume_records(store, key),
             secrets=secrets,
+            out_of_service=disruptions.out_of_service,
             deployments={
                 name: found.spec for name, found in deployments.items() if not found.invalid
             },
@@ -133,6 +135,7 @@ class Planner:
             canaries=sources.canaries if staging.recheck else None,
             deadlines=(staging.recheck, self._rotation.recheck, self._retry_refused),
             rotations_waiting=self._rotation.waiting,
+            stages=disruptions.stages,
         )
 
     async def _schedule(

@@ -70,22 +70,22 @@ class Budgets:
 
     async def _save(self, cluster: Key, budget: Budget) -> None:
         store = self._store
-        if self._plans.get(cluster) is None and store.clusters.get(cluster):
-            return  # The operator has just started, and knows no host yet.
+        if self._plans.get(cluster) is None:
+            return  # The operator has just started and knows no host yet, or the cluster is gone.
         before = store.records.disruptions[cluster].hosts
         await store.records.disruptions.put(cluster, budget.record)
         for name in before.keys() | budget.taken.keys():
             self._announce(cluster.sibling(name), before.get(name), budget)
 
     def _announce(self, key: Key, old: Disruption | None, budget: Budget) -> None:
-        node, new, events = self._store.nodes.get(key), budget.taken.get(key.name), self._store.events
+        node, new, events = (
+            self._store.nodes.get(key),
+            budget.taken.get(key.name),
+            self._store.events,
+        )
         if node is None or key.name not in budget.fleet.hosts:
             return
         if old and not new and old.awaited:
             events.normal(node, "Recovered", f"it is back in service after {old.owner}")
-        if new is None or (old and old.stage is new.stage):
-            return
-        if new.preparing and not (old and old.preparing):
+        if new and new.stage is Stage.DRAINING and not (old and old.stage is new.stage):
             events.normal(node, "Draining", f"its instances are handed over for {new.owner}")
-        elif new.stage is Stage.WORKING and new.drain:
-            events.normal(node, "Drained", f"nothing runs there, so {new.owner} starts")

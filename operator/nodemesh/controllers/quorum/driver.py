@@ -1,6 +1,6 @@
 """Has a quorum's planned step carried out, one at a time for each cluster.
 
-A step and a host deployment must never both take a voter away. So each is recorded before any
+A step and the disruption budget must never both take a voter away. So each is recorded before any
 host hears of it, and both hold the same lock while they check the other's record and write theirs.
 """
 
@@ -13,6 +13,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from nodemesh.api.base import Key
+from nodemesh.controllers.disruption.fleet import hosts_at_work
 from nodemesh.controllers.quorum.membership import leaving_members
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
@@ -22,7 +23,6 @@ from nodemesh.errors import NodemeshError
 from nodemesh.gateway.session import CommandRefusedError
 from nodemesh.planning.core import refusals
 from nodemesh.planning.core.records import ClusterRecord
-from nodemesh.planning.deployments.dispatch import busy_hosts
 from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.quorum.steps import Step
 from nodemesh.protocol.messages import ChangeMembers, Done, UpgradeEtcd
@@ -52,11 +52,11 @@ class QuorumDriver:
         agents: Agents,
         plans: Plans,
         replan: Callable[[Key], None],
-        deployments_lock: Callable[[Key], asyncio.Lock],
+        budget_lock: Callable[[Key], asyncio.Lock],
     ) -> None:
         self.loop = ReconcileLoop("quorum", self._reconcile)
         self._store, self._agents, self._plans, self._replan = store, agents, plans, replan
-        self._deployments_lock = deployments_lock
+        self._budget_lock = budget_lock
         self._attempts: dict[Key, _Attempts] = {}
         plans.listeners.append(lambda key, _old, _new: self.loop.wake(key))
 
@@ -114,12 +114,12 @@ class QuorumDriver:
         await asyncio.sleep(_AFTER_CHANGE)
 
     async def _reserve(self, key: Key, planned: QuorumPlan, timeout: float) -> bool:
-        """Keep deployments off the members, unless one has started since the step was planned."""
+        """Keep the budget off the members, unless it has given one away since the step was planned."""
         store = self._store
-        async with self._deployments_lock(key):
+        async with self._budget_lock(key):
             record = store.records.clusters[key]
             peers = store.members(key) | leaving_members(store, key, record.quorum)
-            busy = busy_hosts(store.records.deployments.group(key), self._agents.hosts(key, peers))
+            busy = hosts_at_work(store, key, self._agents.hosts(key, peers))
             if (busy - planned.busy) & record.quorum.members.keys():
                 return False
             needed = datetime.now(UTC) + timedelta(seconds=timeout)

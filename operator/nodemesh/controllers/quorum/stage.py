@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 from nodemesh.api.base import Key
 from nodemesh.api.quorum import Quorum
+from nodemesh.controllers.disruption.fleet import hosts_at_work
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import ClusterRecord, QuorumRecord
-from nodemesh.planning.deployments.dispatch import busy_hosts
 from nodemesh.planning.quorum.plan import QuorumPlan, Timers, plan_quorum
 from nodemesh.planning.quorum.record import advance
 from nodemesh.planning.services.scheduling import Hosts
@@ -18,7 +18,7 @@ def next_step(
 ) -> tuple[QuorumRecord, QuorumPlan]:
     current = advance(record.quorum, spec, hosts, record.mesh_id)
     timers = previous.quorum.timers if previous and previous.quorum else Timers()
-    busy, now = busy_hosts(store.records.deployments.group(key), hosts), datetime.now(UTC)
+    busy, now = hosts_at_work(store, key, hosts), datetime.now(UTC)
     return current, plan_quorum(
         spec, current, hosts, record.mesh_id, busy, timers, now, record.quorum_refusal
     )

@@ -54,6 +54,8 @@ class Agents:
                 contact.last_transition_time if contact and contact.status is Truth.FALSE else None
             )
             identity = self._store.records.nodes[key].identity
-            return HostView(member, report, since, node.status if node else None, identity)
+            status = node.status if node else None
+            return HostView(member, report, since, status, identity, taken.get(key.name))
 
+        taken = self._store.records.disruptions[cluster].hosts
         return {name: view(cluster.sibling(name), m) for name, m in members.items() if m.addresses}

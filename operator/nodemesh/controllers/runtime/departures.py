@@ -11,6 +11,7 @@ from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.planning.core.records import ClusterRecord, NodeRecord
+from nodemesh.planning.disruption.record import DisruptionRecord
 from nodemesh.planning.jobs import changes as job_changes
 from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.services import volumes
@@ -95,6 +96,7 @@ async def erase_cluster(store: Store, key: Key) -> None:
         await records.services.update(key.sibling(name), volumes.remains)
     for name in records.jobs.group(key):
         await records.jobs.put(key.sibling(name), JobRecord())
+    await records.disruptions.put(key, DisruptionRecord())
     if mesh_id := records.clusters[key].mesh_id:
         await store.keyrings.discard(mesh_id)
     await records.clusters.put(key, ClusterRecord())

@@ -9,6 +9,7 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.records import ClusterRecord
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.disruption.record import Stage
 from nodemesh.planning.jobs.records import JobSchedule
 from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.services.scheduling import Schedule
@@ -95,6 +96,7 @@ class Plan:
     canaries: tuple[str, ...] | None = None  # Set while a change is on trial.
     deadlines: tuple[datetime | None, ...] = ()
     rotations_waiting: dict[str, str] = field(default_factory=dict)  # The cause, by node.
+    stages: dict[str, Stage] = field(default_factory=dict)  # Of the hosts that it knew to be taken.
 
     def nodes_affected(self, previous: "Plan | None") -> set[str] | None:
         """The nodes for which this plan differs from the previous one, or None for all."""

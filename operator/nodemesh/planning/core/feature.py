@@ -19,6 +19,7 @@ from nodemesh.planning.core.records import (
     Traits,
 )
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.disruption.record import DisruptionRecord
 from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.status.conditions import REACHABLE
@@ -35,6 +36,7 @@ class ClusterInputs(NamedTuple):
     deployments: Mapping[str, HostDeployment]
     deployment_records: Mapping[str, DeploymentRecord]
     jobs: Mapping[str, JobRecord]
+    disruptions: DisruptionRecord = DisruptionRecord()
 
 
 class NodeInputs(NamedTuple):
@@ -81,6 +83,7 @@ class Sources:
     jobs: Mapping[str, JobRecord] = field(default_factory=dict)
     # The records of the jobs' own kept volumes, by the name that stands for their service.
     job_volumes: Mapping[str, ServiceRecord] = field(default_factory=dict)
+    out_of_service: frozenset[str] = frozenset()  # The hosts that the disruption budget gave away.
 
     @cached_property
     def hosts(self) -> dict[str, Membership]:

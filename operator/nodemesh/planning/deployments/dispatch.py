@@ -189,7 +189,9 @@ class Dispatcher:
     def _limits(self, name: str) -> list[Limit]:
         """Its own, and those of the other deployments that are at work."""
         at_work = {name, *holding_hosts(self._budget.record)} & self._specs.keys()
-        return [Limit(n, self._selected[n], self._specs[n].max_unavailable) for n in sorted(at_work)]
+        return [
+            Limit(n, self._selected[n], self._specs[n].max_unavailable) for n in sorted(at_work)
+        ]
 
 
 def _phase(

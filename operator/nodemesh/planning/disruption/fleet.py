@@ -98,7 +98,10 @@ class Service:
         return replaced and strategy.stops_first(self.spec, placed)
 
     def matches(self, node: str) -> bool:
-        traits, selector = self._hosts[node].member.traits, self.spec.external or self.spec.placement
+        traits, selector = (
+            self._hosts[node].member.traits,
+            self.spec.external or self.spec.placement,
+        )
         asks = self.name in traits.services and not self.spec.external
         return asks or selector is None or matches(selector, node, traits)
 

@@ -145,7 +145,8 @@ def choose_node(rollout: Rollout, targets: list[str]) -> list[str]:
 def run_on(rollout: Rollout, nodes: list[str]) -> None:
     """Run it on the first of these, in the room that a waiting instance has reserved there."""
     asked, record = rollout.spec.before_rollout, rollout.record
-    node = next((node for node in nodes if rollout.capacity.has_room(node)), None)
+    staying = (node for node in nodes if not rollout.hosts[node].out_of_service)
+    node = next((node for node in staying if rollout.capacity.has_room(node)), None)
     if node is None or asked is None:
         return
     key = _run_id(rollout.name, record, asked)
