@@ -114,7 +114,7 @@ class QuorumDriver:
         await asyncio.sleep(_AFTER_CHANGE)
 
     async def _reserve(self, key: Key, planned: QuorumPlan, timeout: float) -> bool:
-        """Keep the budget off the members, unless it has given one away since the step was planned."""
+        """Keep the budget off the members, unless one was taken since the step was planned."""
         store = self._store
         async with self._budget_lock(key):
             record = store.records.clusters[key]

@@ -13,7 +13,7 @@ from nodemesh.planning.disruption.record import Disruption, DisruptionRecord, Im
 from nodemesh.planning.disruption.verdict import Judge, Verdict
 from nodemesh.protocol import codec
 
-# The record is one ConfigMap, which holds at most 1 MiB. The rest is for times that are added later.
+# The record is one ConfigMap, which holds at most 1 MiB.
 _MAX_RECORD_BYTES = 900_000
 _TIME_BYTES = 30
 
