@@ -3511,8 +3511,8 @@ spec:
                 type: array
               drain:
                 default: false
-                description: Hands a host's instances over to other hosts first, and waits while that
-                  cannot be done.
+                description: Hands a host's instances over first, and waits rather than stop a service's
+                  only one.
                 type: boolean
               maxUnavailable:
                 default: 1
@@ -3634,6 +3634,23 @@ spec:
                   type: object
                 type: array
                 description: The first 20 failures, and the state of each host on which it was cancelled.
+              cannotSpare:
+                items:
+                  description: Something that no other host can stand in for.
+                  properties:
+                    node:
+                      description: The host.
+                      type: string
+                    message:
+                      description: What it is.
+                      type: string
+                  required:
+                  - node
+                  - message
+                  type: object
+                type: array
+                description: What the cluster cannot spare on the hosts that are still to be updated;
+                  the first 20.
               nextWindow:
                 format: date-time
                 type: string
