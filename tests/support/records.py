@@ -35,18 +35,22 @@ def content(body):
     return body["data"]["record.json"]
 
 
-@contextlib.contextmanager
 def refusing(team, expression):
     """An admission policy refuses the operator's writes for which `expression` holds."""
-    name, resources = team.namespace, ["configmaps", "nodes", "nodeclusters", "nodeservices"]
-    rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"]}
     operator = "request.userInfo.username.endsWith(':nodemesh')"
+    return refusing_anyone(team.kube, team.namespace, f"{operator} && ({expression})")
+
+
+@contextlib.contextmanager
+def refusing_anyone(kube, name, expression):
+    resources = ["configmaps", "nodes", "nodeclusters", "nodeservices"]
+    rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"]}
     specs = {
         "ValidatingAdmissionPolicy": {
             "matchConstraints": {"resourceRules": [rule | {"resources": resources}]},
             "validations": [
                 {
-                    "expression": f"request.name != '{name}' && !({operator} && ({expression}))",
+                    "expression": f"request.name != '{name}' && !({expression})",
                     "message": "the policy says no",
                 }
             ],
@@ -55,13 +59,13 @@ def refusing(team, expression):
     }
     common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": name}}
     text = "\n".join(json.dumps(common | {"kind": k, "spec": spec}) for k, spec in specs.items())
-    team.kube.kubectl("create", "-f-", stdin=text)
+    kube.kubectl("create", "-f-", stdin=text)
     try:
         probe = ("create", "configmap", name, "--dry-run=server")
-        eventually(lambda: "says no" in team.kubectl(*probe, check=False).stderr)
+        eventually(lambda: "says no" in kube.kubectl(*probe, check=False).stderr)
         yield
     finally:
-        team.kube.kubectl("delete", "-f-", stdin=text)
+        kube.kubectl("delete", "-f-", stdin=text)
 
 
 def with_service(team):

@@ -10,6 +10,7 @@ from nodemesh import __version__
 from nodemesh.agent.install import bundle
 from nodemesh.cli import (
     agent,
+    backup,
     compose,
     doctor,
     execute,
@@ -45,6 +46,8 @@ app.command("reconcile")(reconcile.reconcile)
 app.command("logs")(logs.logs)
 app.command("top")(top.top)
 app.command("exec")(execute.execute)
+app.command("backup")(backup.backup)
+app.command("restore")(backup.restore)
 app.command("peer-config")(peer_config.peer_config)
 app.add_typer(agent.app, name="agent")
 app.add_typer(token.app, name="token")

@@ -22,6 +22,8 @@ _GIVE_UP_AFTER = 10
 _RENEW_EVERY = 2
 _POLL_EVERY = 0.5
 REQUEST_TIMEOUT = 5
+# A holder that begins so is `nodemesh restore`. Its hold never runs out.
+RESTORE_PREFIX = "restore/"
 
 
 class Lease:
@@ -44,8 +46,13 @@ class Lease:
                 if (version := lease and lease["metadata"]["resourceVersion"]) != seen:
                     seen, since = version, time.monotonic()
                 # Our own name there means that this Pod restarted, so its last run is over.
-                free = _holder(lease) in (None, self._identity)
-                if free or time.monotonic() - since >= DURATION:
+                free = holder_of(lease) in (None, self._identity)
+                if (holder_of(lease) or "").startswith(RESTORE_PREFIX):
+                    self._problems.report(
+                        "waiting for `nodemesh restore`; if it was interrupted, run it again, "
+                        f"or give it up by deleting the Lease {self._key}"
+                    )
+                elif free or time.monotonic() - since >= DURATION:
                     await self._write(lease, self._identity)
                     return
             except ConflictError:
@@ -61,7 +68,7 @@ class Lease:
             known, self._written = self._written, None
             try:
                 lease = known or await self._api.get(LEASES, self._key)
-                if _holder(lease) != self._identity:
+                if holder_of(lease) != self._identity:
                     self._on_loss()
                     return
                 await self._write(lease, self._identity)
@@ -74,7 +81,7 @@ class Lease:
         self._deadline.cancel()
         try:
             lease = await self._api.get(LEASES, self._key)
-            if _holder(lease) == self._identity:
+            if holder_of(lease) == self._identity:
                 await self._write(lease, None)
         except ApiError as error:
             log.warning("cannot release the Lease, so it will run out: %s", error)
@@ -83,7 +90,7 @@ class Lease:
         loop = asyncio.get_running_loop()
         started, now = loop.time(), datetime.now(UTC).isoformat(timespec="microseconds")
         spec = dict(lease.get("spec", {}) if lease else {})
-        if holder and _holder(lease) != holder:
+        if holder and holder_of(lease) != holder:
             spec.update(acquireTime=now, leaseTransitions=spec.get("leaseTransitions", -1) + 1)
         spec.update(holderIdentity=holder, renewTime=now, leaseDurationSeconds=DURATION)
         body = (lease or {"metadata": self._key._asdict()}) | {"spec": spec}
@@ -95,5 +102,5 @@ class Lease:
         self._problems.clear()
 
 
-def _holder(lease: Body | None) -> str | None:
+def holder_of(lease: Body | None) -> str | None:
     return (lease or {}).get("spec", {}).get("holderIdentity") or None

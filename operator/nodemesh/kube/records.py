@@ -38,7 +38,7 @@ V = TypeVar("V", bound=Value)
 
 FORMAT_VERSION = 1
 RECORD_LABEL = f"{GROUP}/record"
-_FILE = "record.json"
+RECORD_FILE = "record.json"
 # The seconds to wait after each failed attempt at one write, before the record is read again.
 _RETRY_DELAYS = (0, 0.1, 0.3, 1)
 
@@ -197,7 +197,7 @@ class Table(Index[V]):
                 return self._set(key, None)
             stored = _Stored(FORMAT_VERSION, key.namespace, key.name, codec.to_document(record))
             metadata = {**location._asdict(), **version, "labels": {RECORD_LABEL: self._label}}
-            body = {"metadata": metadata, "data": {_FILE: codec.encode(stored).decode()}}
+            body = {"metadata": metadata, "data": {RECORD_FILE: codec.encode(stored).decode()}}
             saved = await self._api.save(CONFIG_MAPS, body)
         self._versions[key] = saved["metadata"]["resourceVersion"]
         return self._set(key, record)
@@ -225,7 +225,7 @@ class Table(Index[V]):
         else:
             self._versions[key] = body["metadata"]["resourceVersion"]
             try:
-                record = self._decode(body.get("data", {}).get(_FILE, ""))
+                record = self._decode(body.get("data", {}).get(RECORD_FILE, ""))
             except NodemeshError as error:
                 newer = isinstance(error, codec.NewerFormatError)
                 remedy = (

@@ -2,8 +2,6 @@
 
 import base64
 import json
-import shutil
-import signal
 import tempfile
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from nodemesh.pki.authority import Authority
 from tests.support.hosts import Machine, PingStream
 from tests.support.janitor import janitor
 from tests.support.project import DEPLOY
+from tests.support.recovery import replace_kubernetes
 from tests.support.waiting import eventually
 
 MINIMAL = DEPLOY / "examples/minimal.yaml"
@@ -59,11 +58,7 @@ def test_a_cluster_rebuilt_from_git_and_a_backup_loses_no_packet(own_lab):
     eventually(lambda: "mtu 1400" in first.sh("ip link show mesh0"))
 
     with PingStream(first, before["node-2"][0]) as stream:
-        for name in ("operator", "controller-manager", "apiserver", "etcd"):
-            lab.site.process(name).stop(signal.SIGKILL)
-        for folder in ("control-plane", "pods"):
-            shutil.rmtree(lab.folder / folder)
-        plane.create()
+        replace_kubernetes(lab)
         plane.kubectl("create", "namespace", "nodemesh-system")
         plane.kubectl("apply", "-f-", stdin=json.dumps(backup))
         operator_pod.install(plane)

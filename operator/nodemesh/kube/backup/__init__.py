@@ -1,0 +1,1 @@
+"""`nodemesh backup` and `nodemesh restore`: what Git does not hold."""
