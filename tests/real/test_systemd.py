@@ -15,9 +15,9 @@ from nodemesh.agent.install.systemd import UNIT
 from nodemesh.agent.nameserver.records import TTL
 from nodemesh.lab.containers.engines import REGISTRY
 from nodemesh.lab.operator_pod import BUNDLES
-from nodemesh.lab.site import GATEWAY_URL, REGISTRY_ADDRESS
+from nodemesh.lab.site import GATEWAY_URL
 from tests.support.hosts import PingStream, ServerMachine
-from tests.support.joining import join, paste
+from tests.support.joining import join, paste, trust
 from tests.support.programs import on, open_to_nodes
 from tests.support.project import RELEASE, ROOT, run
 from tests.support.team import nodemesh, one_line_error
@@ -171,10 +171,7 @@ def check_drained(peer, server, address, shut_down):
 
 def start_container(team, server, registry):
     """Return a check that it serves. Its variable has a name that a shell would drop."""
-    authority = server.root / "etc/containers/certs.d" / REGISTRY
-    authority.mkdir(parents=True)
-    shutil.copy(registry.etc / "ca.crt", authority)
-    server.sh(f"echo {REGISTRY_ADDRESS} {REGISTRY} >> /etc/hosts")
+    trust(server, registry)
     page = "tr '\\0' '\\n' < /proc/1/environ | grep ^a.b > /tmp/index.html"
     team.add_service(
         "box",

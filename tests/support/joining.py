@@ -1,5 +1,9 @@
 """The join line, run on a server as a person would paste it."""
 
+import shutil
+
+from nodemesh.lab.containers.engines import REGISTRY
+from nodemesh.lab.site import REGISTRY_ADDRESS
 from tests.support.team import nodemesh
 
 
@@ -17,6 +21,14 @@ def upgrade_line(team):
 
 def paste(server, line, check=True):
     return server.run("bash", stdin=line, check=check)
+
+
+def trust(server, registry):
+    """Let the server pull from the lab's registry."""
+    authority = server.root / "etc/containers/certs.d" / REGISTRY
+    authority.mkdir(parents=True)
+    shutil.copy(registry.etc / "ca.crt", authority)
+    server.sh(f"echo {REGISTRY_ADDRESS} {REGISTRY} >> /etc/hosts")
 
 
 def join(team, server, *options, **spec):

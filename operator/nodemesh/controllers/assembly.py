@@ -23,6 +23,7 @@ from nodemesh.controllers.runtime.store import Store
 from nodemesh.controllers.runtime.usage import UsageMetrics
 from nodemesh.controllers.services.reconciler import ServiceReconciler
 from nodemesh.controllers.streams.reconciler import StreamReconciler
+from nodemesh.controllers.upgrades.reconciler import UpgradeReconciler
 from nodemesh.gateway.presence import STARTUP_GRACE, Presence
 from nodemesh.gateway.streams import Streams
 from nodemesh.kube.client import ApiError
@@ -64,6 +65,7 @@ class Controllers:
             jobs.loop,
             budgets.loop,
             deployments.loop,
+            UpgradeReconciler(store, agents, plans, budgets, clusters.loop.wake).loop,
             QuorumDriver(store, agents, plans, clusters.replan, budgets.lock).loop,
             RequestReconciler(store, agents, plans).loop,
             StreamReconciler(store, agents, streams).loop,
