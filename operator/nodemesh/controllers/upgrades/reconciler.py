@@ -122,8 +122,8 @@ class UpgradeReconciler:
             if standing.reason in PENDING
         }
         orders.keep_refusals(rollout.OWNER, pending.__contains__)
-        refusals = orders.causes and f"the order will be sent again; {some(orders.causes, 3)}"
-        self._hold_back(key, obstacle or refusals or held_back)
+        refusals = f"to be asked again: {some(orders.causes, 3)}" if orders.causes else None
+        self._hold_back(key, obstacle or "; ".join(filter(None, [held_back, refusals])) or None)
         if record.in_progress or held_back or backing_off:
             return min([_WHILE_UNFINISHED, *backing_off.values()])
         if not (before.in_progress or self._in_use(key)):
