@@ -13,6 +13,7 @@ from nodemesh.controllers.cluster.recovery import rebuild_from_statuses
 from nodemesh.controllers.deployments.reconciler import DeploymentReconciler
 from nodemesh.controllers.disruption.budgets import Budgets
 from nodemesh.controllers.jobs.reconciler import JobReconciler
+from nodemesh.controllers.network import holders
 from nodemesh.controllers.node.reconciler import NodeReconciler
 from nodemesh.controllers.quorum.driver import QuorumDriver
 from nodemesh.controllers.requests.reconciler import RequestReconciler
@@ -105,6 +106,7 @@ class Controllers:
         old = datetime.now(UTC) - _TOKEN_MEMORY
         expired = [key for key, token in records.tokens.items() if (token.expires or old) < old]
         await records.tokens.update_each(dict.fromkeys(expired, lambda _: TokenRecord()))
+        await holders.forget_expired(store)
         for key, _ in self._plans.items():
             self._publisher.loop.wake(key)
         for cache in store.caches:

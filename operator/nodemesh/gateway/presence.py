@@ -1,7 +1,7 @@
 """Which agents are connected, with short gaps bridged so that statuses do not flap."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from nodemesh import metrics
@@ -21,7 +21,7 @@ STARTUP_GRACE = 25
 class Presence:
     # The controllers set these before the gateway listens.
     on_drift: Callable[[Key, Drift], None]
-    on_certify: Callable[[Key, str, PublicKey], Issued]
+    on_certify: Callable[[Key, str, PublicKey], Awaitable[Issued]]
 
     def __init__(self) -> None:
         # Called with a node's old and new report, or with neither when it comes or goes.

@@ -182,7 +182,7 @@ class Gateway:
         node = self.registrar.recognise(_client_certificate(request))
         asked = codec.decode(await request.read(), CertifyRequest)
         key = certificates.requested_key(asked.signing_request)
-        return _json(self.presence.on_certify(node, asked.name, key))
+        return _json(await self.presence.on_certify(node, asked.name, key))
 
     async def _stream(self, request: web.Request) -> web.WebSocketResponse:
         node = self.registrar.recognise(_client_certificate(request))

@@ -23,6 +23,7 @@ from nodemesh.kube.index import Index
 from nodemesh.planning.core.records import (
     ClusterRecord,
     DeploymentRecord,
+    HolderRecord,
     NodeRecord,
     ServiceRecord,
     TokenRecord,
@@ -250,6 +251,7 @@ class Records:
         self.jobs = Table(api, "job", JobRecord(), lambda record: record.cluster)
         self.deployments = Table(api, "deployment", DeploymentRecord(), lambda r: r.cluster)
         self.disruptions = Table(api, "disruption", DisruptionRecord())
+        self.holders = Table(api, "holder", HolderRecord(), lambda record: record.cluster)
         self.tokens = Table(api, "token", TokenRecord())
 
     async def load(self) -> None:

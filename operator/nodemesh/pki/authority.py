@@ -33,7 +33,7 @@ def host_names(hosts: Iterable[str]) -> list[x509.GeneralName]:
 
 
 def _builder(
-    common_name: str, key: PublicKey, lifetime: timedelta, *, is_ca: bool
+    common_name: str, key: PublicKey, lifetime: timedelta, *, is_ca: bool, serial: int | None = None
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(
@@ -51,7 +51,7 @@ def _builder(
         x509.CertificateBuilder()
         .subject_name(_subject(common_name))
         .public_key(key)
-        .serial_number(x509.random_serial_number())
+        .serial_number(serial or x509.random_serial_number())
         .not_valid_before(now - BACKDATE)
         .not_valid_after(now + lifetime)
         .add_extension(x509.BasicConstraints(ca=is_ca, path_length=None), critical=True)
@@ -125,8 +125,10 @@ class Authority:
         names: Sequence[x509.GeneralName],
         usages: Sequence[x509.ObjectIdentifier],
         lifetime: timedelta,
+        *,
+        serial: int | None = None,
     ) -> x509.Certificate:
-        builder = _builder(common_name, key, lifetime, is_ca=False)
+        builder = _builder(common_name, key, lifetime, is_ca=False, serial=serial)
         if names:
             builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
         return (

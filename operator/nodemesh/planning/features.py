@@ -6,7 +6,7 @@ from nodemesh.planning.core.feature import ClusterInputs, NodeInputs, Sources, e
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.disruption import view as disruption
 from nodemesh.planning.jobs import view as jobs
-from nodemesh.planning.network import bgp, discovery, dns, firewall, wireguard
+from nodemesh.planning.network import bgp, discovery, dns, firewall, revoked_certificates, wireguard
 from nodemesh.planning.quorum import view as quorum
 from nodemesh.planning.services import aliases, published
 from nodemesh.planning.services import view as services
@@ -27,6 +27,7 @@ FEATURES = [
     jobs.FEATURE,
     jobs.NEW_PLACEMENTS,
     disruption.FEATURE,
+    revoked_certificates.FEATURE,
 ]
 
 

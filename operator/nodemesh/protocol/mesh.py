@@ -12,6 +12,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from nodemesh.protocol.codec import Value
+from nodemesh.protocol.holders import Holder, Revoked
 from nodemesh.protocol.images import Image
 from nodemesh.protocol.names import Names, Naming
 from nodemesh.protocol.quorum import MemberConfig, MemberId, Quorum
@@ -121,6 +122,7 @@ class Subject(Value):
     user: str | None = None  # Who may read the key, beside root.
     hosts: tuple[str, ...] = ()
     uris: tuple[str, ...] = ()
+    holder: Holder | None = None
 
 
 class CanarySettings(Value):
@@ -142,6 +144,8 @@ class Private(Value):
     etcd_member: MemberConfig | None = field(default=None, name="seat")
     dismissed: MemberId | None = None  # A former member, whose data is to be set aside.
     state: str | None = None  # For the quorum's leader to publish.
+    revoked_at_quorum: Revoked | None = None
+    revoked_at_proxy: Revoked | None = None
 
 
 class Mesh(Value):

@@ -113,6 +113,12 @@ def without_revoked(held: Assignment, new: Mesh) -> Mesh:
         quorum = replace(quorum, peers=peers, clients=dict.fromkeys(clients, True))
     firewall = _firewall(old.firewall, new.firewall)
     trial = old.private.trial and replace(old.private.trial, firewall=firewall)
+    private = replace(
+        old.private,
+        trial=trial,
+        revoked_at_quorum=new.private.revoked_at_quorum or old.private.revoked_at_quorum,
+        revoked_at_proxy=new.private.revoked_at_proxy or old.private.revoked_at_proxy,
+    )
     return replace(
         old,
         members=members,
@@ -120,5 +126,5 @@ def without_revoked(held: Assignment, new: Mesh) -> Mesh:
         services=services,
         bgp=bgp,
         quorum=quorum,
-        private=replace(old.private, trial=trial),
+        private=private,
     )

@@ -12,7 +12,7 @@ from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node
 from nodemesh.controllers.cluster import recovery
 from nodemesh.controllers.jobs import scheduler as job_scheduler
-from nodemesh.controllers.network import access, stages
+from nodemesh.controllers.network import access, holders, stages
 from nodemesh.controllers.network.access import Peers
 from nodemesh.controllers.quorum import stage as quorum_stage
 from nodemesh.controllers.quorum.membership import leaving_members
@@ -36,7 +36,7 @@ from nodemesh.planning.core.records import (
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.jobs.records import JobRecord, JobSchedule
 from nodemesh.planning.jobs.scheduling import Inputs, claims_of, held_services
-from nodemesh.planning.network import canaries, rotation
+from nodemesh.planning.network import canaries, revoked_certificates, rotation
 from nodemesh.planning.services import program
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.services.scheduling import Schedule
@@ -92,12 +92,14 @@ class Planner:
                 store, key, self._spec.quorum, record, hosts, self._previous
             )
         deployments = store.deployments.group(key)
+        in_mesh = members | leaving_members(store, key, quorum_now)
         sources = Sources(
             name=key.name,
             spec=self._spec,
             mesh_id=record.mesh_id,
             gossip_key=keyring.gossip_key,
-            members=members | leaving_members(store, key, quorum_now),
+            members=in_mesh,
+            holders=holders.of_cluster(store, key, record, in_mesh),
             services={name: schedule.record for name, schedule in schedules.items()},
             jobs={name: job.record for name, job in jobs.items()},
             job_volumes=job_scheduler.volume_records(store, key),
@@ -116,6 +118,8 @@ class Planner:
         desired = await self._decide(record, sources, views, staging.trial, former_peers or {})
         if problem and problem != (self._previous and self._previous.problem):
             store.events.warning(self._cluster, problem.reason, problem.message)
+        if self._previous and not self._frozen:
+            holders.announce(store, self._cluster, self._previous.holders, sources.holders)
         return Plan(
             spec=self._spec,
             suspended=self._frozen,
@@ -132,6 +136,7 @@ class Planner:
             trust_bundle=keyring.authorities[WORKLOAD_AUTHORITY].pem,
             quorum=quorum_plan,
             state=state,
+            holders=sources.holders,
             canaries=sources.canaries if staging.recheck else None,
             deadlines=(staging.recheck, self._rotation.recheck, self._retry_refused),
             rotations_waiting=self._rotation.waiting,
@@ -248,6 +253,9 @@ class Planner:
                 quorum=sources.quorum,
                 trial=trial,
                 revocations=revoke(current, position.revision),
+                revoked=revoked_certificates.to_record(
+                    current.revoked, sources.holders, position.revision
+                ),
             )
 
         await self._store.records.clusters.update(self._key, save)

@@ -13,7 +13,7 @@ from nodemesh.api.windows import WindowStatus
 from nodemesh.controllers.cluster.inputs import Inputs
 from nodemesh.controllers.cluster.planner import Planner
 from nodemesh.controllers.cluster.recovery import StalledError
-from nodemesh.controllers.network import access
+from nodemesh.controllers.network import access, holders
 from nodemesh.controllers.runtime import departures, finalizers
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
@@ -55,6 +55,7 @@ class ClusterReconciler:
         self._store, self._agents, self._plans, self._apply_all = store, agents, plans, apply_all
         self._inputs = Inputs(store, agents, self.loop.wake)
         store.clusters.listeners.append(lambda key, _old, _new: self.loop.wake(key))
+        holders.watch(store, self.replan)
         self._memories: dict[Key, _Memory] = {}
         # Whom the hosts were last told to let in.
         self._peers = {key: access.peers_at_start(store, c) for key, c in store.clusters.items()}
@@ -167,6 +168,8 @@ class ClusterReconciler:
     def _warnings(self, cluster: NodeCluster, plan: Plan | None) -> list[Finding]:
         peers, presence = self._peers.get(cluster.key, {}), self._agents.presence
         warnings = access.findings(self._store, presence, cluster, plan, peers)
+        if plan:
+            warnings += holders.findings(self._store, self._agents, cluster.key, plan)
         if cause := self._plans.unpublished.get(cluster.key):
             warnings.append(Finding("StatePublished", False, RefusedError.reason, cause))
         return warnings

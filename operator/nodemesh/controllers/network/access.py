@@ -36,9 +36,18 @@ def peers_at_start(store: Store, cluster: NodeCluster) -> Peers:
     return peers
 
 
-def _statuses(store: Store, cluster: Key, hosts: Iterable[str]) -> dict[str, NodeStatus | None]:
+def statuses(store: Store, cluster: Key, hosts: Iterable[str]) -> dict[str, NodeStatus | None]:
     nodes = {name: store.nodes.get(cluster.sibling(name)) for name in hosts}
     return {name: node.status if node else None for name, node in nodes.items()}
+
+
+def stuck_hosts(presence: Presence, cluster: Key, hosts: revocations.Hosts) -> Iterable[str]:
+    """Those that are not about to apply a revision."""
+    return (
+        name
+        for name, status in hosts.items()
+        if status is None or status.failed_attempt or not presence.reachable(cluster.sibling(name))
+    )
 
 
 def _recorded_firewall(record: ClusterRecord) -> Firewall:
@@ -60,7 +69,7 @@ def to_record(
     firewall = sources.spec.firewall
     known += revocations.of_peers({n: former[n] for n in former.keys() - sources.peers}, revision)
     known += revocations.of_rules(_recorded_firewall(record), firewall, sources.peers, revision)
-    return revocations.to_record(known, firewall, _statuses(store, cluster, sources.hosts))
+    return revocations.to_record(known, firewall, statuses(store, cluster, sources.hosts))
 
 
 def findings(
@@ -85,14 +94,10 @@ def findings(
         pending += revocations.of_rules(in_force, cluster.spec.firewall, members, NOT_SENT)
     if not pending:
         return []
-    hosts = _statuses(
+    hosts = statuses(
         store, key, (n for n, m in members.items() if m.addresses and n not in staying)
     )
-    stuck = (
-        name
-        for name, status in hosts.items()
-        if status is None or status.failed_attempt or not presence.reachable(key.sibling(name))
-    )
+    stuck = stuck_hosts(presence, key, hosts)
     held_back = staying or plan is None or plan.suspended or plan.problem
     shown = bool(held_back or cluster.status.condition(ACCESS_REVOKED))
     return revocations.findings(pending, hosts, stuck, shown=shown)

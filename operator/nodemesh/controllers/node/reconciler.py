@@ -9,6 +9,7 @@ from nodemesh import metrics
 from nodemesh.api.base import Key
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node, NodeStatus
+from nodemesh.controllers.network import holders
 from nodemesh.controllers.node import issuer
 from nodemesh.controllers.node.limiter import ApplyLimiter
 from nodemesh.controllers.node.peers import MissingPeers
@@ -104,7 +105,7 @@ class NodeReconciler:
         self._machine(key).progress.drifted(drift.remaining)
         self.loop.wake(key)
 
-    def _certify(self, key: Key, name: str, public_key: PublicKey) -> Issued:
+    async def _certify(self, key: Key, name: str, public_key: PublicKey) -> Issued:
         """The view that a host is applying counts too, since it may have a successor already."""
         plan = self._plans.get(key.sibling(self._store.records.nodes[key].cluster or ""))
         command = self._machines[key].progress.command if key in self._machines else None
@@ -112,7 +113,9 @@ class NodeReconciler:
         subjects = (view.get(f"private/certificates/{name}") for view in views if view)
         if plan is None or (subject := next(filter(None, subjects), None)) is None:
             raise NodemeshError(f"{key} has no use for the certificate {name}")
-        keyring = self._store.keyrings[plan.desired.position.mesh_id]
+        mesh_id, lifetime = plan.desired.position.mesh_id, issuer.lifetime(plan.spec, subject)
+        keyring = self._store.keyrings[mesh_id]
+        await holders.record_issue(self._store, key, mesh_id, subject, lifetime)
         return issuer.issue(keyring, plan.spec, subject, public_key)
 
     def _machine(self, key: Key) -> _Machine:

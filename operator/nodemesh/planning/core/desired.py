@@ -7,6 +7,7 @@ from datetime import datetime
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Sources
+from nodemesh.planning.core.holders import Holders
 from nodemesh.planning.core.records import ClusterRecord
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.disruption.record import Stage
@@ -97,6 +98,7 @@ class Plan:
     deadlines: tuple[datetime | None, ...] = ()
     rotations_waiting: dict[str, str] = field(default_factory=dict)  # The cause, by node.
     stages: dict[str, Stage] = field(default_factory=dict)  # Of the hosts that it knew to be taken.
+    holders: Holders = field(default_factory=Holders)
 
     def nodes_affected(self, previous: "Plan | None") -> set[str] | None:
         """The nodes for which this plan differs from the previous one, or None for all."""

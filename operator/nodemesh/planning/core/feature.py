@@ -9,6 +9,7 @@ from nodemesh.api.base import LEAVE_FINALIZER, Resource
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.deployment import HostDeployment, HostDeploymentSpec
 from nodemesh.api.node import Node
+from nodemesh.planning.core.holders import Holders
 from nodemesh.planning.core.records import (
     ClusterRecord,
     DeploymentRecord,
@@ -84,6 +85,7 @@ class Sources:
     # The records of the jobs' own kept volumes, by the name that stands for their service.
     job_volumes: Mapping[str, ServiceRecord] = field(default_factory=dict)
     out_of_service: frozenset[str] = frozenset()  # The hosts that the disruption budget gave away.
+    holders: Holders = field(default_factory=Holders)
 
     @cached_property
     def hosts(self) -> dict[str, Membership]:

@@ -157,6 +157,7 @@ def plan_roster(
                 address=result.address,
                 workload_cidr=result.workload_cidr,
                 traits=resolved[name],
+                joined=record.revision + 1,
             )
 
     holders = {m.public_key: name for name, m in members.items() if m.public_key}

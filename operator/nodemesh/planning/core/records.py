@@ -53,6 +53,7 @@ class Membership(Value):
     rotation_request: str | None = None  # The last one that was acted on.
     # The agent's steps that have a version above 1. Older agents are sent only what they know.
     step_versions: dict[str, int] = {}
+    joined: int = 0  # The revision that admitted it. Release 0.1 did not record one.
 
     def has_step(self, step: str, version: int) -> bool:
         return self.step_versions.get(step, 1) >= version
@@ -178,6 +179,23 @@ class Revocation(Value):
     digest: str | None = None  # The removed rule's digest, which shows if it is put back.
 
 
+class HolderRecord(Value):
+    """A host that was issued certificates. It is kept until the last of them has expired."""
+
+    cluster: str | None = None
+    mesh_id: str = ""
+    node: str = ""
+    authorities: tuple[str, ...] = ()
+    expires: datetime | None = None
+
+
+class RevocationProgress(Value):
+    named_since: int | None = None  # The first revision whose certificates name their holder.
+    unnamed_refused: bool = False
+    digest: str = ""  # Of the lists of revoked certificates.
+    revision: int = 0  # The one in which they last changed.
+
+
 class ClusterRecord(Value):
     mesh_id: str = ""
     revision: int = 0
@@ -187,6 +205,7 @@ class ClusterRecord(Value):
     quorum: QuorumRecord = QuorumRecord()
     trial: Trial | None = None
     revocations: tuple[Revocation, ...] = ()
+    revoked: RevocationProgress = RevocationProgress()
     # Until then an agent may be carrying out a quorum step, so no deployment starts on a member.
     quorum_step_until: datetime | None = None
     quorum_refusal: Refusal | None = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nodemesh.agent.features.certificates import AUTHORITY, CERTIFICATE, KEY, folder_of
+from nodemesh.protocol.holders import Revoked, holder_name
 from nodemesh.protocol.mesh import DNS_PORT, HTTP_PORT, HTTPS_PORT, Assignment
 from nodemesh.protocol.services import (
     INGRESS_CERTIFICATE,
@@ -26,6 +27,7 @@ Services = Mapping[str, Service]
 CALLER_HEADER = "X-Nodemesh-Caller"
 _RELAYED_HEADER = "X-Nodemesh-Challenge"
 _CALLER = "{http.request.tls.client.san.uris.0}"
+_CALLERS_NAMES = "{http.request.tls.client.san.dns_names}"
 _SAME_BY_HTTPS = "https://{http.request.host}{http.request.uri}"
 _CHALLENGES = "/.well-known/acme-challenge/*"
 # Caddy sets these itself, over whatever the client sent.
@@ -133,10 +135,23 @@ def _from_callers(proxy: Json, identities: list[str], kept: Sequence[str] = ()) 
     return _route(handler, vars={_CALLER: identities})
 
 
+def _held_by(pattern: str) -> Json:
+    before, _, after = map(re.escape, holder_name("*").partition("*"))
+    return {"vars_regexp": {_CALLERS_NAMES: {"pattern": f"{before}({pattern}){after}"}}}
+
+
+def _refusing(revoked: Revoked) -> list[Json]:
+    """Caddy reads no revocation list, so each request is judged by the names in its certificate."""
+    matchers = [_held_by("|".join(revoked.holders))] if revoked.holders else []
+    matchers += [{"not": [_held_by("[0-9a-f]+")]}] if revoked.unnamed else []
+    refusal = _route(_respond(403, "the caller's certificate is revoked\n"))
+    return [refusal | {"match": matchers}] if matchers else []
+
+
 def mtls(wanted: Assignment, services: Services, state: Path) -> Json:
     if not services:
         return {}
-    names, routes = wanted.mesh.names, []
+    names, routes = wanted.mesh.names, _refusing(wanted.mesh.private.revoked_at_proxy or Revoked())
     for name, service in services.items():
         listed = service.policy.callers if service.policy else ()
         proxy = _proxy(wanted, name, service, local=True)

@@ -28,6 +28,7 @@ from nodemesh.errors import one_line
 from nodemesh.files import write_atomically
 from nodemesh.listeners import Port
 from nodemesh.protocol import steps
+from nodemesh.protocol.holders import REVOKING_VERSION
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.report import ACME, MAX_SERVICE_ERRORS
 from nodemesh.protocol.services import PROXY_USER, user_id
@@ -189,6 +190,7 @@ class _Caddy(Subsystem):
 
 class MtlsProxy(_Caddy):
     name = steps.MTLS
+    version = REVOKING_VERSION
 
     def _services(self, wanted: Assignment) -> Services:
         return wanted.protected

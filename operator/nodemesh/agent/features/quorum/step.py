@@ -5,6 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from nodemesh.agent.core.subsystem import AgentContext, Handlers, Observation, Subsystem, end
+from nodemesh.agent.features.quorum import revoked
 from nodemesh.agent.features.quorum.data import DataFolder
 from nodemesh.agent.features.quorum.supervisor import EtcdSupervisor
 from nodemesh.agent.features.quorum.watchdog import HUNG_AFTER, Watchdog
@@ -12,6 +13,7 @@ from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import messages, steps
+from nodemesh.protocol.holders import REVOKING_VERSION
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.quorum import SNAPSHOT_CHUNK, MemberState
 from nodemesh.waiting import wait_for_event
@@ -22,6 +24,7 @@ _SNAPSHOT_TIMEOUT = 24
 
 class Quorum(Subsystem):
     name = steps.QUORUM
+    version = REVOKING_VERSION
     needs = (steps.WIREGUARD, steps.CERTIFICATES)
     holds_user_data = True
 
@@ -53,6 +56,8 @@ class Quorum(Subsystem):
             return Observation(["the data of a former member is still in place"])
         if wanted.mesh.private.etcd_member is None:
             return Observation(["etcd is still running"] if self._daemon.running else [])
+        if not revoked.is_written(wanted.mesh.private.revoked_at_quorum):
+            return Observation(["etcd has another list of revoked certificates"])
         if self._hung():
             return Observation([f"etcd hangs: it has done nothing for {HUNG_AFTER} s"])
         missing = [name for name in ("etcd", "etcdctl") if not programs.installed(name)]
@@ -65,6 +70,7 @@ class Quorum(Subsystem):
         if wanted.mesh.private.etcd_member is None:
             await self._stop()
         else:
+            revoked.write(wanted.mesh.private.revoked_at_quorum)
             if self._hung():
                 await self._daemon.stop()  # The supervisor starts it again, on the same data.
             await self._context.engines.provide("etcd")
@@ -139,3 +145,4 @@ class Quorum(Subsystem):
         await end(self._task)
         self._task = self._member = None
         await self._daemon.remove()
+        revoked.remove()

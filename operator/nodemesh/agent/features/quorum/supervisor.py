@@ -9,7 +9,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from nodemesh.agent.core.subsystem import AgentContext
-from nodemesh.agent.features.quorum import etcd, etcd_programs
+from nodemesh.agent.features.quorum import etcd, etcd_programs, revoked
 from nodemesh.agent.features.quorum.data import DataFolder
 from nodemesh.agent.features.quorum.etcd import Etcd, NoAnswerError, Raft, StatusClient
 from nodemesh.agent.features.quorum.etcd_programs import Program
@@ -166,13 +166,25 @@ class EtcdSupervisor:
             installed, obstacle = program.version, self._obstacle(program, running)
         except (HostError, OSError) as error:
             obstacle = one_line(str(error), 400)
-        return EtcdStatus(running, installed, self._upgrading, obstacle, self._flags_changed())
+        changed = self._flags_changed()
+        ignores = changed and self._ignores_revoked()
+        return EtcdStatus(running, installed, self._upgrading, obstacle, changed, ignores)
+
+    def _flags(self, settings: quorum.Quorum) -> list[str]:
+        refusing = revoked.flags(self.wanted.mesh.private.revoked_at_quorum)
+        return [*self.etcd.flags(self.wanted.node, self._disk.etcd, settings), *refusing]
+
+    def _ignores_revoked(self) -> bool:
+        needed, pid = revoked.flags(self.wanted.mesh.private.revoked_at_quorum), self._daemon.pid
+        with contextlib.suppress(OSError):
+            return pid is not None and not set(needed) <= set(etcd.running_flags(pid))
+        return False
 
     def _flags_changed(self) -> bool:
         settings, pid = self.wanted.mesh.quorum, self._daemon.pid
         if settings is None or pid is None:
             return False
-        flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
+        flags = self._flags(settings)
         # The first release recorded no digest of the flags, so the process is asked too.
         with contextlib.suppress(OSError):
             recorded = self._daemon.runs(daemons.digest_of(flags))
@@ -199,7 +211,8 @@ class EtcdSupervisor:
         if fresh:
             await self._create_data(config, settings)
         self._disk.note_version(program.version)
-        flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
+        revoked.write(self.wanted.mesh.private.revoked_at_quorum)
+        flags = self._flags(settings)
         initial = self.etcd.initial_flags(self.wanted.node, config.joins, settings.lineage)
         state = f"--initial-cluster-state={'new' if fresh and config.founds else 'existing'}"
         command = [*daemons.unprivileged(quorum.ETCD_USER), program.path, *flags, *initial, state]

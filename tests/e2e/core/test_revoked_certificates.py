@@ -1,0 +1,84 @@
+"""Copies of a removed host's certificates, tried from a host that is still a member."""
+
+import pytest
+
+from tests.support.programs import Load, on, web
+from tests.support.quorum import found, lost_keys, wait_quorum, writer
+from tests.support.revoked import REFUSED, Copies
+from tests.support.software import Software
+from tests.support.waiting import eventually
+
+POLICY = {"callers": {"to": "api", "from": ["web"], "mode": "Strict"}}
+
+
+def add_services(team, *callers):
+    team.edit_cluster(mtlsPolicies=POLICY, firewall={"defaultAction": "Allow"})
+    team.edit_node("a", ingress=True)
+    team.add_service("api", **web(greeting="api", **on("a"), ingress={"hosts": ["api.test"]}))
+    team.add_service("web", **web(**on(*callers)))
+    team.wait_service("web")
+    (api,) = team.wait_service("api")["instances"]
+    team.settle()
+    return api
+
+
+def test_a_removed_hosts_certificates_are_refused_and_nobody_else_notices(team, rack):
+    a, b, c, d = found(team, rack, others="d", clients={"all": True})
+    api = add_services(team, "b", "c", "d")
+    of_b, of_c, of_d = (Copies(host, b, a, api) for host in (b, c, d))
+    eventually(lambda: of_c.work_at() == of_b.work_at() == {"client", "root", "peer", "proxy"})
+    assert of_d.work_at() == {"client", "proxy"}
+    etcd_process = a.listener(f"{a.mesh_address}:2380")
+
+    writing = writer(b, 600)
+    with Load(b, a.address, "api.test") as load:
+        # A voter leaves in good order. A worker is deleted and forgotten while it is offline.
+        d.agent.stop()
+        team.edit_node("c", cluster=None)
+        team.delete("nodes", "d")
+        assert team.cli("node", "forget", "d").returncode == 0
+        wait_quorum(team, "ab")
+        eventually(lambda: of_c.work_at() == of_d.work_at() == REFUSED)
+        team.settle()
+    assert set(load.seen) == {"200 api"}, load.seen
+    assert lost_keys(a, writing) == set()
+    assert of_b.work_at() == {"client", "root", "peer", "proxy"}
+    assert a.listener(f"{a.mesh_address}:2380") == etcd_process
+    assert team.condition("nodeclusters", "mesh", "CertificatesRevoked") is None
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("new_etcd", [False, True], ids=["3.4", "3.5"])
+def test_neither_a_successor_nor_a_return_revives_them(team, rack, control, new_etcd):
+    rack.software = Software(new_etcd=new_etcd)
+    a, b, c = found(team, rack, "a", others="bc", clients={"all": True})
+    api = add_services(team, "b", "c")
+    of_b, of_c = Copies(b, a, a, api), Copies(c, a, a, api)
+    eventually(lambda: of_b.work_at() == of_c.work_at() == {"client", "proxy"})
+
+    # Another machine enrolls as c, while the host that checks certificates hears nothing.
+    a.agent.stop()
+    c.destroy()
+    rack.machines.remove(c)
+    c = rack.enrolled("c")
+    team.wait("nodeclusters", "mesh", CertificatesRevoked="False")
+    assert "work on a," in team.condition("nodeclusters", "mesh", "CertificatesRevoked")["message"]
+    control.restart_operator()
+    a.start_agent()
+    team.wait("nodeclusters", "mesh", CertificatesRevoked=None, Ready="True")
+    eventually(lambda: of_c.work_at() == REFUSED)
+    eventually(lambda: Copies(c, a, a, api).work_at() == {"client", "proxy"})
+
+    # b moves to another cluster and back.
+    team.add_cluster("other")
+    team.edit_node("b", cluster="other")
+    team.wait_active(1, "other")
+    eventually(lambda: of_b.work_at() == REFUSED)
+    team.edit_node("b", cluster="mesh")
+    team.wait_active(3)
+    eventually(lambda: Copies(b, a, a, api).work_at() == {"client", "proxy"})
+    assert of_b.work_at() == REFUSED
+
+    a.reboot()
+    eventually(lambda: Copies(b, a, a, api).work_at() == {"client", "proxy"}, 90)
+    assert of_b.work_at() == of_c.work_at() == REFUSED
