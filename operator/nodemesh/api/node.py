@@ -148,6 +148,8 @@ class NodeStatus(Status):
     """The node's mesh address."""
     workload_cidr: str | None = Field(default=None, alias="workloadCIDR")
     """The node's workload range."""
+    joined_revision: int | None = None
+    """The revision that admitted the node. Its certificates are tied to it."""
     public_key: str | None = None
     """The node's WireGuard public key."""
     endpoint: str | None = None

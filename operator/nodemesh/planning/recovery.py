@@ -71,6 +71,7 @@ def _membership(node: Node, mesh: KnownMesh) -> Membership:
         step_versions={step: v for step, v in capabilities.items() if v > 1},
         routes=() if ready and ready.reason == "RouteTaken" else tuple(sorted(set(spec.routes))),
         via=spec.external.via if spec.external else None,
+        joined=status.joined_revision or 0,
     )
 
 

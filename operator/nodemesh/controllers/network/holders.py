@@ -74,8 +74,7 @@ def of_cluster(
         if found.mesh_id == record.mesh_id and holder not in in_use
     }
     hosts = statuses(store, cluster, current)
-    waits = revoked_certificates.using_unnamed(record.revoked, members, hosts)
-    return Holders(current, former, unnamed_refused=not waits)
+    return revoked_certificates.decide(record.revoked, Holders(current, former), members, hosts)
 
 
 def announce(store: Store, cluster: NodeCluster, old: Holders, new: Holders) -> None:
@@ -89,7 +88,7 @@ def announce(store: Store, cluster: NodeCluster, old: Holders, new: Holders) -> 
 
 def findings(store: Store, agents: Agents, cluster: Key, plan: Plan) -> list[Finding]:
     record = store.records.clusters[cluster]
-    if not revoked_certificates.any_revoked(record.revoked, plan.holders):
+    if not (plan.holders.former or plan.holders.older_removed):
         return []
     members = {n: m for n, m in store.members(cluster).items() if n in plan.holders.current}
     hosts = statuses(store, cluster, members)
@@ -97,6 +96,4 @@ def findings(store: Store, agents: Agents, cluster: Key, plan: Plan) -> list[Fin
     reports = {name: agents.report(cluster.sibling(name)) for name in record.quorum.members}
     engines = {name: r.quorum.engine for name, r in reports.items() if r and r.quorum}
     restarting = {name for name, engine in engines.items() if engine and engine.ignores_revoked}
-    return revoked_certificates.findings(
-        record.revoked, plan.desired.views, members, hosts, stuck, restarting
-    )
+    return revoked_certificates.findings(record.revoked, plan, members, hosts, stuck, restarting)

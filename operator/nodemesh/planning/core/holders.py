@@ -1,5 +1,6 @@
 """Who holds a cluster's certificates now, and who did before."""
 
+import heapq
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 from nodemesh.planning.core.records import HolderRecord, Membership
 from nodemesh.protocol import codec
 from nodemesh.protocol.holders import Revoked
+
+MAX_REVOKED = 10_000
 
 
 def holder_of(node: str, member: Membership, identity: str | None) -> str:
@@ -32,9 +35,17 @@ def after_issue(
 class Holders:
     current: Mapping[str, str] = field(default_factory=dict)  # By node.
     former: Mapping[str, HolderRecord] = field(default_factory=dict)  # By holder.
+    older_members: str = ""
+    older_removed: bool = False
     unnamed_refused: bool = False
 
     def revoked(self, *authorities: str) -> Revoked:
         """What those who trust these authorities must refuse."""
         former = (h for h, r in self.former.items() if set(r.authorities) & set(authorities))
-        return Revoked(tuple(sorted(former)), self.unnamed_refused)
+        listed = heapq.nlargest(MAX_REVOKED, former, key=lambda h: (self.former[h].expires, h))
+        return Revoked(tuple(sorted(listed)), self.unnamed_refused)
+
+    @property
+    def unlisted(self) -> int:
+        """How many former holders may be missing from a list. They are the first to expire."""
+        return max(0, len(self.former) - MAX_REVOKED)

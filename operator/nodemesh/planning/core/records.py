@@ -191,6 +191,8 @@ class HolderRecord(Value):
 
 class RevocationProgress(Value):
     named_since: int | None = None  # The first revision whose certificates name their holder.
+    older_members: str = ""  # A digest of the holders that release 0.1 admitted.
+    older_removed: bool = False  # One of those was removed or replaced.
     unnamed_refused: bool = False
     digest: str = ""  # Of the lists of revoked certificates.
     revision: int = 0  # The one in which they last changed.

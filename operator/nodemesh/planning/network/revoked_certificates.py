@@ -1,16 +1,18 @@
 """Revoking the certificates of former members, at etcd and at the mTLS proxy.
 
 Release 0.1 issued certificates that name no holder, and recorded none. They cannot be listed, so
-they are all refused, once every member has replaced its own.
+they are all refused, once a host that may hold one is removed and every member has new ones.
 """
 
+import dataclasses
 from collections.abc import Mapping, Set
 
 from msgspec.structs import replace
 
 from nodemesh.errors import some
+from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.feature import Feature, Sources
-from nodemesh.planning.core.holders import Holders
+from nodemesh.planning.core.holders import MAX_REVOKED, Holders
 from nodemesh.planning.core.records import (
     CLIENT_AUTHORITY,
     PEER_AUTHORITY,
@@ -67,34 +69,45 @@ def _behind(hosts: Hosts, revision: int) -> set[str]:
     return {name for name in hosts if (applied[name] or 0) < revision}
 
 
-def using_unnamed(
+def _using_unnamed(
     progress: RevocationProgress, members: Mapping[str, Membership], hosts: Hosts
 ) -> set[str]:
     """The hosts that may still rely on certificates of release 0.1."""
-    if progress.unnamed_refused:
-        return set()
     older = {name: status for name, status in hosts.items() if not members[name].joined}
     return _behind(older, progress.named_since or NOT_SENT)
+
+
+def decide(
+    progress: RevocationProgress, holders: Holders, members: Mapping[str, Membership], hosts: Hosts
+) -> Holders:
+    """Add to `holders` whether the certificates of release 0.1 are refused."""
+    older = codec.digest(sorted(h for n, h in holders.current.items() if not members[n].joined), 16)
+    removed = progress.older_removed or progress.older_members not in ("", older)
+    refused = progress.unnamed_refused or (removed and not _using_unnamed(progress, members, hosts))
+    return dataclasses.replace(
+        holders, older_members=older, older_removed=removed, unnamed_refused=refused
+    )
 
 
 def to_record(progress: RevocationProgress, holders: Holders, revision: int) -> RevocationProgress:
     digest = codec.digest([holders.revoked(*trusted) for _, trusted in _CHECKERS.values()], 16)
     return RevocationProgress(
         named_since=progress.named_since or revision,
+        older_members=holders.older_members,
+        older_removed=holders.older_removed,
         unnamed_refused=holders.unnamed_refused,
         digest=digest,
         revision=progress.revision if digest == progress.digest else revision,
     )
 
 
-def any_revoked(progress: RevocationProgress, holders: Holders) -> bool:
-    """A mesh whose first revision named the holders has no certificates of release 0.1."""
-    return bool(holders.former) or progress.named_since != 1
+def _awaits_renewals(progress: RevocationProgress) -> bool:
+    return progress.older_removed and not progress.unnamed_refused
 
 
 def findings(
     progress: RevocationProgress,
-    views: Views,
+    plan: Plan,
     members: Mapping[str, Membership],
     hosts: Hosts,
     stuck: Set[str],
@@ -104,6 +117,7 @@ def findings(
 
     `hosts` has the statuses of the `members`. One that is behind counts only if it is `stuck`.
     """
+    views, unlisted = plan.desired.views, plan.holders.unlisted
     checkers = {name: found for name in members if (found := _checkers(views.of(name)))}
     too_old = {
         name
@@ -111,17 +125,20 @@ def findings(
         if not all(members[name].has_step(step, REVOKING_VERSION) for step in found)
     }
     behind = _behind(hosts, progress.revision) & checkers.keys() & stuck
-    holding_back = using_unnamed(progress, members, hosts) & stuck
+    renewing = _using_unnamed(progress, members, hosts) if _awaits_renewals(progress) else set()
     gaps = [
         (reason, text.format(some(sorted(names))))
         for reason, names, text in (
             ("HostsBehind", behind, "on {}, until the latest revision is applied there"),
             ("AgentTooOld", too_old, "on {}, until the agent is upgraded there"),
             ("RestartWaiting", awaiting_restart, "on {}, until etcd is restarted there"),
-            ("HostsBehind", holding_back, "everywhere if of release 0.1, until renewed on {}"),
+            ("HostsBehind", renewing & stuck, "everywhere if of release 0.1, until renewed on {}"),
         )
         if names
     ]
+    if unlisted:
+        remedy = "until they expire or `nodemesh rotate cluster` is run"
+        gaps.append(("TooMany", f"for {unlisted} hosts past the limit of {MAX_REVOKED}, {remedy}"))
     if not (checkers and gaps):
         return []
     message = f"former members' certificates still work {'; '.join(text for _, text in gaps)}"
@@ -132,5 +149,5 @@ def findings(
 FEATURE = Feature(
     _build,
     reads_of_node=lambda inputs: inputs.node and inputs.node.status.applied_revision,
-    in_use=lambda inputs: not inputs.record.revoked.unnamed_refused,
+    in_use=lambda inputs: _awaits_renewals(inputs.record.revoked),
 )

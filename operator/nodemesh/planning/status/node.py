@@ -182,6 +182,7 @@ def describe_node(facts: NodeFacts, now: datetime) -> NodeStatus:
         error=error,
         address=str(member.address) if member else None,
         workload_cidr=str(member.workload_cidr) if member else None,
+        joined_revision=(member.joined or None) if member else None,
         public_key=member.public_key if member else None,
         endpoint=_endpoint(member, facts.plan) if member and facts.plan else None,
         pending_leave=pending_leave,
