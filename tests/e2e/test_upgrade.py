@@ -7,13 +7,11 @@ import re
 import pytest
 
 from nodemesh import __version__
-from nodemesh.lab import operator_pod
-from nodemesh.lab.operator_pod import OperatorPod
 from tests.support import invariants, released_cluster
 from tests.support.hosts import PingStream
 from tests.support.programs import Load, Lookups, evaluate
 from tests.support.quorum import etcd_series, lost_keys, member_id, read, wait_quorum, writer
-from tests.support.releases import RELEASES
+from tests.support.releases import RELEASES, upgrade_operator
 from tests.support.software import BUNDLE, Software, unpack_bundle
 from tests.support.team import one_line_error
 from tests.support.waiting import eventually
@@ -84,14 +82,6 @@ def traffic(cluster):
     assert [lost_keys(machine, writing) for machine in (a, b, c)] == [set()] * 3
 
 
-def upgrade_operator(cluster):
-    lab = cluster.lab
-    operator_pod.install(lab.control_plane)
-    lab.operator.process.stop()
-    lab.operator = OperatorPod(lab.site, lab.control_plane, "operator-today")
-    lab.start_operator()
-
-
 def move_to_bundle(machine):
     unpack_bundle(machine)
     machine.restart_agent()
@@ -124,7 +114,7 @@ def test_a_released_cluster_is_upgraded_under_traffic(cluster):
     assert {name for name, _ in before["engines"]["a"]} >= {"serf", "caddy", "bird"}
 
     with traffic(cluster):
-        upgrade_operator(cluster)
+        upgrade_operator(cluster.lab)
         change_every_host(cluster, 7010)
         assert cluster.works()
         assert "mesh" in cluster.command("status")

@@ -31,7 +31,6 @@ class ReleasedCluster:
 
     def __init__(self, release, lab, team, rack):
         self.release, self.lab, self.team, self.rack = release, lab, team, rack
-        rack.software = Software(release.python, new_etcd=False)
         lan, elsewhere = (Uplink(rack.nat(name).number) for name in ("nat-1", "nat-2"))
         uplinks = {"a": None, "b": None, "c": lan, "app-1": elsewhere}
         self.members = [rack.bare(name, uplink) for name, uplink in uplinks.items()]
@@ -123,17 +122,26 @@ class ReleasedCluster:
 
 
 @contextlib.contextmanager
-def built(commit, scratch):
+def empty(commit, scratch):
+    """The release, its lab, a namespace, and a rack whose hosts run the release's agent."""
     with releases.unpacked(commit) as release, release.lab() as lab:
         kube = Kube(lab.control_plane.kubeconfig)
         with contextlib.closing(History(kube)) as history:
             team = Team(kube, history, f"https://{lab.site.forwarded('gateway')}", scratch)
-            cluster = ReleasedCluster(release, lab, team, Rack(lab, team))
+            rack = Rack(lab, team)
+            rack.software = Software(release.python, new_etcd=False)
             try:
-                cluster.build(scratch)
-                yield cluster
+                yield release, lab, team, rack
             finally:
                 for log in sorted(lab.folder.glob("logs/operator*.log")):
                     print(f"--- {log.stem}\n{log.read_text()[-10000:]}")
-                for machine in cluster.members:
+                for machine in rack.machines:
                     print(f"--- agent of {machine.name}\n{machine.agent_log()[-10000:]}")
+
+
+@contextlib.contextmanager
+def built(commit, scratch):
+    with empty(commit, scratch) as parts:
+        cluster = ReleasedCluster(*parts)
+        cluster.build(scratch)
+        yield cluster

@@ -6,7 +6,7 @@ import tempfile
 import venv
 from pathlib import Path
 
-from nodemesh.lab import processes, tools
+from nodemesh.lab import operator_pod, processes, tools
 from nodemesh.lab.lab import Lab
 from tests.support.commands import execute
 from tests.support.janitor import janitor
@@ -52,6 +52,13 @@ class Release:
         with janitor(lab.folder):
             self.run("-c", _LAB_UP, lab.folder)
             yield lab
+
+
+def upgrade_operator(lab):
+    operator_pod.install(lab.control_plane)
+    lab.operator.process.stop()
+    lab.operator = operator_pod.OperatorPod(lab.site, lab.control_plane, "operator-today")
+    lab.start_operator()
 
 
 @contextlib.contextmanager

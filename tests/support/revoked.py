@@ -26,13 +26,23 @@ class Copies:
         self._folder = f"/etc/nodemesh/{name}"
         self._held = [k for k, folder in _FOLDERS.items() if (user.etc / name / folder).exists()]
 
+    def keep_asking_the_proxy(self):
+        """Its log has a line for each request, with the status and the connections it took."""
+        files = self._files("proxy")
+        to, line = f"{API}:15443:{self._api['address']}", "%{stderr}%{http_code} %{num_connects}\n"
+        options = ("-s", "-o/dev/null", "--rate", "10/s", "-w", line, "--resolve", to, *files)
+        return self._user.spawn("curl", *options, f"https://{API}:15443/?[1-3000]")
+
     def work_at(self):
         return {kind for kind in self._held if self._works(kind)}
 
+    def _files(self, kind):
+        folder = f"{self._folder}/{_FOLDERS[kind]}"
+        own = ("--cert", f"{folder}/tls.crt", "--key", f"{folder}/tls.key")
+        return ("--cacert", f"{folder}/ca.crt", *own)
+
     def _works(self, kind):
-        folder, server = f"{self._folder}/{_FOLDERS[kind]}", self._server
-        files = ("--cacert", f"{folder}/ca.crt", "--cert", f"{folder}/tls.crt")
-        files += ("--key", f"{folder}/tls.key")
+        files, server = self._files(kind), self._server
         if kind == "proxy":
             to = f"{API}:15443:{self._api['address']}"
             return self._user.fetch(f"https://{API}:15443", "--resolve", to, *files).endswith("api")
@@ -44,7 +54,7 @@ class Copies:
         return done.returncode == 0
 
     def _as_peer(self, files):
-        """etcd takes a peer's certificate only from the address in it, as a successor would have."""
+        """etcd takes a peer's certificate only from the address in it, which a successor has."""
         server, source = self._server, self._owners_address
         server.sh(f"ip address add {source}/32 dev lo scope host")
         try:

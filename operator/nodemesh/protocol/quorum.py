@@ -93,7 +93,7 @@ class EtcdStatus(Value):
     upgrading: bool = False  # It was stopped by UpgradeEtcd, and has not seen a leader since.
     obstacle: Text = ""  # Why it cannot move to the installed version now.
     flags_changed: bool = False  # It runs with other flags than it would start with now.
-    ignores_revoked: bool = False  # Among those are the flags that refuse revoked certificates.
+    ignores_revoked: bool = False  # It lacks the flags that refuse revoked certificates.
 
 
 class MemberState(Value):

@@ -2,8 +2,10 @@
 
 import pytest
 
+from tests.support import released_cluster
 from tests.support.programs import Load, on, web
-from tests.support.quorum import found, lost_keys, wait_quorum, writer
+from tests.support.quorum import found, lost_keys, wait_quorum, write, writer
+from tests.support.releases import RELEASES, upgrade_operator
 from tests.support.revoked import REFUSED, Copies
 from tests.support.software import Software
 from tests.support.waiting import eventually
@@ -22,7 +24,9 @@ def add_services(team, *callers):
     return api
 
 
-def test_a_removed_hosts_certificates_are_refused_and_nobody_else_notices(team, rack):
+@pytest.mark.parametrize("series", [pytest.param("3.4", marks=pytest.mark.long), "3.5"])
+def test_a_removed_hosts_certificates_are_refused_and_nobody_else_notices(team, rack, series):
+    rack.software = Software(new_etcd=series == "3.5")
     a, b, c, d = found(team, rack, others="d", clients={"all": True})
     api = add_services(team, "b", "c", "d")
     of_b, of_c, of_d = (Copies(host, b, a, api) for host in (b, c, d))
@@ -30,7 +34,8 @@ def test_a_removed_hosts_certificates_are_refused_and_nobody_else_notices(team, 
     assert of_d.work_at() == {"client", "proxy"}
     etcd_process = a.listener(f"{a.mesh_address}:2380")
 
-    writing = writer(b, 600)
+    writing, asking = writer(b, 600), of_d.keep_asking_the_proxy()
+    eventually(lambda: "200 0\n" in asking.log.read_text())
     with Load(b, a.address, "api.test") as load:
         # A voter leaves in good order. A worker is deleted and forgotten while it is offline.
         d.agent.stop()
@@ -42,15 +47,14 @@ def test_a_removed_hosts_certificates_are_refused_and_nobody_else_notices(team, 
         team.settle()
     assert set(load.seen) == {"200 api"}, load.seen
     assert lost_keys(a, writing) == set()
+    eventually(lambda: asking.log.read_text().endswith("403 0\n"))
     assert of_b.work_at() == {"client", "root", "peer", "proxy"}
     assert a.listener(f"{a.mesh_address}:2380") == etcd_process
     assert team.condition("nodeclusters", "mesh", "CertificatesRevoked") is None
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("new_etcd", [False, True], ids=["3.4", "3.5"])
-def test_neither_a_successor_nor_a_return_revives_them(team, rack, control, new_etcd):
-    rack.software = Software(new_etcd=new_etcd)
+def test_neither_a_successor_nor_a_return_revives_them(team, rack, control):
     a, b, c = found(team, rack, "a", others="bc", clients={"all": True})
     api = add_services(team, "b", "c")
     of_b, of_c = Copies(b, a, a, api), Copies(c, a, a, api)
@@ -82,3 +86,41 @@ def test_neither_a_successor_nor_a_return_revives_them(team, rack, control, new_
     a.reboot()
     eventually(lambda: Copies(b, a, a, api).work_at() == {"client", "proxy"}, 90)
     assert of_b.work_at() == of_c.work_at() == REFUSED
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("new_etcd", [False, True], ids=["3.4", "3.5"])
+def test_those_of_the_first_release_are_refused_once_one_of_its_hosts_is_removed(
+    tmp_path, new_etcd
+):
+    everywhere = {"client", "root", "peer", "proxy"}
+    with released_cluster.empty(RELEASES[0], tmp_path) as (release, lab, team, rack):
+        rack.software = Software(release.python, new_etcd)
+        a, b, c = found(team, rack, "ab", others="c", clients={"all": True})
+        api = add_services(team, "b", "c")
+        of_b, of_c = Copies(b, b, a, api), Copies(c, b, a, api)
+
+        # c never hears of today's operator, and b keeps the release's agent.
+        c.agent.stop()
+        upgrade_operator(lab)
+        a.software = Software(new_etcd=new_etcd)
+        a.restart_agent()
+        eventually(lambda: "quorum/2" in team.node("a")["agent"]["capabilities"])
+        eventually(lambda: of_b.work_at() == everywhere)
+        eventually(lambda: of_c.work_at() == {"client", "proxy"})
+
+        team.delete("nodes", "c")
+        eventually(lambda: of_b.work_at() == of_c.work_at() == REFUSED, 90)
+        eventually(lambda: Copies(b, b, a, api).work_at() == everywhere)
+        wait_quorum(team, "ab")
+
+        def gap():
+            return team.condition("nodeclusters", "mesh", "CertificatesRevoked")["message"]
+
+        eventually(lambda: gap().endswith("work on b, until the agent is upgraded there"))
+        b.software = a.software
+        b.restart_agent()
+        team.wait("nodeclusters", "mesh", 90, CertificatesRevoked=None)
+        wait_quorum(team, "ab")
+        write(b, "key", "value")

@@ -1,5 +1,6 @@
 """The list of revoked certificates, which etcd reads again for each new connection."""
 
+import contextlib
 from datetime import UTC, datetime
 
 from cryptography import x509
@@ -7,6 +8,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import NameOID
 
+from nodemesh.agent.features.quorum import etcd
 from nodemesh.agent.linux import daemons
 from nodemesh.files import write_atomically
 from nodemesh.pki import certificates
@@ -23,6 +25,15 @@ def flags(revoked: Revoked | None) -> list[str]:
     options = [f"crl-file={_FILE}"]
     options += [f"cert-allowed-hostname={QUORUM_NAME}"] if revoked.unnamed else []
     return [f"--{side}-{option}" for side in ("client", "peer") for option in options]
+
+
+def is_ignored(revoked: Revoked | None, pid: int | None) -> bool:
+    """An etcd that an earlier release started needs a restart, but only once anything is listed."""
+    if pid is None or revoked in (None, Revoked()):
+        return False
+    with contextlib.suppress(OSError):
+        return not set(flags(revoked)) <= set(etcd.running_flags(pid))
+    return False
 
 
 def is_written(revoked: Revoked | None) -> bool:

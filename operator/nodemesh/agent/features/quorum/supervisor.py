@@ -166,25 +166,15 @@ class EtcdSupervisor:
             installed, obstacle = program.version, self._obstacle(program, running)
         except (HostError, OSError) as error:
             obstacle = one_line(str(error), 400)
-        changed = self._flags_changed()
-        ignores = changed and self._ignores_revoked()
+        ignores = revoked.is_ignored(self.wanted.mesh.private.revoked_at_quorum, self._daemon.pid)
+        changed = ignores or self._flags_changed()
         return EtcdStatus(running, installed, self._upgrading, obstacle, changed, ignores)
-
-    def _flags(self, settings: quorum.Quorum) -> list[str]:
-        refusing = revoked.flags(self.wanted.mesh.private.revoked_at_quorum)
-        return [*self.etcd.flags(self.wanted.node, self._disk.etcd, settings), *refusing]
-
-    def _ignores_revoked(self) -> bool:
-        needed, pid = revoked.flags(self.wanted.mesh.private.revoked_at_quorum), self._daemon.pid
-        with contextlib.suppress(OSError):
-            return pid is not None and not set(needed) <= set(etcd.running_flags(pid))
-        return False
 
     def _flags_changed(self) -> bool:
         settings, pid = self.wanted.mesh.quorum, self._daemon.pid
         if settings is None or pid is None:
             return False
-        flags = self._flags(settings)
+        flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
         # The first release recorded no digest of the flags, so the process is asked too.
         with contextlib.suppress(OSError):
             recorded = self._daemon.runs(daemons.digest_of(flags))
@@ -211,11 +201,12 @@ class EtcdSupervisor:
         if fresh:
             await self._create_data(config, settings)
         self._disk.note_version(program.version)
-        revoked.write(self.wanted.mesh.private.revoked_at_quorum)
-        flags = self._flags(settings)
+        revoked.write(listed := self.wanted.mesh.private.revoked_at_quorum)
+        flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
         initial = self.etcd.initial_flags(self.wanted.node, config.joins, settings.lineage)
         state = f"--initial-cluster-state={'new' if fresh and config.founds else 'existing'}"
-        command = [*daemons.unprivileged(quorum.ETCD_USER), program.path, *flags, *initial, state]
+        options = [*flags, *revoked.flags(listed), *initial, state]
+        command = [*daemons.unprivileged(quorum.ETCD_USER), program.path, *options]
         await self._daemon.start(
             command, daemons.digest_of(flags), environment=etcd_programs.ENVIRONMENT
         )
