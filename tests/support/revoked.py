@@ -22,7 +22,8 @@ class Copies:
         self._user, self._server, self._api = user, server, api
         self._owners_address = owner.mesh_address
         name = f"copies-{secrets.token_hex(4)}"
-        shutil.copytree(owner.state / "certificates", user.etc / name)
+        for host in {user, server}:
+            shutil.copytree(owner.state / "certificates", host.etc / name)
         self._folder = f"/etc/nodemesh/{name}"
         self._held = [k for k, folder in _FOLDERS.items() if (user.etc / name / folder).exists()]
 
@@ -34,7 +35,9 @@ class Copies:
         return self._user.spawn("curl", *options, f"https://{API}:15443/?[1-3000]")
 
     def work_at(self):
-        return {kind for kind in self._held if self._works(kind)}
+        working = {kind for kind in self._held if self._works(kind)}
+        print(f"of {self._owners_address}'s {self._held}, these work: {working}")
+        return working
 
     def _files(self, kind):
         folder = f"{self._folder}/{_FOLDERS[kind]}"
@@ -59,6 +62,6 @@ class Copies:
         server.sh(f"ip address add {source}/32 dev lo scope host")
         try:
             url = f"https://{server.mesh_address}:2380/members"
-            return server.fetch(url, "--interface", source, *files)
+            return server.fetch(url, "--no-alpn", "--interface", source, *files)
         finally:
             server.sh(f"ip address del {source}/32 dev lo")
