@@ -1504,6 +1504,9 @@ spec:
               workloadCIDR:
                 type: string
                 description: The node's workload range.
+              joinedRevision:
+                type: integer
+                description: The revision that admitted the node. Its certificates are tied to it.
               publicKey:
                 type: string
                 description: The node's WireGuard public key.
