@@ -52,6 +52,10 @@ class SecretCache:
         self._by_cluster[cluster] = found
         return dict(found)
 
+    async def current(self, cluster: Key, sources: Set[Source]) -> dict[Source, Exposed | None]:
+        """Read these now, and keep nothing of them."""
+        return {source: await self._read(cluster, source) for source in sources}
+
     def forget(self, cluster: Key) -> None:
         self._by_cluster.pop(cluster, None)
 

@@ -3,31 +3,9 @@
 import json
 from itertools import accumulate
 
-from tests.support.programs import EVERYONE
+from tests.support.deployments import DISK, NOTE, deploy, edit, noted, sh
 from tests.support.quorum import found
 from tests.support.waiting import eventually, throughout
-
-DISK = "/var/lib/nodemesh"
-NOTE = f'echo "$NODEMESH_REVISION" >> {DISK}/applied'
-
-
-def sh(script):
-    return ["/bin/sh", "-c", script]
-
-
-def deploy(team, name="release", **spec):
-    team.create(
-        "HostDeployment", name, {"cluster": "mesh", "selector": EVERYONE, "revision": "1", **spec}
-    )
-
-
-def edit(team, name="release", **spec):
-    team.patch("hostdeployments", name, {"spec": spec})
-
-
-def noted(machine, file="applied"):
-    path = machine.state / file
-    return path.read_text().split() if path.exists() else []
 
 
 def test_limits_hold_across_deployments_and_an_operator_restart(team, rack, control):

@@ -155,3 +155,12 @@ def test_a_slot_is_kept_while_a_withdrawn_order_may_still_arrive():
     idle = hosts({name: {} for name in NAMES})
     assert list(update_record("x", record, None, idle, NOW, sending={"a"}).in_progress) == ["a"]
     assert update_record("x", record, None, idle, NOW).in_progress == {}
+
+
+def test_an_order_that_may_no_longer_be_sent_is_dropped_unless_the_host_may_have_it():
+    runs = dict.fromkeys("abc", HostRun("1", NOW + timedelta(hours=1)))
+    seen = hosts({name: {} for name in NAMES} | {"a": {"x": Job("1", "applying")}})
+    seen["b"] = HostView(MEMBER, None)
+    before = DeploymentRecord("c", "1", in_progress=runs)
+    after = update_record("x", before, "1", seen, NOW, may_order=lambda _: False)
+    assert (list(after.in_progress), after.failures) == (["a", "b"], {})

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 
 from nodemesh.api.base import Key
-from nodemesh.api.deployment import HostDeployment, HostDeploymentSpec
+from nodemesh.api.deployment import DeploymentPhase, HostDeployment, HostDeploymentSpec
 from nodemesh.controllers.disruption.budgets import Budgets
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.loop import ReconcileLoop
@@ -20,17 +20,21 @@ from nodemesh.planning.core import references
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import DeploymentRecord
 from nodemesh.planning.core.windows import Windows, windows_of
-from nodemesh.planning.deployments import dispatch
+from nodemesh.planning.deployments import commands, dispatch
 from nodemesh.planning.deployments.dispatch import Dispatcher, Standing
+from nodemesh.planning.deployments.status import describe_deployment
 from nodemesh.planning.disruption.budget import Budget
+from nodemesh.planning.services import program
 from nodemesh.planning.services.scheduling import Hosts
 from nodemesh.planning.status.conditions import Problem
-from nodemesh.protocol.deployments import Order
-from nodemesh.protocol.messages import Deploy
+from nodemesh.protocol import steps
+from nodemesh.protocol.deployments import VARIABLES_AND_CANCEL, Order
+from nodemesh.protocol.messages import CancelDeployment, Deploy
 from nodemesh.protocol.report import Report
 
 _PAUSE = 0.1
 _WHILE_PREPARING, _WHILE_UNFINISHED = 0.5, 5
+_UNREAD = Problem("ReadingVariables", "its variables are being read", lasting=False)
 
 
 def _problem(deployment: HostDeployment, plan: Plan | None) -> Problem | None:
@@ -43,16 +47,20 @@ def _problem(deployment: HostDeployment, plan: Plan | None) -> Problem | None:
 
 
 def _needs_order(name: str, spec: HostDeploymentSpec | None, hosts: Hosts, node: str) -> bool:
-    if spec is None or node not in hosts or dispatch.job_of(hosts[node], name, spec.revision):
+    if spec is None or node not in hosts:
         return False
-    return bool(dispatch.selected(spec, {node: hosts[node]}))
+    if spec.cancel:
+        return bool(commands.running_jobs(name, {node: hosts[node]}))
+    told = dispatch.job_of(hosts[node], name, spec.revision)
+    return not told and bool(dispatch.selected(spec, {node: hosts[node]}))
 
 
-def _send_orders(order: Order, record: DeploymentRecord, hosts: Hosts, orders: Orders) -> None:
-    for node, run in record.in_progress.items():
-        told = dispatch.job_of(hosts[node], order.name, order.revision)
-        if run.revision == order.revision and hosts[node].report and not told:
-            orders.send(node, order.revision, partial(Deploy, order=order))
+def _is_at_rest(deployment: HostDeployment) -> bool:
+    """If a new host ends this, the status says so first, and the next round finds that."""
+    status = deployment.status
+    ended = status.phase in (DeploymentPhase.COMPLETE, DeploymentPhase.HALTED)
+    current = status.observed_generation == deployment.metadata.generation
+    return deployment.spec.cancel or (ended and current)
 
 
 @dataclass
@@ -63,6 +71,8 @@ class _Round:
     objects: dict[str, HostDeployment]
     hosts: Hosts
     now: datetime
+    windows: Windows
+    prepared: dict[str, Order | Problem]
     problems: dict[str, Problem | None] = field(default_factory=dict)
     observed: dict[str, DeploymentRecord] = field(default_factory=dict)
     records: dict[str, DeploymentRecord] = field(default_factory=dict)  # With the hosts to start.
@@ -71,6 +81,13 @@ class _Round:
     @cached_property
     def specs(self) -> dict[str, HostDeploymentSpec]:
         return {name: found.spec for name, found in self.objects.items() if not found.invalid}
+
+    def order_to(self, name: str, node: str) -> Order | None:
+        """The order, if the host may still be given it. It may have been away since its turn."""
+        spec, order = self.specs.get(name), self.prepared.get(name)
+        if spec is None or spec.cancel or self.windows.obstacle or isinstance(order, Problem):
+            return None
+        return None if commands.why_not_ordered(spec, self.hosts[node].member) else order
 
 
 class DeploymentReconciler:
@@ -101,9 +118,11 @@ class DeploymentReconciler:
         if not names or (self._plans.get(key) is None and store.clusters.get(key)):
             return None
         self._orders[key] = {n: earlier.get(n) or self._new_orders(key, n) for n in sorted(names)}
+        objects = dict(store.deployments.group(key))
+        prepared = {n: await self._prepare(o) for n, o in objects.items() if not o.invalid}
         try:
             async with self._budgets.open(key) as budget:
-                this = self._decide(key, budget)
+                this = self._decide(key, budget, objects, prepared)
         except RefusedError as error:
             for name in this.records:
                 self._refuse(key, name, this, error)
@@ -111,31 +130,55 @@ class DeploymentReconciler:
         await self._write_statuses(key, this)
         return self._next_round(key, this)
 
-    def _decide(self, key: Key, budget: Budget) -> _Round:
+    async def _prepare(self, deployment: HostDeployment) -> Order | Problem:
+        """Secrets are read anew, so that an order misses no change that came just before it."""
+        key, sources = deployment.key, program.variable_sources(deployment.spec)
+        if sources and _is_at_rest(deployment):
+            return _UNREAD
+        secrets = await self._store.secrets.current(key, sources)
+        return commands.order_for(key.name, deployment.spec, secrets)
+
+    def _decide(
+        self,
+        key: Key,
+        budget: Budget,
+        objects: dict[str, HostDeployment],
+        prepared: dict[str, Order | Problem],
+    ) -> _Round:
         store, orders, now = self._store, self._orders[key], datetime.now(UTC)
         cluster, plan, hosts = store.clusters.get(key), self._plans.get(key), budget.fleet.hosts
-        objects = {n: found for n, found in store.deployments.group(key).items() if n in orders}
         windows = windows_of(cluster, now) if cluster else Windows()
-        this = _Round(plan, objects, hosts, now)
+        this = _Round(plan, objects, hosts, now, windows, prepared)
         refusals = self._recent_refusals(key, now)
         this.problems = {
             n: _problem(found, plan) or refusals.get(n) for n, found in objects.items()
         }
         for name in orders:
-            record = store.records.deployments.get(key.sibling(name)) or DeploymentRecord(key.name)
-            spec = this.specs.get(name)
-            revision, sending = spec.revision if spec else None, orders[name].sending
-            this.observed[name] = dispatch.update_record(
-                name, record, revision, hosts, now, sending
-            )
-            orders[name].keep_refusals(revision, partial(_needs_order, name, spec, hosts))
+            self._observe(key, name, this)
         dispatcher = Dispatcher(this.specs, this.observed, budget, windows)
         for name in orders:
             paused = plan is None or plan.suspended or bool(this.problems.get(name))
             backing_off = orders[name].backing_off(now).keys()
-            this.standings[name] = dispatcher.start_hosts(name, now, backing_off, paused=paused)
+            unusable = order if isinstance(order := prepared.get(name), Problem) else None
+            this.standings[name] = dispatcher.start_hosts(
+                name, now, backing_off, paused=paused, unusable=unusable
+            )
         this.records = dispatcher.records
         return this
+
+    def _observe(self, key: Key, name: str, this: _Round) -> None:
+        spec, orders = this.specs.get(name), self._orders[key][name]
+        revision = spec.revision if spec else None
+        this.observed[name] = dispatch.update_record(
+            name,
+            self._store.records.deployments.get(key.sibling(name)) or DeploymentRecord(key.name),
+            revision,
+            this.hosts,
+            this.now,
+            orders.sending,
+            lambda node: this.order_to(name, node) is not None,
+        )
+        orders.keep_refusals(revision, partial(_needs_order, name, spec, this.hosts))
 
     def _refuse(self, key: Key, name: str, this: _Round, error: RefusedError) -> None:
         """It starts no host, and for a while takes none that other deployments could use."""
@@ -158,15 +201,36 @@ class DeploymentReconciler:
                 )
             except RefusedError as error:
                 self._refuse(key, name, this, error)
-            if spec := this.specs.get(name):
-                order = dispatch.order_for(name, spec)
-                _send_orders(order, this.records[name], this.hosts, self._orders[key][name])
+            self._send_orders(key, name, this)
+            if name in this.specs and this.specs[name].cancel:
+                self._send_cancellations(key, name, this)
+
+    def _send_orders(self, key: Key, name: str, this: _Round) -> None:
+        for node, run in this.records[name].in_progress.items():
+            host, order = this.hosts[node], this.order_to(name, node)
+            if order is None or order.revision != run.revision or host.report is None:
+                continue
+            understood = not order.environment or self._knows_variables_and_cancel(key, node)
+            if understood and not dispatch.job_of(host, name, run.revision):
+                self._orders[key][name].send(node, run.revision, partial(Deploy, order=order))
+
+    def _send_cancellations(self, key: Key, name: str, this: _Round) -> None:
+        for node, job in commands.running_jobs(name, this.hosts).items():
+            if not job.cancelled and self._knows_variables_and_cancel(key, node):
+                command = partial(CancelDeployment, name=name, revision=job.revision)
+                self._orders[key][name].send(node, this.specs[name].revision, command)
+
+    def _knows_variables_and_cancel(self, key: Key, node: str) -> bool:
+        """The connection is asked, since the record lags behind an agent that was taken back."""
+        session = self._agents.session(key.sibling(node))
+        version = session.hello.capabilities.get(steps.DEPLOYMENTS, 1) if session else 1
+        return version >= VARIABLES_AND_CANCEL
 
     async def _write_statuses(self, key: Key, this: _Round) -> None:
         writes = []
         for name, found in this.objects.items():
             valid = name in this.specs
-            status = dispatch.describe_deployment(
+            status = describe_deployment(
                 found,
                 this.records[name],
                 this.hosts,
@@ -188,7 +252,7 @@ class DeploymentReconciler:
             waits.append(RETRY_REFUSED)
         if any(entry.preparing for entry in self._store.records.disruptions[key].hosts.values()):
             waits.append(_WHILE_PREPARING)
-        if any(standing.recovering or standing.waiting for standing in standings):
+        if any(each.recovering or each.waiting or each.unusable for each in standings):
             waits.append(_WHILE_UNFINISHED)
         if any(record.in_progress for record in this.records.values()):
             waits.append(_WHILE_UNFINISHED)
