@@ -185,7 +185,7 @@ async def _serve(settings: Settings, take_signals: Callable[[], None]) -> None:
     ):
         api.namespace = lease_api.namespace = settings.namespace
         lease_api.timeout = REQUEST_TIMEOUT
-        authority = await _check(api, settings)
+        await _check(api, settings)
         monitor.unready = None
         identity = settings.pod_name or f"{socket.gethostname()}-{secrets.token_hex(4)}"
         lease = Lease(lease_api, identity, on_loss=lambda: _start_over("lost the Lease"))
@@ -197,7 +197,8 @@ async def _serve(settings: Settings, take_signals: Callable[[], None]) -> None:
                 log.info("this replica leads")
                 metrics.LEADER.set(1)
                 tasks.create_task(lease.keep())
-                await _lead(api, authority, settings, monitor, take_signals)
+                # A restore may have replaced the authority while this replica stood by.
+                await _lead(api, await _check(api, settings), settings, monitor, take_signals)
         except* preflight.MissingCrdError:
             metrics.LEADER.set(0)
         finally:
