@@ -165,7 +165,7 @@ def test_a_server_fetches_each_part_when_it_first_needs_it(team, rack, other_bun
     team.edit_node("bare", ingress=True)
     error_says("nodemesh node upgrade-command")
     shutil.copy(next(other_bundles.glob("bird-*")), caddy)
-    error_says("is not the file that this agent was built with")
+    error_says("is damaged, as its checksum shows")
     assert parts(server) == []
     shutil.copy(BUNDLES / caddy.name, caddy)
     team.request_reconcile("nodes", "bare")

@@ -29,10 +29,10 @@ HOST_FILES = {
     "var/lib/nodemesh/state.json": (last_good, last_good.State),
     "var/lib/nodemesh/identity.json": (identity, identity.Identity),
     "var/lib/nodemesh/machine.json": (machine, machine._Known),
-    "var/lib/nodemesh/wireguard.json": (keys, keys._Stored),
+    "var/lib/nodemesh/wireguard.json": (keys, keys.Stored),
     "var/lib/nodemesh/deployments/*.json": (deployment_job, deployment_job.JobRecord),
-    "var/lib/nodemesh/quorum/member.json": (quorum_data, quorum_data._Label),
-    "run/nodemesh/daemons/*/process.json": (daemons, daemons._Record),
+    "var/lib/nodemesh/quorum/member.json": (quorum_data, quorum_data.Label),
+    "run/nodemesh/daemons/*/process.json": (daemons, daemons.Record),
     "run/nodemesh/dns/zone.json": (zone, zone.Zone),
 }
 RECORDS = ("node", "cluster", "service", "deployment", "token")

@@ -33,9 +33,10 @@ from nodemesh.agent.inspection import requests as inspection
 from nodemesh.agent.inspection.execute import execute
 from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux import daemons, init, programs
+from nodemesh.agent.upgrade.upgrader import Upgrader
 from nodemesh.errors import NodemeshError
 from nodemesh.logs import ProblemLog
-from nodemesh.protocol.messages import AUTHORITY_PATH
+from nodemesh.protocol.messages import AUTHORITY_PATH, UpgradeAgent
 from nodemesh.protocol.steps import Permission
 from nodemesh.protocol.streams import EXEC
 from nodemesh.waiting import wait_for_event
@@ -111,6 +112,7 @@ class Agent:
         engines.on_arrival = self._context.repair_requested.set
         subsystems = registry.subsystems(self._context)
         self.host = Host(Store(STATE_FOLDER), subsystems, self._reaches_gateway)
+        self._upgrader = Upgrader(self._context, settings.gateway, self._credentials.download)
         self._welcomed = asyncio.Event()
         self._machine = Machine(STATE_FOLDER)
         self._is_duplicate = False
@@ -130,12 +132,14 @@ class Agent:
         self._context.start(repairer.run)
         self._context.start(self._stay_certified)
         handlers = {**checkup.handlers(STATE_FOLDER), **inspection.HANDLERS}
+        handlers[UpgradeAgent] = self._upgrader.take
         streams: dict[str, StreamHandler] = {EXEC: execute}
         for subsystem in self.host.subsystems:
             handlers.update(subsystem.requests())
             streams.update(subsystem.streams())
             self._context.start(partial(subsystem.watch, self._context.repair_requested))
         link = Link(self._gateway, self.host, repairer, self._context, handlers, streams)
+        self._upgrader.resume(link.find_problem)
         await self._stay_connected(link)
 
     async def _reaches_gateway(self, seconds: float, *, or_refuses: bool = False) -> bool:

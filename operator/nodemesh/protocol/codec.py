@@ -61,13 +61,13 @@ def from_document(document: dict[str, Any], kind: type[T]) -> T:
     return decode(encode(document), kind)
 
 
-class _Versioned(Value):
+class Versioned(Value):
     version: int
 
 
 def decode_stored(data: bytes | str, kind: type[T], version: int) -> T:
     """Decode a stored format, refusing one that a later release wrote."""
-    found = decode(data, _Versioned).version
+    found = decode(data, Versioned).version
     if found > version:
         raise NewerFormatError(
             f"it has format version {found}, and this release reads up to {version}; "

@@ -127,7 +127,7 @@ def _complete_base(
     manifest = Manifest(bundles.FORMAT_VERSION, __version__, architecture, packages, parts)
     (tree.root / bundles.MANIFEST).write_bytes(codec.encode(manifest))
     if architecture == NATIVE:
-        modules = ("__main__", "install.joining", "nameserver.__main__")
+        modules = ("__main__", "install.joining", "nameserver.__main__", "upgrade.guard")
         run(python, "-c", "import " + ", ".join(f"nodemesh.agent.{module}" for module in modules))
         run(tree.root / "bin/nodemesh", "agent", "join", "--help")
 

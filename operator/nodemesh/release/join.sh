@@ -81,7 +81,8 @@ esac
 
 mkdir -p "$home"
 exec 9<"$home"
-flock --nonblock 9 || fail "the line is already running on this server; wait for it to end"
+flock --nonblock 9 ||
+    fail "the line or an upgrade is already running on this server; wait for it to end"
 trap clean_up EXIT
 trap 'exit 1' HUP INT PIPE TERM
 work=$home/download

@@ -26,6 +26,10 @@ class UnreachableError(NodemeshError):
     """The gateway could not be reached, and a later attempt may succeed."""
 
 
+class BusyError(UnreachableError):
+    """The gateway serves as many downloads as it may."""
+
+
 class RefusedError(NodemeshError):
     """The gateway said no, or is not the one that we trust."""
 
@@ -106,8 +110,10 @@ class GatewayClient:
                     f"the gateway does not have {file}, so the operator is of another build; "
                     "upgrade this host with the line from `nodemesh node upgrade-command`"
                 )
+            if response.status == HTTPStatus.TOO_MANY_REQUESTS:
+                raise BusyError("the gateway is busy with other hosts' downloads")
             if response.status != HTTPStatus.OK:
-                raise UnreachableError(f"the gateway is busy (HTTP {response.status})")
+                raise UnreachableError(f"the gateway is not ready (HTTP {response.status})")
             async for chunk in response.content.iter_any():
                 yield chunk
 

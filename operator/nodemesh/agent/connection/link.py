@@ -22,7 +22,7 @@ from nodemesh.agent.core.repair import Repairer
 from nodemesh.agent.core.subsystem import AgentContext, Handlers, StreamHandlers
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
-from nodemesh.protocol import codec, messages, parts
+from nodemesh.protocol import codec, messages, parts, steps
 from nodemesh.protocol.messages import Answer, Command, Drift, Message, Unreadable
 from nodemesh.protocol.report import Report
 from nodemesh.ratelimit import RateLimit
@@ -67,6 +67,8 @@ class Link:
     handlers: Handlers
     streams: StreamHandlers = field(default_factory=dict)
     _sent_report: Report = field(default_factory=Report)
+    _connected: bool = False
+    _apply_error: str | None = None
     _run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
     async def serve(self, identity: Identity, on_welcome: Callable[[], None]) -> None:
@@ -79,6 +81,7 @@ class Link:
                 if not isinstance(await _receive(socket), messages.Welcome):
                     raise UnreachableError("the gateway sent no welcome")
             self.host.rollback = None
+            self._connected = True
             on_welcome()
             drift = self.context.tasks.create_task(self._send_drift(socket))
             reports = self.context.tasks.create_task(self._send_reports(socket))
@@ -86,8 +89,19 @@ class Link:
                 while True:
                     await self._handle(identity, socket, await _receive(socket))
             finally:
+                self._connected = False
                 drift.cancel()
                 reports.cancel()
+
+    def find_problem(self) -> str | None:
+        """What keeps the host from being connected and converged."""
+        if not self._connected:
+            return "it is not connected"
+        if problem := self._apply_error or "; ".join(self.repairer.remaining):
+            return problem
+        if self.host.lock.locked() or self.host.state.holds is None:
+            return "it has not applied its revision"
+        return None
 
     def _hello(self, identity: Identity, socket: Socket) -> messages.Hello:
         host, state = self.host, self.host.state
@@ -105,7 +119,7 @@ class Link:
             run_id=self._run_id,
             capabilities={subsystem.name: subsystem.version for subsystem in host.subsystems}
             | {permission.value: 1 for permission in self.context.allowed}
-            | dict.fromkeys(self.streams, 1),
+            | dict.fromkeys((*self.streams, steps.UPGRADE), 1),
             public_key=self.context.reporter.report.keys[0],
             address=local[0].partition("%")[0],
             holds=state.holds.position if state.holds else None,
@@ -160,7 +174,9 @@ class Link:
             case messages.Apply():
                 async with self.host.lock:
                     applied = await self.host.apply(*identity.owner, command)
-                if applied.error is None and all(step.error is None for step in applied.steps):
+                failed = (f"{step.name}: {step.error}" for step in applied.steps if step.error)
+                self._apply_error = applied.error or next(failed, None)
+                if self._apply_error is None:
                     self.repairer.note(Drift())
                 return replace(applied, report=self._latest_report())
             case messages.Inspect():

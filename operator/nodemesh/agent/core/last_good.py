@@ -114,9 +114,14 @@ EMPTY = State(FORMAT_VERSION)
 def load(path: Path) -> State:
     """Raise MalformedError for a damaged file."""
     state = versioned_files.read(path, State, FORMAT_VERSION) or EMPTY
+    verify(state)
+    return state
+
+
+def verify(state: State) -> None:
+    """Raise MalformedError if this release cannot read one of its revisions."""
     for held in state.good:
         held.assignment  # noqa: B018
-    return state
 
 
 def _overwrite(path: Path, state: State) -> None:

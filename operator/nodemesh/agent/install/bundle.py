@@ -1,10 +1,12 @@
 """The bundle that this agent runs from, if it does, and the parts that lie beside it."""
 
+import re
 import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from nodemesh.agent.install import installation
 from nodemesh.protocol import bundles, codec
 from nodemesh.protocol.bundles import Manifest
 
@@ -15,6 +17,12 @@ PARTS = "parts"
 class Bundle:
     root: Path
     manifest: Manifest
+
+    @property
+    def hash(self) -> str | None:
+        """The `short_hash` of its base archive, unless it was unpacked by hand."""
+        found = re.fullmatch(rf"{installation.RELEASE}\.([0-9a-f]{{12}})", self.root.name)
+        return found[1] if found else None
 
     @property
     def parts_folder(self) -> Path:
@@ -35,9 +43,12 @@ class Bundle:
         return [folder / bundles.PROGRAMS for folder in (self.root, *copies)]
 
 
+def read(root: Path) -> Bundle:
+    content = (root / bundles.MANIFEST).read_bytes()
+    return Bundle(root, codec.decode_stored(content, Manifest, bundles.FORMAT_VERSION))
+
+
 @cache
 def own() -> Bundle | None:
     root = Path(sys.executable).parents[1]
-    if not (file := root / bundles.MANIFEST).exists():
-        return None
-    return Bundle(root, codec.decode_stored(file.read_bytes(), Manifest, bundles.FORMAT_VERSION))
+    return read(root) if (root / bundles.MANIFEST).exists() else None

@@ -1,17 +1,44 @@
 """The releases under /opt/nodemesh, and the links that choose among them."""
 
 import contextlib
+import fcntl
+import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nodemesh.files import write_atomically
+from nodemesh.errors import NodemeshError
+from nodemesh.files import sync_path, write_atomically
 
 HOME = Path("/opt/nodemesh")
 COMMAND = Path("/usr/local/bin/nodemesh")
+RELEASE = "release"
+BY_HAND = "run the line from `nodemesh node upgrade-command` on the host"
 _CURRENT, _PREVIOUS = HOME / "current", HOME / "previous"
 _CURRENT_PYTHON = _CURRENT / "bin/python"
+
+
+class LockedError(NodemeshError):
+    pass
+
+
+@contextlib.contextmanager
+def locked() -> Iterator[None]:
+    """The join script takes the same lock."""
+    descriptor = os.open(HOME, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise LockedError(f"the join line or another upgrade is at work in {HOME}") from None
+    else:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def release_folder(short_hash: str) -> Path:
+    return HOME / f"{RELEASE}.{short_hash}"
 
 
 def current() -> Path | None:
@@ -31,16 +58,26 @@ def switch_to(release: Path | None) -> None:
         _CURRENT.unlink(missing_ok=True)
 
 
+def prepare_switch_to(release: Path) -> None:
+    """The switch then needs no room on the disk."""
+    _draft_link(_CURRENT, HOME / release.name)
+
+
 def settle(replaced: Path | None) -> None:
     """The current release works. Keep the one that it replaced, and remove those before that."""
-    if replaced and replaced != current():
+    if replaced and replaced.resolve() != current():
         _link(_PREVIOUS, HOME / replaced.name)
     script = f'#!/bin/sh\nexec {_CURRENT_PYTHON} -I -m nodemesh "$@"\n'
     write_atomically(HOME / COMMAND.name, script.encode(), 0o755)
     with contextlib.suppress(OSError):  # Some systems have a read-only /usr.
         _link(COMMAND, HOME / COMMAND.name)
-    kept = (_CURRENT.resolve(), _PREVIOUS.resolve())
-    remove_unused(release for release in HOME.glob("release.*") if release.resolve() not in kept)
+    prune()
+
+
+def prune(*wanted: Path) -> None:
+    """Remove the releases other than these, the current one and the previous one."""
+    kept = {release.resolve() for release in (_CURRENT, _PREVIOUS, *wanted)}
+    remove_unused(found for found in HOME.glob(f"{RELEASE}.*") if found.resolve() not in kept)
 
 
 def remove_unused(folders: Iterable[Path]) -> None:
@@ -54,16 +91,23 @@ def remove_unused(folders: Iterable[Path]) -> None:
 
 
 def _is_in_use(folder: Path) -> bool:
-    prefix = f" {folder.resolve()}/".encode()
-    for mappings in Path("/proc").glob("[0-9]*/maps"):
+    """A process may also have been told to run a program later, as conmon runs Podman."""
+    prefix = f"{folder.resolve()}/".encode()
+    for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if prefix in mappings.read_bytes():
+            if any(prefix in (process / file).read_bytes() for file in ("maps", "cmdline")):
                 return True
     return False
 
 
 def _link(path: Path, target: Path) -> None:
+    _draft_link(path, target).replace(path)
+    sync_path(path.parent)
+
+
+def _draft_link(path: Path, target: Path) -> Path:
     draft = path.with_name(f".{path.name}.new")
-    draft.unlink(missing_ok=True)
-    draft.symlink_to(target)
-    draft.replace(path)
+    if not (draft.is_symlink() and draft.readlink() == target):
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(target)
+    return draft

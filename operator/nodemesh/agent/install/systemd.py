@@ -12,8 +12,9 @@ from nodemesh.agent.connection import identity, machine, proxy
 from nodemesh.agent.connection.gateway import GatewayClient
 from nodemesh.agent.connection.identity import Credentials, read_token
 from nodemesh.agent.install import installation
-from nodemesh.agent.linux import daemons, init, programs
+from nodemesh.agent.linux import daemons, init
 from nodemesh.agent.process import STATE_FOLDER, Settings
+from nodemesh.agent.upgrade import guard_unit, record
 from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
 from nodemesh.pki.tokens import Token
@@ -21,9 +22,8 @@ from nodemesh.protocol import messages
 from nodemesh.protocol.steps import Permission
 
 UNIT = init.AGENT_UNIT
-UNIT_FILE = Path("/etc/systemd/system", UNIT)
+UNIT_FILE = init.UNIT_FOLDER / UNIT
 TOKEN_FILE = Path("/etc/nodemesh/token")
-_STOP_SECONDS = 45
 _CONNECT_SECONDS = 90
 
 _TEMPLATE = """\
@@ -63,7 +63,7 @@ def unit(settings: Settings, python: str) -> str:
     words += [f"--allow={permission}" for permission in sorted(settings.allowed)]
     # systemd expands variables in the arguments, but not in the program's path.
     command = f"{_quoted(python)} {' '.join(words).replace('$', '$$')}"
-    return _TEMPLATE.format(command=command, stop_seconds=_STOP_SECONDS)
+    return _TEMPLATE.format(command=command, stop_seconds=init.STOP_SECONDS)
 
 
 def installed_unit() -> str | None:
@@ -75,10 +75,6 @@ def allowed() -> frozenset[Permission]:
     commands = re.findall(r"^ExecStart=.*", installed_unit() or "", re.MULTILINE)
     words = re.split(r"[\s=]+", " ".join(commands))
     return frozenset(permission for permission in Permission if permission in words)
-
-
-async def _systemctl(*arguments: str) -> None:
-    await programs.run("systemctl", *arguments, timeout=2 * _STOP_SECONDS)
 
 
 async def _admit(settings: Settings, token: Token | None, *, check: bool) -> None:
@@ -101,10 +97,12 @@ async def install(
         raise NodemeshError(
             "systemd is not running here; have your own supervisor keep `nodemesh agent run` going"
         )
+    if await guard_unit.is_running():
+        raise NodemeshError("the agent is upgrading itself; wait for that to end, and try again")
     token = read_token(settings.token_file) if settings.token_file else None
     if UNIT_FILE.exists():
         await daemons.move_to_scopes()  # An earlier release kept them in the service's cgroup.
-        await _systemctl("stop", UNIT)
+        await init.systemctl("stop", UNIT)
     try:
         with process.exclusive():
             await _admit(settings, token, check=check)
@@ -114,18 +112,17 @@ async def install(
             write_atomically(TOKEN_FILE, f"{token.reveal()}\n".encode())
         proxy.keep(proxy.settings())
         write_atomically(UNIT_FILE, unit(settings, installation.python()).encode(), 0o644)
-        await _systemctl("enable", UNIT)
+        await init.systemctl("enable", UNIT)
     finally:
         if UNIT_FILE.exists():
-            await _systemctl("start", UNIT)
+            await init.systemctl("start", UNIT)
 
 
 async def wait_until_connected() -> str:
     """Return what the service says of its connection."""
     deadline = asyncio.get_running_loop().time() + _CONNECT_SECONDS
     while True:
-        shown = await programs.run("systemctl", "show", "--property=SubState,StatusText", UNIT)
-        facts = dict(line.partition("=")[::2] for line in shown.decode().splitlines())
+        facts = await init.agent_properties("SubState", "StatusText")
         status = facts["StatusText"]
         if facts["SubState"] != "running":
             raise NodemeshError(f"the agent stopped at its start; see `journalctl -u {UNIT}`")
@@ -143,27 +140,30 @@ async def restore(old_unit: str | None) -> None:
         return
     if installed_unit() != old_unit:
         write_atomically(UNIT_FILE, old_unit.encode(), 0o644)
-    await _systemctl("daemon-reload")
-    await _systemctl("restart", UNIT)
+    await init.systemctl("daemon-reload")
+    await init.systemctl("restart", UNIT)
 
 
 async def _remove_unit() -> None:
     if UNIT_FILE.exists():
-        await _systemctl("disable", "--now", UNIT)
+        await init.systemctl("disable", "--now", UNIT)
         UNIT_FILE.unlink()
-        await _systemctl("daemon-reload")
+        await init.systemctl("daemon-reload")
 
 
 async def uninstall() -> tuple[str, ...]:
     """Return what was verified. Whatever fails, running it again finishes the job."""
     process.require_root()
+    await guard_unit.stop()
+    await guard_unit.remove()
     await _remove_unit()
     verified = await process.leave()
     own = (identity.FILE, identity.DRAFT_KEY_FILE, machine.FILE)
     for file in (TOKEN_FILE, proxy.FILE, *(STATE_FOLDER / name for name in own)):
         file.unlink(missing_ok=True)
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(daemons.RUN_FOLDER)
+    for folder in (daemons.RUN_FOLDER, record.FOLDER):
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder)
     for folder in (TOKEN_FILE.parent, STATE_FOLDER):
         with contextlib.suppress(OSError):  # What others put there is theirs.
             folder.rmdir()

@@ -37,7 +37,7 @@ _LOGGER_SECONDS = 1
 _MOST_QUESTIONS = 10
 
 
-class _Record(Value):
+class Record(Value):
     version: int
     pid: int
     birth: str
@@ -77,9 +77,9 @@ def forget(name: str) -> None:
     shutil.rmtree(_DAEMONS / name, ignore_errors=True)
 
 
-def _running(folder: Path) -> _Record | None:
+def _running(folder: Path) -> Record | None:
     with contextlib.suppress(OSError, codec.MalformedError):
-        record = versioned_files.read(folder / "process.json", _Record, FORMAT_VERSION)
+        record = versioned_files.read(folder / "process.json", Record, FORMAT_VERSION)
         if record and procfs.identity(record.pid) == record.birth:
             return record
     return None
@@ -134,7 +134,7 @@ class Daemon:
         self._notify = on_exit
         self._ended = asyncio.Event()
         self._logged = asyncio.Event()
-        self._record: _Record | None = None
+        self._record: Record | None = None
         if record := _running(self._folder):
             with contextlib.suppress(OSError):
                 _on_exit(record.pid, self._exited)
@@ -152,10 +152,11 @@ class Daemon:
         """Whether it is running, and was started with the settings that have this digest."""
         return self._record is not None and self._record.digest == digest
 
-    def successor(self) -> "Daemon":
-        """A daemon of the same name that may start while this one runs. The caller stops this."""
-        (self._folder / "process.json").unlink(missing_ok=True)
-        return Daemon(self.name, self._notify)
+    def rename(self, name: str) -> "Daemon":
+        """Return it under another name, so that a successor can start under this one."""
+        forget(name)
+        self._folder.rename(_DAEMONS / name)
+        return Daemon(name, self._notify)
 
     async def start(
         self,
@@ -190,7 +191,7 @@ class Daemon:
                 env=variables | dict(environment or {}),
                 start_new_session=True,
             )
-        self._record = _Record(
+        self._record = Record(
             FORMAT_VERSION, process.pid, procfs.identity(process.pid) or "", digest
         )
         _on_exit(process.pid, lambda: self._exited(process.poll()))

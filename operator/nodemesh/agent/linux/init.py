@@ -10,11 +10,27 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 
 AGENT_UNIT = "nodemesh-agent.service"
+UNIT_FOLDER = Path("/etc/systemd/system")
+STOP_SECONDS = 45
 CONNECTED = "connected"
 
 
 def is_systemd() -> bool:
     return Path("/run/systemd/system").is_dir()
+
+
+def is_agents_service() -> bool:
+    return f"/{AGENT_UNIT}" in Path("/proc/self/cgroup").read_text()
+
+
+async def systemctl(*arguments: str) -> str:
+    printed = await programs.run("systemctl", *arguments, timeout=2 * STOP_SECONDS)
+    return printed.decode(errors="replace")
+
+
+async def agent_properties(*names: str) -> dict[str, str]:
+    shown = await systemctl("show", f"--property={','.join(names)}", AGENT_UNIT)
+    return dict(line.partition("=")[::2] for line in shown.splitlines())
 
 
 def shutdown_is_scheduled() -> bool:
@@ -33,6 +49,10 @@ async def is_shutting_down() -> bool:
 def report_status(text: str) -> None:
     """Say how the agent is, for `systemctl status` and for the installer."""
     _notify(f"STATUS={one_line(text)}")
+
+
+def report_ready() -> None:
+    _notify("READY=1")
 
 
 def extend_stop(seconds: float) -> None:

@@ -1,15 +1,18 @@
-"""Serves the zone file that is its argument, over UDP and TCP, and forwards the rest."""
+"""Serves the zone file that is its argument, over UDP and TCP, and forwards the rest.
+
+Two further arguments name the paths at which it, and its predecessor, hand their sockets over.
+"""
 
 import asyncio
 import contextlib
 import hashlib
 import os
+import signal
 import socket
 import sys
 import time
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Any
 
 import dns.asyncbackend
 import dns.exception
@@ -22,15 +25,17 @@ import dns.rdatatype
 
 from nodemesh.agent.features.discovery import serf
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.agent.nameserver import forwarding
+from nodemesh.agent.nameserver import forwarding, handover
 from nodemesh.agent.nameserver.records import Records
 from nodemesh.agent.nameserver.zone import FORMAT_VERSION, Zone
+from nodemesh.errors import NodemeshError
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import NAME_SERVER_PORT
 
 _AT_ONCE = 256  # Of each: forwarded queries, and TCP clients.
 _CLIENT_TIMEOUT = 10
 _LARGEST_DATAGRAM = 1232
+_FINISH_SECONDS = 4  # The agent kills it after five.
 _GOSSIP_AGE = 0.3
 _GOSSIP_TIMEOUT = 0.5
 
@@ -41,11 +46,11 @@ def _refusal(query: dns.message.Message, code: dns.rcode.Rcode) -> dns.message.M
     return response
 
 
-class Server(asyncio.DatagramProtocol):
+class Server:
     def __init__(self, path: Path, tasks: asyncio.TaskGroup) -> None:
         self._path, self._tasks = path, tasks
         self._members: dict[str, serf.GossipMember] = {}
-        self._forwarding = self._clients = 0
+        self._forwarding = self._clients = self._datagrams = 0
         self._asking, self._asked = asyncio.Lock(), 0.0
         self._file: object = None
         self._refresh()
@@ -82,7 +87,8 @@ class Server(asyncio.DatagramProtocol):
             return None
         if any(question.rdtype != dns.rdatatype.TXT for question in query.question):
             await self._ask_gossip()
-        self._refresh()
+        with contextlib.suppress(NodemeshError):  # The file may be meant for its successor.
+            self._refresh()
         self._records = self._records or Records(self.zone, self._digest, self._members)
         if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
             response = _refusal(query, dns.rcode.NOTIMP)
@@ -103,16 +109,24 @@ class Server(asyncio.DatagramProtocol):
             self._forwarding -= 1
         return response or _refusal(query, dns.rcode.SERVFAIL)
 
-    def connection_made(self, transport: Any) -> None:
-        self._transport: asyncio.DatagramTransport = transport
+    def receive(self, datagrams: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # Another server on this socket may have been quicker.
+            self._tasks.create_task(self._reply(datagrams, *datagrams.recvfrom(65535)))
 
-    def datagram_received(self, data: bytes, sender: tuple[str, int]) -> None:
-        async def reply() -> None:
-            with contextlib.suppress(dns.exception.DNSException):
-                if response := await self._respond(data, sender[0], stream=False):
-                    self._transport.sendto(response, sender)
+    async def _reply(self, datagrams: socket.socket, data: bytes, sender: tuple[str, int]) -> None:
+        self._datagrams += 1
+        with contextlib.suppress(dns.exception.DNSException):
+            if response := await self._respond(data, sender[0], stream=False):
+                with contextlib.suppress(OSError):
+                    datagrams.sendto(response, sender)
+        self._datagrams -= 1
 
-        self._tasks.create_task(reply())
+    async def finish(self) -> None:
+        """Wait for the answers that are under way."""
+        for _ in range(_FINISH_SECONDS * 20):
+            await asyncio.sleep(1 / 20)
+            if not (self._datagrams or self._clients):
+                return
 
     async def serve_stream(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -139,21 +153,37 @@ def _become(user: int) -> None:
     os.setuid(user)
 
 
-async def _serve(path: Path) -> None:
+def _bind(address: tuple[str, int]) -> list[socket.socket]:
+    datagrams = socket.socket(type=socket.SOCK_DGRAM)
+    datagrams.bind(address)
+    return [datagrams, socket.create_server(address)]
+
+
+async def _serve(path: Path, own: Path | None = None, predecessor: Path | None = None) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
     async with asyncio.TaskGroup() as tasks:
         server = Server(path, tasks)
-        where = (str(server.zone.address), NAME_SERVER_PORT)
-        datagrams = socket.socket(type=socket.SOCK_DGRAM)
-        datagrams.bind(where)
-        streams = socket.create_server(where)
+        address = (str(server.zone.address), NAME_SERVER_PORT)
+        inherited = handover.take(predecessor, address) if predecessor else []
+        datagrams, streams = sockets = inherited or _bind(address)
+        successors = handover.listen(own) if own else None
         _become(path.stat().st_uid)
-        await asyncio.get_running_loop().create_datagram_endpoint(lambda: server, sock=datagrams)
-        await (await asyncio.start_server(server.serve_stream, sock=streams)).serve_forever()
+        datagrams.setblocking(False)
+        loop.add_reader(datagrams, server.receive, datagrams)
+        await asyncio.start_server(server.serve_stream, sock=streams)
+        if successors:
+            loop.add_reader(successors, handover.give, successors, sockets)
+        await stop.wait()
+        for each in sockets:  # What comes from now on is left to the successor.
+            loop.remove_reader(each)
+        await server.finish()
+        sys.exit()
 
 
 if __name__ == "__main__":
     try:
-        asyncio.run(_serve(Path(sys.argv[1])))
+        asyncio.run(_serve(*map(Path, sys.argv[1:])))
     except* OSError as errors:
         print(errors.exceptions[0], file=sys.stderr)
     sys.exit(1)

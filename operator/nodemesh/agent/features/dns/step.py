@@ -5,6 +5,7 @@ import hashlib
 import shutil
 import socket
 import sys
+from pathlib import Path
 
 from nodemesh import __version__
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem
@@ -12,6 +13,7 @@ from nodemesh.agent.features.dns import resolved
 from nodemesh.agent.linux import daemons, ports
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
+from nodemesh.agent.nameserver import handover
 from nodemesh.agent.nameserver.zone import Zone, digest_name
 from nodemesh.files import write_atomically
 from nodemesh.protocol import codec, steps
@@ -19,6 +21,7 @@ from nodemesh.protocol.mesh import DNS_PORT, NAME_SERVER_PORT, Assignment
 from nodemesh.protocol.services import user_id
 
 _USER = "dns"
+_SERVER, _PREDECESSOR = "nameserver", "old-nameserver"
 _FOLDER = daemons.RUN_FOLDER / "dns"
 _TIMEOUT = 3
 # The one query that the agent sends is spelt out, since dnspython would cost it 3 MB.
@@ -27,7 +30,7 @@ _TXT_IN = bytes.fromhex("00 0010 0001")
 
 
 def _settings_digest(wanted: Assignment) -> str:
-    return daemons.digest_of(__version__, wanted.me.address, NAME_SERVER_PORT)
+    return daemons.digest_of(__version__, sys.executable, wanted.me.address, NAME_SERVER_PORT)
 
 
 async def verify(wanted: Assignment) -> None:
@@ -47,11 +50,19 @@ async def verify(wanted: Assignment) -> None:
         raise HostError("the name server has other records")
 
 
-async def _listening(wanted: Assignment, port: int = DNS_PORT) -> None:
-    """By TCP, since a datagram that comes too early is not refused but only goes unanswered."""
-    async with asyncio.timeout(_TIMEOUT):
-        _, writer = await asyncio.open_connection(str(wanted.me.address), port)
-    writer.close()
+def _handover_path(daemon: str) -> Path:
+    return daemons.folder_of(daemon) / "handover.socket"
+
+
+async def _offers_sockets(daemon: str, wanted: Assignment) -> bool:
+    address = (str(wanted.me.address), NAME_SERVER_PORT)
+    return await asyncio.to_thread(handover.is_offered, _handover_path(daemon), address)
+
+
+async def _serving(wanted: Assignment) -> None:
+    """A query would not tell, since its predecessor may be the one that answers."""
+    if not await _offers_sockets(_SERVER, wanted):
+        raise HostError("it is still starting")
 
 
 class Dns(Subsystem):
@@ -60,8 +71,10 @@ class Dns(Subsystem):
     needs = (steps.WIREGUARD,)
 
     def __init__(self, context: AgentContext) -> None:
-        self._daemon = Daemon("nameserver", context.repair_requested.set)
-        self._predecessor: Daemon | None = None
+        self._on_exit = context.repair_requested.set
+        self._daemon = Daemon(_SERVER, self._on_exit)
+        # It goes on answering until its successor does.
+        self._predecessor = Daemon(_PREDECESSOR, self._on_exit)
         self._ports = context.ports
 
     def could_cut_off(self, held: Assignment | None, wanted: Assignment) -> bool:
@@ -73,12 +86,8 @@ class Dns(Subsystem):
 
         Ours must be listening by then, or queries would be lost.
         """
-        own_ports = ports.tcp_and_udp(NAME_SERVER_PORT, wanted.me.address)
-        outdated = self._daemon.running and not self._daemon.runs(_settings_digest(wanted))
-        if outdated and not any(port.taken() for port in own_ports):
-            self._predecessor, self._daemon = self._daemon, self._daemon.successor()
+        if self._daemon.running and not self._daemon.runs(_settings_digest(wanted)):
             await self.apply(wanted)
-            await self._daemon.until(lambda: _listening(wanted, NAME_SERVER_PORT))
 
     async def observe(self, wanted: Assignment) -> Observation:
         if not self._daemon.runs(_settings_digest(wanted)):
@@ -94,23 +103,30 @@ class Dns(Subsystem):
         write_atomically(path, codec.encode(Zone.of(wanted)), owner=user_id(_USER))
         current = self._daemon.runs(_settings_digest(wanted))
         if not (current and await self._daemon.answers(lambda: verify(wanted))):
-            command = [sys.executable, "-m", "nodemesh.agent.nameserver", str(path)]
-            await self._daemon.stop()
-            await self._ports.require_free(*ports.tcp_and_udp(NAME_SERVER_PORT, wanted.me.address))
-            await self._daemon.start(command, _settings_digest(wanted))
-            await self._daemon.until(lambda: _listening(wanted))
+            await self._replace(wanted, path)
         await resolved.configure(wanted)
 
-    async def attend(self, wanted: Assignment) -> None:
-        await self._stop_predecessor()
+    async def _replace(self, wanted: Assignment, zone: Path) -> None:
+        digest = _settings_digest(wanted)
+        if self._daemon.running and not (self._daemon.runs(digest) or self._predecessor.running):
+            self._predecessor = self._daemon.rename(_PREDECESSOR)
+            self._daemon = Daemon(_SERVER, self._on_exit)
+        await self._daemon.stop()
+        if not await _offers_sockets(_PREDECESSOR, wanted):
+            own_ports = ports.tcp_and_udp(NAME_SERVER_PORT, wanted.me.address)
+            if any(port.taken() for port in own_ports):
+                await self._predecessor.remove()
+            await self._ports.require_free(*own_ports)
+        paths = (zone, _handover_path(_SERVER), _handover_path(_PREDECESSOR))
+        command = [sys.executable, "-m", "nodemesh.agent.nameserver", *map(str, paths)]
+        await self._daemon.start(command, digest)
+        await self._daemon.until(lambda: _serving(wanted))
 
-    async def _stop_predecessor(self) -> None:
-        if self._predecessor:
-            await self._predecessor.stop()
-            self._predecessor = None
+    async def attend(self, wanted: Assignment) -> None:
+        await self._predecessor.remove()
 
     async def remove(self) -> str:
-        await self._stop_predecessor()
+        await self._predecessor.remove()
         await self._daemon.remove()
         shutil.rmtree(_FOLDER, ignore_errors=True)
         return "the name server has stopped"

@@ -26,7 +26,7 @@ _BAN_ZONES = ("block", "drop")
 _ZONE_CHAIN = re.compile(r"filter_IN_(?!policy_)(.+)")
 # Settings carry no comment, so ours are listed here. The list ends with the boot, as they do.
 _RECORD = daemons.RUN_FOLDER / "firewalld.json"
-_RECORD_VERSION = 1
+RECORD_VERSION = 1
 
 
 class Setting(Value, order=True):
@@ -48,14 +48,14 @@ class _Record(Value):
 
 def _added() -> frozenset[Setting]:
     with contextlib.suppress(FileNotFoundError, MalformedError):
-        return codec.decode_stored(_RECORD.read_bytes(), _Record, _RECORD_VERSION).added
+        return codec.decode_stored(_RECORD.read_bytes(), _Record, RECORD_VERSION).added
     return frozenset()
 
 
 def _record(added: frozenset[Setting]) -> None:
     if added:
         daemons.RUN_FOLDER.mkdir(mode=0o711, exist_ok=True)
-        versioned_files.write(_RECORD, _Record(_RECORD_VERSION, added))
+        versioned_files.write(_RECORD, _Record(RECORD_VERSION, added))
     else:
         _RECORD.unlink(missing_ok=True)
 

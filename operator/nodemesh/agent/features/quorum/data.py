@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 _TRANSFER_LIFETIME = 3600
 
 
-class _Label(Value):
+class Label(Value):
     version: int
     data: Data
 
@@ -41,7 +41,7 @@ class DataFolder:
     @property
     def label(self) -> Data | None:
         with contextlib.suppress(codec.MalformedError):
-            if found := versioned_files.read(self._label, _Label, FORMAT_VERSION):
+            if found := versioned_files.read(self._label, Label, FORMAT_VERSION):
                 return found.data
         return None
 
@@ -59,7 +59,7 @@ class DataFolder:
 
     def write_label(self, data: Data) -> None:
         daemons.private_folder(self._folder).chmod(0o711)
-        versioned_files.write(self._label, _Label(FORMAT_VERSION, data))
+        versioned_files.write(self._label, Label(FORMAT_VERSION, data))
 
     def note_version(self, version: str) -> None:
         """Record that this etcd has the data, or is about to. The record never goes back."""

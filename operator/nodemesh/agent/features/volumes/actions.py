@@ -9,6 +9,7 @@ from nodemesh.agent.workloads import records
 from nodemesh.agent.workloads.storage import kept, provisioning
 from nodemesh.agent.workloads.storage.kept import Volume
 from nodemesh.errors import NodemeshError, one_line, some
+from nodemesh.files import sync_path
 from nodemesh.protocol.volumes import VolumeOrder
 
 # Names the workloads that run on a volume, or that are about to.
@@ -91,7 +92,7 @@ def delete(volume: Volume, users: Users, on_gone: Callable[[], None]) -> None:
         provisioning.discard(scratch)
         if volume.path.exists():
             volume.path.rename(scratch)
-            kept.sync_folder(volume.path.parent)
+            sync_path(volume.path.parent)
         volume.forget()
         on_gone()
         provisioning.discard(scratch)

@@ -13,7 +13,7 @@ from nodemesh.protocol.codec import Value
 FORMAT_VERSION = 1
 
 
-class _Stored(Value):
+class Stored(Value):
     version: int
     # The private key in use, its successor, and its predecessor for a rollback.
     keys: tuple[Annotated[bytes, Meta(min_length=32, max_length=32)], ...]
@@ -26,7 +26,7 @@ def _pair(key: X25519PrivateKey) -> tuple[str, bytes]:
 class DeviceKey:
     def __init__(self, path: Path) -> None:
         self._path = path
-        found = versioned_files.salvage(path, _Stored, FORMAT_VERSION, "the host gets a new key")
+        found = versioned_files.salvage(path, Stored, FORMAT_VERSION, "the host gets a new key")
         self._stored = found.keys if found else ()
         self._keys = dict(_pair(X25519PrivateKey.from_private_bytes(key)) for key in self._stored)
         self._fill()
@@ -44,7 +44,7 @@ class DeviceKey:
             keys = dict([(public, keys[public]), *after, (current, keys[current])])
         if (content := tuple(keys.values())) != self._stored:
             try:
-                versioned_files.write(self._path, _Stored(FORMAT_VERSION, content))
+                versioned_files.write(self._path, Stored(FORMAT_VERSION, content))
                 self._stored = content
             except OSError:
                 # Peers already expect this key, so a full disk must not hold back a stored one.

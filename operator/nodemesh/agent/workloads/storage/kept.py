@@ -13,6 +13,7 @@ from pathlib import Path
 from nodemesh.agent.linux import daemons, programs, versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
+from nodemesh.files import sync_path
 from nodemesh.protocol.codec import Value
 
 FORMAT_VERSION = 1
@@ -42,14 +43,6 @@ def run(program: str, *arguments: str | Path) -> None:
     if done.returncode:
         said = done.stderr.decode(errors="replace").partition("\n")[0]
         raise HostError(one_line(said, 300) or f"{program} was killed")
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def mount_points() -> set[Path]:
@@ -107,12 +100,12 @@ class Volume:
         if record != self.record():
             daemons.private_folder(self.record_file.parent)
             versioned_files.write(self.record_file, record)
-            sync_folder(self.folder)
+            sync_path(self.folder)
 
     def forget(self) -> None:
         if self.record_file.exists():
             self.record_file.unlink()
-            sync_folder(self.record_file.parent)
+            sync_path(self.record_file.parent)
 
     def disk(self) -> str | None:
         points = mount_points()
@@ -132,7 +125,7 @@ class Volume:
             if facts.st_mode & 0o077 or facts.st_uid != os.geteuid():
                 os.chown(place, os.geteuid(), -1)
                 place.chmod(0o700)
-            sync_folder(place.parent)
+            sync_path(place.parent)
 
     def absent_disk(self) -> str | None:
         """The mount point of the disk that it belongs on, if nothing is mounted there."""

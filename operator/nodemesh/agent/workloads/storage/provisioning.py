@@ -10,6 +10,7 @@ from nodemesh.agent.linux import versioned_files
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.agent.workloads.storage import kept
 from nodemesh.agent.workloads.storage.kept import Volume
+from nodemesh.files import sync_path
 from nodemesh.protocol.services import CONTAINER_IDS
 
 CONTAINER_ROOT = CONTAINER_IDS.start
@@ -57,7 +58,7 @@ def filling(volume: Volume) -> Iterator[Path]:
         yield place
         if any(place.iterdir()):
             kept.run("sync", "-f", place)
-        kept.sync_folder(place)
+        sync_path(place)
     volume.remember(None)
 
 
@@ -73,7 +74,7 @@ def _beside(volume: Volume) -> Iterator[Path]:
         draft.rename(volume.path)  # This replaces an empty folder, and no other.
     finally:
         discard(draft)
-    kept.sync_folder(volume.path.parent)
+    sync_path(volume.path.parent)
 
 
 @contextlib.contextmanager
