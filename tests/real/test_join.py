@@ -14,22 +14,12 @@ from nodemesh.lab.router import ADDRESS
 from nodemesh.lab.site import GATEWAY_URL
 from nodemesh.pki.authority import Authority
 from tests.support.hosts import PingStream
-from tests.support.joining import join, join_line, paste, upgrade_line
+from tests.support.joining import PERL_WEB, join, join_line, paste, upgrade_line
 from tests.support.programs import on
 from tests.support.project import DEPLOY
 from tests.support.quorum import CONTROL_PLANE, wait_quorum
 from tests.support.team import nodemesh
 from tests.support.waiting import eventually
-
-# Perl is the one interpreter that a bare server has.
-WEB = r"""
-use IO::Socket::INET;
-$server = IO::Socket::INET->new(LocalPort => 8080, Listen => 16, ReuseAddr => 1);
-while ($client = $server->accept) {
-    1 while <$client> =~ /\S/;
-    print $client "HTTP/1.0 200 OK\r\n\r\nhello"; close $client;
-}
-"""
 
 
 def files(server):
@@ -152,7 +142,7 @@ def test_a_server_fetches_each_part_when_it_first_needs_it(team, rack, other_bun
     (client,) = rack.mesh("a")
     server = join(team, rack.server("bare", debian=12), "--allow", "services", **CONTROL_PLANE)
     site = {"ports": [{"name": "http", "port": 8080}], "ingress": {"hosts": ["web.test"]}}
-    team.add_service("web", command=["/usr/bin/perl", "-e", WEB], **site, **on("bare"))
+    team.add_service("web", command=PERL_WEB, **site, **on("bare"))
     team.wait_service("web", "NoIngressNode")
     assert parts(server) == []
 

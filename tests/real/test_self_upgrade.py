@@ -9,10 +9,9 @@ import pytest
 from nodemesh.agent.install.systemd import UNIT
 from nodemesh.agent.upgrade import guard_unit
 from nodemesh.lab.site import GATEWAY_URL
-from tests.real.test_join import WEB
 from tests.support import bundles
 from tests.support.hosts import PingStream
-from tests.support.joining import join, paste, upgrade_line
+from tests.support.joining import PERL_WEB, join, paste, upgrade_line
 from tests.support.programs import Load, Lookups, on
 from tests.support.quorum import CONTROL_PLANE, wait_quorum
 from tests.support.waiting import SLOWDOWN, eventually
@@ -45,7 +44,7 @@ class Site:
         allowed = ("--allow=services", "--allow=upgrades")
         self.server = join(team, rack.server(NAME, debian), *allowed, ingress=True, **CONTROL_PLANE)
         web = {"ports": [{"name": "http", "port": 8080}], "ingress": {"hosts": ["web.test"]}}
-        team.add_service("web", command=["/usr/bin/perl", "-e", WEB], **web, **on(NAME))
+        team.add_service("web", command=PERL_WEB, **web, **on(NAME))
         self.wait_until_serving()
 
     def wait_until_serving(self):

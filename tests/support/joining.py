@@ -6,6 +6,17 @@ from nodemesh.lab.containers.engines import REGISTRY
 from nodemesh.lab.site import REGISTRY_ADDRESS
 from tests.support.team import nodemesh
 
+# Perl is the one interpreter that a bare server has.
+_WEB = r"""
+use IO::Socket::INET;
+$server = IO::Socket::INET->new(LocalPort => 8080, Listen => 16, ReuseAddr => 1);
+while ($client = $server->accept) {
+    1 while <$client> =~ /\S/;
+    print $client "HTTP/1.0 200 OK\r\n\r\nhello"; close $client;
+}
+"""
+PERL_WEB = ["/usr/bin/perl", "-e", _WEB]
+
 
 def join_line(team, name, *options):
     made = team.cli("token", "create", "--node", name, "--print-command", *options)

@@ -24,7 +24,7 @@ async def workspace(folder: Path) -> AsyncIterator[None]:
     """An empty folder, for as long as the block lasts. A power cut may have left the last one."""
     await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
     try:
-        await asyncio.to_thread(folder.mkdir, parents=True)
+        await asyncio.to_thread(folder.mkdir, parents=True, exist_ok=True)
         yield
     finally:
         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
