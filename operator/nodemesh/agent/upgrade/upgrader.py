@@ -93,8 +93,7 @@ class Upgrader:
             self._context.start(self._follow_guard)
 
     async def _follow_guard(self) -> None:
-        if self._record and not self._record.begun:
-            await guard_unit.start()
+        await guard_unit.start()  # Unless it is running.
         while self._record and self._record.attempt.running:
             await asyncio.sleep(trial.POLL_SECONDS)
             self._record = record.read()
