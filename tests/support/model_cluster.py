@@ -12,6 +12,7 @@ from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.records import ServiceRecord, Traits
 from nodemesh.planning.core.views import Views
+from nodemesh.planning.disruption.record import DisruptionRecord
 from nodemesh.planning.network import firewall
 from nodemesh.planning.preview import services as preview
 from nodemesh.planning.services import view, volumes
@@ -21,7 +22,7 @@ from nodemesh.planning.services.scheduling import HostView
 from nodemesh.planning.services.status import describe_service
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import Private
-from nodemesh.protocol.report import Report
+from nodemesh.protocol.report import Liveness, Report
 from nodemesh.protocol.services import Service
 from tests.support import invariants
 from tests.support.model_host import IMAGE, ModelHost, digest
@@ -29,6 +30,7 @@ from tests.support.planning import fleet
 
 DATA = [{"name": "data", "mountPath": "/data"}]
 _START = datetime(2026, 1, 1, tzinfo=UTC)
+_CONVERGED = Liveness(1, "converged")
 
 
 class ModelCluster:
@@ -41,6 +43,7 @@ class ModelCluster:
         self.members = dict(zip(names, fleet(len(names)).values(), strict=True))
         self.records, self.services, self.schedules = {}, {}, {}
         self.secrets, self.offline, self.held = {}, {}, set()
+        self.disruptions = DisruptionRecord()
         seen = NodeStatus(agent=AgentInfo.model_construct())
         self.node_statuses = dict.fromkeys(names, seen)
         for name in names:
@@ -77,9 +80,10 @@ class ModelCluster:
     def _host_views(self):
         def view_of(name, member):
             host = self.hosts[name]
-            report = None if name in self.offline else Report(**host.report())
+            report = None if name in self.offline else Report(_CONVERGED, **host.report())
             since, status = self.offline.get(name), self.node_statuses[name]
-            return HostView(member, report, since, status, host.identity)
+            taken = self.disruptions.hosts.get(name)
+            return HostView(member, report, since, status, host.identity, taken)
 
         return {name: view_of(name, member) for name, member in self.members.items()}
 
@@ -91,7 +95,10 @@ class ModelCluster:
         )
         self.records |= {name: schedule.record for name, schedule in self.schedules.items()}
         self.views = Views()
-        sources = Sources("mesh", self.spec, "id", "", self.members, self._live(), self.secrets)
+        sources = Sources(
+            *("mesh", self.spec, "id", "", self.members, self._live(), self.secrets),
+            out_of_service=self.disruptions.out_of_service,
+        )
         for feature in (view.FEATURE, firewall.FEATURE):
             feature.build(sources, self.views)
         for host in self.hosts.values():

@@ -20,6 +20,7 @@ Endpoint = Annotated[
 
 
 ROTATE_ANNOTATION = f"{GROUP}/rotate-key-requested-at"
+CAN_SWITCH_OFF = "CanSwitchOff"  # The condition of a Node that is in maintenance.
 
 _NO_DEFAULT_ROUTE = Rule(
     "!isCIDR(self) || cidr(self).prefixLength() >= 8",

@@ -8,7 +8,7 @@ from nodemesh.api.base import Resource, Truth
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.job import NodeJob
-from nodemesh.api.node import Node
+from nodemesh.api.node import CAN_SWITCH_OFF, Node
 from nodemesh.api.service import SETTINGS_CURRENT, VOLUMES_IN_USE, NodeService
 from nodemesh.api.upgrades import AGENT_UP_TO_DATE, AGENTS_UP_TO_DATE, UpgradePhase
 from nodemesh.cli.output import paint, table
@@ -86,6 +86,13 @@ class Overview:
                 None, map(service.status.condition, (SETTINGS_CURRENT, VOLUMES_IN_USE))
             ):
                 found["NodeService", c.reason, c.message].append(service.key.name)
+        for node in self.nodes:
+            if (c := node.status.condition(CAN_SWITCH_OFF)) and c.status is Truth.FALSE:
+                found["Node", c.reason, c.message].append(node.key.name)
+        for deployment in self.deployments:
+            for loss in deployment.status.cannot_spare or ():
+                message = f"{loss.node}: {loss.message}"
+                found["HostDeployment", "CannotBeSpared", message].append(deployment.key.name)
         return list(found.items())
 
     def document(self) -> dict[str, object]:

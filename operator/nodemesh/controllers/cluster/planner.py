@@ -11,6 +11,7 @@ from nodemesh.api.base import LEAVE_FINALIZER
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node
 from nodemesh.controllers.cluster import recovery
+from nodemesh.controllers.disruption.fleet import with_maintenance
 from nodemesh.controllers.jobs import scheduler as job_scheduler
 from nodemesh.controllers.network import access, holders, stages
 from nodemesh.controllers.network.access import Peers
@@ -120,7 +121,7 @@ class Planner:
             store.events.warning(self._cluster, problem.reason, problem.message)
         if self._previous and not self._frozen:
             holders.announce(store, self._cluster, self._previous.holders, sources.holders)
-        return Plan(
+        plan = Plan(
             spec=self._spec,
             suspended=self._frozen,
             desired=desired,
@@ -142,6 +143,7 @@ class Planner:
             rotations_waiting=self._rotation.waiting,
             stages=disruptions.stages,
         )
+        return with_maintenance(store, self._agents, key, plan)
 
     async def _schedule(
         self, members: dict[str, Membership]

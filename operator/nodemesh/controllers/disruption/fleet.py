@@ -1,12 +1,15 @@
 """Gathers what the disruption budget is given."""
 
 from collections.abc import Set
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from nodemesh.api.base import Key
+from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.deployments.dispatch import busy_hosts
+from nodemesh.planning.disruption import maintenance
 from nodemesh.planning.disruption.fleet import Fleet, QuorumHealth
 from nodemesh.planning.disruption.record import Stage
 from nodemesh.planning.services.scheduling import Hosts
@@ -46,3 +49,15 @@ def fleet_of(
         revision=plan.desired.position.revision,
         planned_stages=plan.stages,
     )
+
+
+def with_maintenance(store: Store, agents: Agents, cluster: Key, plan: Plan) -> Plan:
+    """Add to the plan whether each host that is in maintenance can be switched off."""
+    members = store.members(cluster)
+    if not any(member.traits.maintenance for member in members.values()):
+        return plan
+    fleet = fleet_of(store, cluster, agents.hosts(cluster, members), plan)
+    planned = {name: schedule.record for name, schedule in plan.schedules.items()}
+    taken = store.records.disruptions[cluster].hosts
+    found = maintenance.findings(replace(fleet, service_records=planned), taken)
+    return replace(plan, maintenance=found)

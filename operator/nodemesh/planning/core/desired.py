@@ -14,7 +14,7 @@ from nodemesh.planning.disruption.record import Stage
 from nodemesh.planning.jobs.records import JobSchedule
 from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.services.scheduling import Schedule
-from nodemesh.planning.status.conditions import Problem
+from nodemesh.planning.status.conditions import Finding, Problem
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import Member
 from nodemesh.protocol.messages import Position
@@ -99,6 +99,7 @@ class Plan:
     rotations_waiting: dict[str, str] = field(default_factory=dict)  # The cause, by node.
     stages: dict[str, Stage] = field(default_factory=dict)  # Of the hosts that it knew to be taken.
     holders: Holders = field(default_factory=Holders)
+    maintenance: dict[str, Finding] = field(default_factory=dict)  # Whether each can be spared.
 
     def nodes_affected(self, previous: "Plan | None") -> set[str] | None:
         """The nodes for which this plan differs from the previous one, or None for all."""
@@ -111,7 +112,9 @@ class Plan:
         changed = previous.considered.items() ^ self.considered.items()
         problems = previous.node_problems.items() ^ self.node_problems.items()
         waits = previous.rotations_waiting.items() ^ self.rotations_waiting.items()
-        return {*dict(changed), *dict(problems), *dict(waits), *(previous.withheld ^ self.withheld)}
+        maintenance = previous.maintenance.items() ^ self.maintenance.items()
+        told = {*dict(changed), *dict(problems), *dict(waits), *dict(maintenance)}
+        return told | (previous.withheld ^ self.withheld)
 
     def unknown_nodes(self, spec: references.Spec) -> Problem | None:
         return references.as_problem(references.to_nodes(spec, self.node_names))

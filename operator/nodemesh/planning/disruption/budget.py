@@ -176,12 +176,9 @@ class Budget:
         return None
 
     def _obstacle(self, node: str, counts: list[_Count]) -> str | None:
-        entry = self.taken.get(node)
-        if entry and entry.stage is not Stage.RECOVERING:
-            return f"it is taken by {entry.owner}"
-        if node in self.fleet.updating:
-            return "a deployment is running there"
-        if entry is None and self._bytes >= _MAX_RECORD_BYTES:
+        if holder := self._judge.holder(node):
+            return holder
+        if node not in self.taken and self._bytes >= _MAX_RECORD_BYTES:
             return f"{len(self.taken)} hosts are taken or recovering, and no more can be recorded"
         if (count := next((count for count in counts if count.excludes(node)), None)) is None:
             return None

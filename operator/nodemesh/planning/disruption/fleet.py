@@ -137,12 +137,17 @@ class Fleet:
     def services_on(self, node: str) -> list[Service]:
         return self._by_node.get(node, [])
 
+    @cached_property
+    def _stopping(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name, record in sorted(self.service_records.items()):
+            for placed in record.instances.values():
+                if placed.retiring:
+                    found[placed.node].append(name)
+        return dict(found)
+
     def stopping_on(self, node: str) -> list[str]:
-        return sorted(
-            name
-            for name, record in self.service_records.items()
-            if any(placed.retiring and placed.node == node for placed in record.instances.values())
-        )
+        return self._stopping.get(node, [])
 
     @cached_property
     def hooks(self) -> dict[str, str]:

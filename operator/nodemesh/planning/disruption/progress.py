@@ -1,6 +1,8 @@
 """What a taken host still waits for: its drain, its withdrawal, and afterwards its recovery."""
 
+from collections.abc import Iterable
 from datetime import datetime, timedelta
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -17,21 +19,20 @@ _UNCONFIRMED_WITHDRAWAL = timedelta(seconds=30)
 _SHORTEST_PROOF, _LONGEST_PROOF = timedelta(seconds=5), timedelta(minutes=1)
 
 
-def running_job(fleet: Fleet, node: str) -> str | None:
-    running = (n for n, job in fleet.jobs_on(node).items() if history.is_running(job, fleet.hosts))
-    return next((f"the job {name} is running there" for name in sorted(running)), None)
-
-
-def instance_to_move(fleet: Fleet, node: str) -> str | None:
+def still_running(fleet: Fleet, node: str, moving: Iterable[Service]) -> str | None:
     """An instance stays on record until it has left DNS and ingress, and has stopped."""
-    for service in fleet.services_on(node):
-        if not service.tie_to(node):
-            return f"{service.name} stays there until it is ready on other nodes"
-    return next((f"{name} is stopping there" for name in fleet.stopping_on(node)), None)
+    jobs = (n for n, job in fleet.jobs_on(node).items() if history.is_running(job, fleet.hosts))
+    causes = chain(
+        (f"the job {name} is running there" for name in sorted(jobs)),
+        (f"{service.name} stays there until it is ready on other nodes" for service in moving),
+        (f"{name} is stopping there" for name in fleet.stopping_on(node)),
+    )
+    return next(causes, None)
 
 
 def undrained(fleet: Fleet, node: str) -> str | None:
-    if cause := running_job(fleet, node) or instance_to_move(fleet, node):
+    moving = (service for service in fleet.services_on(node) if not service.tie_to(node))
+    if cause := still_running(fleet, node, moving):
         return cause
     if (fleet.service_records or fleet.jobs) and not fleet.is_planned(node, Stage.DRAINING):
         return "its drain is being planned"  # An earlier plan could still place something there.

@@ -44,14 +44,17 @@ class Judge:
         if node in self.fleet.hooks and impact is not Impact.RESTART:
             yield Objection(f"the beforeRollout of {self.fleet.hooks[node]} is running there")
 
-    def disrupted(self, node: str, duty: str) -> str | None:
-        """How something else keeps the host from this duty for now."""
+    def holder(self, node: str) -> str | None:
+        """Who may take the host down at any moment, or is about to."""
         taken = self.taken.get(node)
         if taken and taken.stage is not Stage.RECOVERING:
             return f"{node} is taken by {taken.owner}"
-        if node in self.fleet.updating:
-            return f"{node} runs a deployment"
-        return f"{node} is still recovering" if taken and duty in taken.awaited else None
+        return f"{node} runs a deployment" if node in self.fleet.updating else None
+
+    def disrupted(self, node: str, duty: str) -> str | None:
+        """How something else keeps the host from this duty for now."""
+        recovering = node in self.taken and duty in self.taken[node].awaited
+        return self.holder(node) or (f"{node} is still recovering" if recovering else None)
 
     def _absence(self, node: str, other: str, duty: str) -> str | None:
         """Why `other` cannot stand in for `node`."""

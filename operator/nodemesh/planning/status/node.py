@@ -168,6 +168,8 @@ def describe_node(facts: NodeFacts, now: datetime) -> NodeStatus:
             findings.append(_subsystem(facts, needed, desired.position.revision))
         if waits := facts.plan.rotations_waiting.get(facts.node.metadata.name):
             findings.append(Finding("KeyRotationPending", True, "RotationWaiting", waits))
+        if not facts.stall and (spared := facts.plan.maintenance.get(facts.node.metadata.name)):
+            findings.append(spared)
     pending_leave = None
     if leave:
         pending_leave = PendingLeave(

@@ -132,13 +132,14 @@ def retire_before_start(rollout: Rollout, targets: list[str], wanted: int) -> No
     filled = {p.node for p in active.values() if p.node in (usable if p.waiting else chosen)}
     surplus = len(filled) + len(substitutes) - wanted
     moving = [key for key in substitutes if rollout.stops_first(active[key])][: max(surplus, 0)]
-    away = {p.node for p in active.values() if rollout.hosts[p.node].out_of_service}
+    away = {node for node in chosen.union(p.node for p in active.values()) if rollout.away(node)}
     for key, placed in active.items():
         replaced = placed.node in succeeded and not rollout.current(placed)
         if not (key in moving or (replaced and rollout.stops_first(placed))):
             continue
-        if rollout.ready(key) and away and placed.node not in away:
-            rollout.awaited_host = min(away)
+        relied_on = rollout.ready(key) and not rollout.hosts[placed.node].out_of_service
+        if relied_on and (others := away - {placed.node}):
+            rollout.awaited_host = min(others)
         else:
             rollout.instances[key] = replace(placed, retiring=True)
 

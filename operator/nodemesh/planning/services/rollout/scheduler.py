@@ -99,7 +99,7 @@ def _awaited_host(rollout: Rollout) -> list[Problem]:
     node = rollout.awaited_host
     if node is None or (disruption := rollout.hosts[node].disruption) is None:
         return []
-    message = f"no instance is stopped while {node} is taken by {disruption.owner}"
+    message = f"no instance is stopped until {node} is back from {disruption.owner}"
     return [Problem("HostTaken", message, lasting=False)]
 
 
