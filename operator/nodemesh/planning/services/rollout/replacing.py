@@ -132,16 +132,32 @@ def retire_before_start(rollout: Rollout, targets: list[str], wanted: int) -> No
     filled = {p.node for p in active.values() if p.node in (usable if p.waiting else chosen)}
     surplus = len(filled) + len(substitutes) - wanted
     moving = [key for key in substitutes if rollout.stops_first(active[key])][: max(surplus, 0)]
-    away = {node for node in chosen.union(p.node for p in active.values()) if rollout.away(node)}
     for key, placed in active.items():
         replaced = placed.node in succeeded and not rollout.current(placed)
         if not (key in moving or (replaced and rollout.stops_first(placed))):
             continue
-        relied_on = rollout.ready(key) and not rollout.hosts[placed.node].out_of_service
-        if relied_on and (others := away - {placed.node}):
-            rollout.awaited_host = min(others)
+        if node := _awaited_before_stop(rollout, key, chosen):
+            rollout.awaited_host = node
         else:
             rollout.instances[key] = replace(placed, retiring=True)
+
+
+def _awaited_before_stop(rollout: Rollout, key: str, targets: Set[str]) -> str | None:
+    """The last instance that serves is not stopped while another replica is on its way back."""
+    node = rollout.instances[key].node
+    others = {k: placed for k, placed in rollout.instances.items() if placed.node != node}
+    if not rollout.ready(key) or any(
+        not placed.retiring and rollout.ready(k) and not rollout.hosts[placed.node].out_of_service
+        for k, placed in others.items()
+    ):
+        return None
+    # A move, and a `beforeRollout` on kept volumes, let nothing else start before this stop.
+    can_start = node in targets and not rollout.awaits_hook
+    for other in sorted({placed.node for placed in others.values() if not placed.retiring}):
+        starting = can_start and other in targets and rollout.connected(other)
+        if starting or (rollout.hosts[other].out_of_service and not rollout.lost(other)):
+            return other
+    return None
 
 
 def startable(rollout: Rollout, targets: list[str]) -> list[str]:

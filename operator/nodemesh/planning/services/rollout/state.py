@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from nodemesh.api.service import NodeServiceSpec
 from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
-from nodemesh.planning.disruption.record import Stage
 from nodemesh.planning.services import images, program, strategy, volumes
 from nodemesh.planning.services.capacity import Capacity, Claim, unsuitable
 from nodemesh.planning.services.exposed import Secrets
@@ -81,15 +80,6 @@ class Rollout:
         here = (placed for placed in self.active().values() if placed.node == node)
         tied = self.spec.every_node or any(strategy.tie(self.spec, placed) for placed in here)
         return not tied
-
-    def away(self, node: str) -> bool:
-        """Whether the budget gave the host away, and the service has yet to recover there."""
-        taken = self.hosts[node].disruption
-        if taken is None or self.lost(node):
-            return False
-        return taken.out_of_service or (
-            taken.stage is Stage.RECOVERING and self.name in taken.awaited
-        )
 
     def active(self) -> dict[str, InstanceRecord]:
         return {key: placed for key, placed in self.instances.items() if not placed.retiring}
