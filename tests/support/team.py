@@ -211,6 +211,17 @@ class Team:
             agent.sizes.clear()
         return agents
 
+    def mesh_of(self, agents):
+        """An Active cluster of these simulated agents, which have yet to enroll."""
+        self.add_cluster()
+        for agent in agents:
+            self.agents.append(agent)
+            agent.enroll(self.token(agent.name))
+            agent.connect()
+            self.add_node(agent.name)
+        self.wait_active(len(agents))
+        return agents
+
     def take_offline(self, agent):
         agent.disconnect()
         self.wait("nodes", agent.name, Reachable="False")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from nodemesh.protocol import messages
 from nodemesh.protocol import quorum as wire
 from nodemesh.protocol.deployments import Job
+from tests.support.deployments import wait_ready
 from tests.support.programs import EVERYONE
 from tests.support.quorum import wait_quorum
 from tests.support.waiting import eventually
@@ -67,16 +68,6 @@ def three_voters(team):
 def deploy(team, name):
     spec = {"cluster": "mesh", "selector": EVERYONE, "revision": "1", "apply": ["/bin/true"]}
     team.create("HostDeployment", name, spec)
-
-
-def wait_ready(team, name, reason, text=""):
-    def check():
-        ready = team.condition("hostdeployments", name, "Ready")
-        assert ready
-        assert (ready["reason"], text in ready["message"]) == (reason, True), ready
-        return True
-
-    eventually(check)
 
 
 def test_a_refused_order_or_record_is_shown_and_holds_up_nothing_else(team):

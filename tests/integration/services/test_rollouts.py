@@ -14,15 +14,7 @@ DATABASE = {"cluster": "mesh", "image": IMAGE, "volumes": DATA, "drainTime": "1s
 
 def mesh(team, gateway_url, folder, names):
     registry = {IMAGE: digest(1)}
-    agents = [ModelAgent(name, gateway_url, folder / name, registry) for name in names]
-    team.add_cluster()
-    for agent in agents:
-        team.agents.append(agent)
-        agent.enroll(team.token(agent.name))
-        agent.connect()
-        team.add_node(agent.name)
-    team.wait_active(len(agents))
-    return agents
+    return team.mesh_of([ModelAgent(name, gateway_url, folder / name, registry) for name in names])
 
 
 def test_a_database_through_a_release_a_deletion_and_the_end_of_its_cluster(

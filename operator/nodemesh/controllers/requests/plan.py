@@ -1,6 +1,7 @@
 """Says what applying some objects would do, by having the planner plan them in a rehearsal."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -12,6 +13,8 @@ from nodemesh.api.crds import KINDS
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.service import NodeService
 from nodemesh.controllers.cluster.planner import Planner
+from nodemesh.controllers.disruption import preview as disruption_preview
+from nodemesh.controllers.disruption.fleet import fleet_of
 from nodemesh.controllers.jobs import preview as job_preview
 from nodemesh.controllers.requests.rehearsal import rehearse
 from nodemesh.controllers.runtime import departures
@@ -23,7 +26,6 @@ from nodemesh.controllers.services.scheduler import deleted_services, read_secre
 from nodemesh.errors import NodemeshError, one_line
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import NodeRecord, ServiceRecord
-from nodemesh.planning.core.selectors import select
 from nodemesh.planning.preview import forecast
 from nodemesh.planning.preview import services as service_forecast
 from nodemesh.planning.preview.forecast import effect
@@ -94,23 +96,6 @@ def _of_members(store: Store, copy: Store, key: Key) -> Iterator[Effect]:
             yield effect("maintenance", str(resting).lower(), f"{verb} maintenance", hosts)
 
 
-def _of_deployments(store: Store, copy: Store, key: Key) -> Iterator[Effect]:
-    def due(state: Store, name: str) -> set[tuple[str, str]]:
-        found, members = state.deployments.group(key).get(name), state.members(key)
-        if found is None or found.spec.suspend:
-            return set()
-        traits = {n: m.traits for n, m in members.items() if not m.traits.maintenance}
-        record = store.records.deployments[key.sibling(name)]
-        done = record.updated if record.revision == found.spec.revision else ()
-        chosen = select(found.spec.selector, traits)
-        return {(node, found.spec.revision) for node in chosen if node not in done}
-
-    for name, found in sorted(copy.deployments.group(key).items()):
-        if hosts := [node for node, _ in due(copy, name) - due(store, name)]:
-            text = f"the deployment {name} runs as root, {found.spec.max_unavailable} at a time"
-            yield effect("deployment", name, text, hosts, warning=True)
-
-
 def _of_unknown_nodes(
     store: Store, copy: Store, key: Key, before: Plan | None, after: Plan
 ) -> Iterator[Effect]:
@@ -160,10 +145,12 @@ async def _foresee(
         for name, record in services.items()
         if isinstance(program.build(specs_of(record)[record.version], secrets), Problem)
     }
+    started = {name: record for name, record in settled.items() if record.version}
+    fleet = replace(fleet_of(copy, key, hosts, after), service_records=started)
     effects += [
         *_of_members(store, copy, key),
         *forecast.of_quorum(before, after, hosts),
-        *_of_deployments(store, copy, key),
+        *disruption_preview.effects(store, copy, key, fleet),
         *job_preview.effects(store, copy, key, before, after),
         *await compute(list, forecast.of_hosts(before, after)),
         *service_forecast.of_services(running, settled),

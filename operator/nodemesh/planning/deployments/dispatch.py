@@ -12,7 +12,7 @@ from nodemesh.api.deployment import (
     HostLoss,
 )
 from nodemesh.errors import one_line
-from nodemesh.planning.core.records import DeploymentRecord, HostRun
+from nodemesh.planning.core.records import DeploymentRecord, HostRun, Traits
 from nodemesh.planning.core.selectors import select
 from nodemesh.planning.core.windows import Windows
 from nodemesh.planning.deployments.commands import why_not_ordered
@@ -30,7 +30,10 @@ _OWNER = "the deployment "
 
 
 def selected(spec: HostDeploymentSpec, hosts: Hosts) -> list[str]:
-    traits = {n: host.member.traits for n, host in hosts.items()}
+    return among(spec, {name: host.member.traits for name, host in hosts.items()})
+
+
+def among(spec: HostDeploymentSpec, traits: Mapping[str, Traits]) -> list[str]:
     chosen = select(spec.selector, traits)
     return [name for name in chosen if spec.include_maintenance or not traits[name].maintenance]
 
