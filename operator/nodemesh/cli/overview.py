@@ -86,14 +86,18 @@ class Overview:
                 None, map(service.status.condition, (SETTINGS_CURRENT, VOLUMES_IN_USE))
             ):
                 found["NodeService", c.reason, c.message].append(service.key.name)
+        for resource, reason, message in self._needed_hosts():
+            found[type(resource).__name__, reason, message].append(resource.key.name)
+        return list(found.items())
+
+    def _needed_hosts(self) -> Iterator[tuple[Resource, str, str]]:
+        """What the cluster still needs on hosts that are in maintenance, or are to be updated."""
         for node in self.nodes:
             if (c := node.status.condition(CAN_SWITCH_OFF)) and c.status is Truth.FALSE:
-                found["Node", c.reason, c.message].append(node.key.name)
+                yield node, c.reason, c.message
         for deployment in self.deployments:
             for loss in deployment.status.cannot_spare or ():
-                message = f"{loss.node}: {loss.message}"
-                found["HostDeployment", "CannotBeSpared", message].append(deployment.key.name)
-        return list(found.items())
+                yield deployment, "CannotBeSpared", f"{loss.node}: {loss.message}"
 
     def document(self) -> dict[str, object]:
         def brief(found: Resource) -> dict[str, object]:
