@@ -63,10 +63,12 @@ class Port:
                         yield row[3] != _LISTENING, row[9], address
 
 
-def listening(protocol: str) -> Iterator[tuple[IPv4Address | IPv6Address, int]]:
-    """The address and port of each server's socket. Unlike `Port.taken`, it binds nothing."""
+def listening(
+    protocol: str, pid: int | str = "self"
+) -> Iterator[tuple[IPv4Address | IPv6Address, int]]:
+    """The address and port of each server's socket in a process's network. It binds nothing."""
     for table in (protocol, f"{protocol}6"):
-        with contextlib.suppress(FileNotFoundError), Path("/proc/net", table).open() as rows:
+        with contextlib.suppress(FileNotFoundError), Path(f"/proc/{pid}/net", table).open() as rows:
             for row in map(str.split, itertools.islice(rows, 1, None)):
                 if row[3] == (_LISTENING if protocol == "tcp" else _UNCONNECTED):
                     digits, _, number = row[1].partition(":")

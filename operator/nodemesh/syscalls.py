@@ -4,6 +4,7 @@ import ctypes
 import os
 
 _MFD_CLOEXEC = 1
+_CLONE_NEWNET = 0x40000000
 _SYS_PIDFD_OPEN = 434  # The same on every architecture that Python supports.
 
 
@@ -21,6 +22,11 @@ def memfd_create(name: str, flags: int = _MFD_CLOEXEC) -> int:
 
 def pidfd_open(pid: int, flags: int = 0) -> int:
     return _libc("syscall", _SYS_PIDFD_OPEN, pid, flags)
+
+
+def enter_network(namespace: int) -> None:
+    """Move the calling thread, alone, into the network namespace that this descriptor names."""
+    _libc("setns", namespace, _CLONE_NEWNET)
 
 
 def supply_missing() -> None:

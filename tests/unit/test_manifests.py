@@ -175,6 +175,26 @@ def test_an_unknown_node_in_any_selector_is_a_warning_unless_it_could_enroll(mat
     assert done.stdout.endswith(f"5 objects, no problems{', 7 warnings' * warns}\n")
 
 
+@pytest.mark.parametrize(
+    ("port", "warning"),
+    [
+        ({"port": 8080}, None),
+        ({"port": 8000, "endPort": 9000}, None),
+        ({"port": 80}, "TCP 80 is no port of s (declared: TCP 8080)"),
+        ({"port": 8080, "protocol": "UDP"}, "UDP 8080 is no port of s (declared: TCP 8080)"),
+    ],
+)
+def test_a_rules_port_that_its_service_does_not_declare_is_a_warning(port, warning):
+    sides = {"from": {"all": True}, "to": {"services": ["s"]}}
+    rule = {"name": "r", **sides, "ports": [{"port": 8080}, port]}
+    service = manifest("NodeService", "s", {"cluster": "mesh", **web()})
+    bodies = [cluster(firewall={"rules": [rule]}), node(), service]
+    done = nodemesh("validate", "-", stdin=yaml.dump_all(bodies))
+    assert done.returncode == 0, done
+    assert done.stdout.count(f"rules[0].ports[1]: warning: {warning}") == bool(warning)
+    assert done.stdout.count("warning:") == bool(warning)
+
+
 _ROLLOUT = {"cluster": "mesh", "selector": {"pools": ["x"]}, "revision": "1", "apply": ["x"]}
 _SERVICE = {"cluster": "mesh", "command": ["x"], "placement": {"nodeClasses": ["x"]}}
 _SITE = {"cluster": "mesh", **web(ingress={"hosts": ["a.example.test"]})}

@@ -11,7 +11,7 @@ from nodemesh.api.node import Node
 from nodemesh.api.quorum import QuorumStatus
 from nodemesh.cli.graph import draw
 from nodemesh.cli.overview import Overview
-from nodemesh.controllers.requests.doctor import _clock
+from nodemesh.controllers.requests.examination import _clock
 from nodemesh.planning.core.records import Membership, Traits
 from nodemesh.planning.preview import forecast
 from nodemesh.planning.quorum.plan import QuorumPlan

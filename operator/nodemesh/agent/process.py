@@ -27,7 +27,7 @@ from nodemesh.agent.core.host import Host
 from nodemesh.agent.core.last_good import Store
 from nodemesh.agent.core.repair import Repairer
 from nodemesh.agent.core.subsystem import AgentContext, StreamHandler
-from nodemesh.agent.doctor import checkup
+from nodemesh.agent.doctor import requests as doctor
 from nodemesh.agent.features import registry
 from nodemesh.agent.inspection import requests as inspection
 from nodemesh.agent.inspection.execute import execute
@@ -131,7 +131,7 @@ class Agent:
             repairer.note(await self.host.boot(rebooted=not daemons.names()))
         self._context.start(repairer.run)
         self._context.start(self._stay_certified)
-        handlers = {**checkup.handlers(STATE_FOLDER), **inspection.HANDLERS}
+        handlers = {**doctor.handlers(STATE_FOLDER), **inspection.HANDLERS}
         handlers[UpgradeAgent] = self._upgrader.take
         streams: dict[str, StreamHandler] = {EXEC: execute}
         for subsystem in self.host.subsystems:

@@ -43,6 +43,12 @@ class PortRange(Model):
     end_port: Port | None = None
     """The last port of the range."""
 
+    def covers(self, protocol: Protocol, port: int) -> bool:
+        return protocol is self.protocol and self.port <= port <= (self.end_port or self.port)
+
+    def __str__(self) -> str:
+        return f"{self.protocol} {self.port}{f'-{self.end_port}' if self.end_port else ''}"
+
 
 class Side(Selector):
     """Nodes by a selector, the instances of services and jobs, or addresses outside the mesh."""

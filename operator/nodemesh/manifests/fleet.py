@@ -152,6 +152,16 @@ def _unknown_nodes(cluster: Cluster) -> Iterator[Fault]:
             yield from _as_faults(manifest, references.to_nodes(spec, known))
 
 
+def _undeclared_ports(cluster: Cluster) -> Iterator[Fault]:
+    """A service whose ports have a fault of their own is left out."""
+    services = {
+        m.key.name: m.resource.spec
+        for m in cluster.members
+        if isinstance(m.resource, NodeService) and m.validation.intact("spec", "ports")
+    }
+    return _as_faults(cluster.manifest, references.to_ports(cluster.spec, services))
+
+
 def _in_order(faults: Iterable[Fault]) -> list[Fault]:
     return sorted(faults, key=lambda fault: (fault.file, fault.line or 0, fault.field))
 
@@ -198,4 +208,5 @@ def assemble(found: Iterable[Manifest | Fault]) -> Fleet:
         faults += _check(cluster, complete=complete)
         if complete and cluster.manifest.validation.intact("spec", "enrollmentRules"):
             warnings += _unknown_nodes(cluster)
+        warnings += _undeclared_ports(cluster)
     return Fleet(manifests, clusters, _in_order(faults), _in_order(warnings))

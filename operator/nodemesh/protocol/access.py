@@ -23,6 +23,8 @@ from nodemesh.protocol.services import MTLS_PORT, Instance
 
 Block = IPv4Address | IPv4Network
 PortKey = tuple[Literal["tcp", "udp"], int]
+# No instance may reach these, since clouds serve a host's credentials there.
+LINK_LOCAL = IPv4Network("169.254.0.0/16")
 
 
 @dataclass(frozen=True)

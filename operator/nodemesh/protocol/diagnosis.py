@@ -12,11 +12,16 @@ from nodemesh.protocol.values import Count, InstanceId, IpText, LongName, Name, 
 TRACING_VERSION = 2
 # A trace tries at most this many callers, each against this many addresses.
 MAX_ENDS = 64
+MAX_RESOLVED = 1024
+MAX_LISTENERS = 8
 MAX_DROPS = 200
 DROP_SECONDS = 600  # How long a host remembers a dropped connection.
 
 Transport = Literal["tcp", "udp"]
 Outcome = Literal["connected", "refused", "silent", "failed"]
+# Where a host's route to an address leads: into the mesh, to the host itself, or elsewhere.
+Way = Literal["mesh", "local", "outside", "none"]
+EndKind = Literal["node", "service"]
 DnsName = Annotated[str, Meta(pattern=r"\A[a-z0-9_][-a-z0-9_.]*\Z", max_length=254)]
 
 
@@ -35,7 +40,9 @@ class Connection(Value):
     to: str
     port: Port
     protocol: Transport
-    source_kind: Literal["node", "service"] | None = None  # For a name that both kinds have.
+    source_kind: EndKind | None = None  # Without it, the source is a node.
+    target_kind: EndKind | None = None
+    instance: str | None = None  # The only one to try from.
 
 
 class DoctorQuery(Value):
@@ -49,7 +56,7 @@ class Dial(Value):
 
 
 class ProbeQuery(Value):
-    """A name to resolve and addresses to connect to, from inside an instance or from the host."""
+    """A name to resolve, or else addresses to connect to, from an instance or from the host."""
 
     port: Port
     protocol: Transport
@@ -63,12 +70,13 @@ class ProbeQuery(Value):
 
 class Attempt(Value):
     outcome: Outcome
+    way: Way
     error: Text = ""
     source_port: Count = 0
 
 
 class ProbeResult(Value):
-    resolved: Annotated[tuple[IpText, ...], Meta(max_length=1024)] = ()
+    resolved: Annotated[tuple[IpText, ...], Meta(max_length=MAX_RESOLVED)] = ()
     unresolved: Text = ""  # Why the name has no address.
     attempts: Annotated[dict[IpText, Attempt], Meta(max_length=MAX_ENDS)] = {}
 
@@ -88,7 +96,7 @@ class Explanation(Value):
     # The rest is known only to the host that holds the address.
     arrived: bool = False  # It passed all of that host's firewalls.
     listening: bool | None = None
-    listeners: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()  # On that port, if any are.
+    listeners: Annotated[tuple[Text, ...], Meta(max_length=MAX_LISTENERS)] = ()  # On that port.
 
 
 class Counter(Value):

@@ -37,6 +37,11 @@ GossipState = Literal["inactive", "joining", "converged"]
 ServiceErrors = Annotated[dict[Name, Text], Meta(max_length=MAX_SERVICE_ERRORS)]
 
 
+def not_published(protocol: str, port: int) -> str:
+    """How the error of the step `publish` begins for a port that another program holds."""
+    return f"{protocol.upper()} port {port} is not published"
+
+
 class Liveness(Value):
     """Which peers are alive by gossip and answer this node through the tunnel."""
 

@@ -7,24 +7,9 @@ import sys
 import yaml
 
 from nodemesh.lab import processes
+from tests.support.doctor import doctor, failures
 from tests.support.hosts import in_contact
 from tests.support.waiting import eventually
-
-
-def failures(done):
-    findings = json.loads(done.stdout or "[]")
-    failed = {
-        f"{f['node']} {f['check']}": f"{f['message']} -> {f.get('remedy')}"
-        for f in findings
-        if f["result"] == "fail"
-    }
-    assert findings, done.stderr
-    assert done.returncode == bool(failed)
-    return failed
-
-
-def doctor(team, *arguments):
-    return failures(team.cli("doctor", *arguments, "-ojson"))
 
 
 def at_the_console(machine):

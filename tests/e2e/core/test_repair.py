@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 
 def live_state(machine):
     script = """
-nft list table inet nodemesh
+nft --stateless list table inet nodemesh
 ip -4 -brief address show mesh0 up; cat /sys/class/net/mesh0/mtu; ip route show dev mesh0
 for field in public-key listen-port; do wg show mesh0 $field; done
 for field in allowed-ips endpoints preshared-keys; do wg show mesh0 $field | sort; done

@@ -49,7 +49,7 @@ def test_rules_pass_what_they_name_and_nothing_else(team, rack):
     # A rule between two nodes touches nothing on the third.
     def traces():
         stored = (b.state / "state.json").stat().st_mtime_ns
-        return stored, b.sh("nft --handle list table inet nodemesh")
+        return stored, b.sh("nft --stateless --handle list table inet nodemesh")
 
     before = traces()
     added = {"name": "more", "from": {"nodes": ["c"]}, "to": {"nodes": ["a"]}}

@@ -223,7 +223,8 @@ def test_each_action_needs_its_own_right_and_a_stream_names_its_creator(team):
     assert "right to patch its NodeService" in stream("exec", "ImportVolume")
     assert "right to patch its NodeService" in request("asker", "DeleteVolume")
     assert "right to patch its NodeJob" in request("asker", "RunJob")
-    assert request("asker", "Logs") == ""
+    assert "right to create NodeStreams" in request("asker", "Trace")
+    assert request("asker", "Logs") == request("editor", "Trace") == ""
     assert "right to patch" in patch("asker", "noderequest", "asker-logs", action="DeleteVolume")
     assert stream("editor", "ImportVolume") == ""
     assert request("editor", "DeleteVolume") == request("editor", "RunJob") == ""

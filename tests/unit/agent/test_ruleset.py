@@ -26,7 +26,7 @@ def admitted_by(objects, chain, packet):
         rule["comment"].removeprefix("rule ")
         for rule in (o["rule"] for o in objects if "rule" in o)
         if rule["chain"] == chain and rule["comment"].startswith("rule ")
-        if all(holds(statement["match"]) for statement in rule["expr"][:-1])
+        if all(holds(statement["match"]) for statement in rule["expr"] if "match" in statement)
     }
 
 

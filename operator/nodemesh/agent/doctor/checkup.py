@@ -6,14 +6,12 @@ import socket
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from functools import partial
 from ipaddress import IPv4Address, ip_network
 from pathlib import Path
 
 import aiohttp
 
 from nodemesh.agent.core import last_good
-from nodemesh.agent.core.subsystem import Handlers
 from nodemesh.agent.features.dns import resolved
 from nodemesh.agent.features.dns import step as names
 from nodemesh.agent.features.firewall import foreign, foreign_tables
@@ -26,7 +24,6 @@ from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line, some
 from nodemesh.protocol.diagnosis import Dial, Links, Verdict
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.messages import Examine, Examined, Ping, Pong, Survey, Surveyed
 from nodemesh.waiting import wait_for_event
 
 _PATIENCE = 2.5
@@ -42,6 +39,13 @@ def held(folder: Path) -> Assignment:
     if newest is None:
         raise HostError("this host holds no mesh yet; see its Node's status, and the agent's log")
     return newest.assignment
+
+
+def held_as(folder: Path, node: str | None) -> Assignment:
+    wanted = held(folder)
+    if node not in (None, wanted.node):
+        raise HostError(f"this host is {wanted.node}; to examine {node}, run this there")
+    return wanted
 
 
 async def _answered(
@@ -278,10 +282,7 @@ def _has_carrier(device: str) -> bool:
 
 async def examine_here(folder: Path, node: str | None) -> list[Verdict]:
     """With no operator, and perhaps no agent."""
-    wanted = held(folder)
-    if node not in (None, wanted.node):
-        raise HostError(f"this host is {wanted.node}; to examine {node}, run this there")
-    checkup = Checkup(wanted)
+    checkup = Checkup(held_as(folder, node))
     checkup.agent(folder)
     await checkup.firewalls()
     await checkup.paths()
@@ -289,32 +290,3 @@ async def examine_here(folder: Path, node: str | None) -> list[Verdict]:
     await checkup.etcd(folder)
     checkup.clock()
     return checkup.findings
-
-
-def handlers(folder: Path) -> Handlers:
-    """The requests by which `doctor` and `graph` question a host."""
-    return {Ping: _ping, Survey: partial(_survey, folder), Examine: partial(_examine, folder)}
-
-
-async def _ping(request: Ping) -> Pong:
-    return Pong(request.id, time.time())
-
-
-async def _survey(folder: Path, request: Survey) -> Surveyed:
-    return Surveyed(request.id, await survey(held(folder), request.only))
-
-
-async def _examine(folder: Path, request: Examine) -> Examined:
-    wanted, dial = held(folder), request.dial
-    checkup = Checkup(wanted, [request.peer] if request.peer else (), request.offline)
-    await checkup.firewalls(dial)
-    if request.peer is None or request.peer in wanted.peers:
-        await checkup.paths()
-    if dial is None:
-        await checkup.names()
-        await checkup.etcd(folder)
-    elif request.peer == wanted.node or not (
-        dial.address == wanted.me.address or dial.address in wanted.me.workload_cidr
-    ):
-        await checkup.dial(dial)
-    return Examined(request.id, tuple(checkup.findings))

@@ -7,7 +7,7 @@ from functools import partial
 from nodemesh.api.base import Key
 from nodemesh.api.request import NodeRequest, NodeRequestStatus, RequestAction
 from nodemesh.controllers.jobs import requests as jobs
-from nodemesh.controllers.requests.doctor import doctor
+from nodemesh.controllers.requests.doctor import counters, doctor, trace
 from nodemesh.controllers.requests.forget import forget
 from nodemesh.controllers.requests.graph import graph
 from nodemesh.controllers.requests.logs import logs
@@ -39,6 +39,8 @@ class RequestReconciler:
             RequestAction.SNAPSHOT: partial(snapshot, agents, plans),
             RequestAction.RESTORE: partial(restore, store, agents, plans),
             RequestAction.DOCTOR: partial(doctor, store, agents, plans),
+            RequestAction.TRACE: partial(trace, store, agents, plans),
+            RequestAction.COUNTERS: partial(counters, store, agents),
             RequestAction.GRAPH: partial(graph, store, agents, plans),
             RequestAction.TOP: partial(top, agents, plans),
             RequestAction.RUN_JOB: partial(jobs.run, store),

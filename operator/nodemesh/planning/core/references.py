@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.deployment import HostDeploymentSpec
-from nodemesh.api.firewall import Side
+from nodemesh.api.firewall import Protocol, Side
 from nodemesh.api.job import NodeJobSpec
 from nodemesh.api.node import NodeSpec
 from nodemesh.api.selector import Role, Selector
@@ -12,6 +12,7 @@ from nodemesh.api.service import NodeServiceSpec
 from nodemesh.errors import some
 from nodemesh.planning.core.records import Traits
 from nodemesh.planning.status.conditions import Finding, Problem
+from nodemesh.protocol.services import MTLS_PORT
 
 # A field, and what is wrong with it.
 Broken = tuple[str, str]
@@ -75,6 +76,26 @@ def to_services(spec: NodeClusterSpec, services: Collection[str]) -> Iterator[Br
         field = f"spec.mtlsPolicies.{name}"
         yield from _unknown(f"{field}.to", "NodeService", [policy.target], services)
         yield from _unknown(f"{field}.from", "NodeService", policy.callers, services)
+
+
+def to_ports(spec: NodeClusterSpec, services: Mapping[str, NodeServiceSpec]) -> Iterator[Broken]:
+    """The ports in rules that none of the rule's services declares, which are likely mistakes."""
+    protected = {policy.target for policy in spec.mtls_policies.values()}
+    for number, rule in enumerate(spec.firewall.rules):
+        names = rule.target.services or ()
+        if not (names and all(name in services for name in names)):
+            continue
+        declared = {(own.protocol, own.port) for name in names for own in services[name].ports}
+        proxied = {(Protocol.TCP, MTLS_PORT)} if protected.intersection(names) else set()
+        for position, span in enumerate(rule.ports or ()):
+            if not any(span.covers(*port) for port in declared | proxied):
+                listed = some([f"{protocol} {port}" for protocol, port in sorted(declared)])
+                yield (
+                    f"spec.firewall.rules[{number}].ports[{position}]",
+                    f"{span} is no port of {some(list(names), 3)} "
+                    f"({f'declared: {listed}' if listed else 'none is declared'}); "
+                    "correct the rule, or add the port to the service",
+                )
 
 
 def to_jobs(spec: NodeClusterSpec, jobs: Mapping[str, NodeJobSpec]) -> Iterator[Broken]:

@@ -76,6 +76,7 @@ class Flow:
     incoming: str | None = None
     outgoing: str | None = None
     source: IPv4Network | None = None
+    target: IPv4Network | None = None
     protocol: str = "udp"
     port: int = 0
     state: str = "new"
@@ -118,8 +119,9 @@ class Flow:
         block = ip_network(value, strict=False)
         if block.is_multicast or block.is_loopback or block.is_link_local:
             return False
-        if key == "saddr" and self.source and isinstance(block, IPv4Network):
-            return self.source.subnet_of(block) or (None if block.overlaps(self.source) else False)
+        ours = self.source if key == "saddr" else self.target
+        if ours and isinstance(block, IPv4Network):
+            return ours.subnet_of(block) or (None if block.overlaps(ours) else False)
         return block.prefixlen == 0 or None
 
 

@@ -16,6 +16,7 @@ _IN_TABLE = {"family": "inet", "table": "nodemesh"}
 
 ACCEPT: Json = {"accept": None}
 DROP: Json = {"drop": None}
+COUNTER: Json = {"counter": None}
 MASQUERADE: Json = {"masquerade": None}
 
 # Since this version, nft stores a set's plain type in a form on which older versions crash, in
@@ -33,9 +34,15 @@ def plain_type(listed: Json | str) -> Json | str:
     return next((plain for plain, typeof in _TYPEOF.items() if typeof == listed), listed)
 
 
+def _as_typeof(kind: str | list[str]) -> Json:
+    if isinstance(kind, str):
+        return _TYPEOF[kind]
+    return {"typeof": {"concat": [_TYPEOF[part]["typeof"] for part in kind]}}
+
+
 def _with_typeof(command: Json) -> Json:
     if fields := command.get("add", {}).get("set"):
-        return {"add": {"set": {**fields, "type": _TYPEOF[fields["type"]]}}}
+        return {"add": {"set": {**fields, "type": _as_typeof(fields["type"])}}}
     return command
 
 
@@ -56,12 +63,16 @@ def match(left: Json, right: Any, operator: str = "==") -> Json:
     return {"match": {"op": operator, "left": left, "right": right}}
 
 
+def payload(protocol: str, field: str) -> Json:
+    return {"payload": {"protocol": protocol, "field": field}}
+
+
 def header(protocol: str, field: str, value: Any, operator: str = "==") -> Json:
-    return match({"payload": {"protocol": protocol, "field": field}}, value, operator)
+    return match(payload(protocol, field), value, operator)
 
 
 def put(protocol: str, field: str, value: int | str) -> Json:
-    return {"mangle": {"key": {"payload": {"protocol": protocol, "field": field}}, "value": value}}
+    return {"mangle": {"key": payload(protocol, field), "value": value}}
 
 
 source = partial(header, "ip", "saddr")
@@ -93,6 +104,8 @@ def rule(in_chain: str, comment: str, *statements: Json) -> Json:
     return {"rule": {**_IN_TABLE, "chain": in_chain, "comment": comment, "expr": list(statements)}}
 
 
-def named_set(name: str, kind: str, flag: str, elements: list[Any]) -> Json:
-    content = {"elem": elements} if elements else {}
+def named_set(
+    name: str, kind: str | list[str], flag: str, elements: list[Any], **limits: int
+) -> Json:
+    content = {"elem": elements, **limits} if elements else limits
     return {"set": {**_IN_TABLE, "name": name, "type": kind, "flags": [flag], **content}}

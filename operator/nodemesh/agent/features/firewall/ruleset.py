@@ -9,9 +9,10 @@ from collections.abc import Container, Iterator
 from ipaddress import IPv4Network
 from itertools import product
 
-from nodemesh.agent.features.firewall import nft, sets
+from nodemesh.agent.features.firewall import counters, nft, sets
+from nodemesh.agent.features.firewall.counters import RECORDED_DROP
 from nodemesh.agent.features.firewall.forwarding import OwnTraffic
-from nodemesh.agent.features.firewall.nft import ACCEPT, DROP, REPLY, Json, meta, rule
+from nodemesh.agent.features.firewall.nft import ACCEPT, COUNTER, DROP, REPLY, Json, meta, rule
 from nodemesh.agent.features.services.sandbox import VETHS
 from nodemesh.protocol import access
 from nodemesh.protocol.mesh import DNS_PORT, HTTP_PORT, HTTPS_PORT, NAME_SERVER_PORT, Assignment
@@ -24,7 +25,6 @@ _SNAT = 100
 _AFTER_SNAT = 200
 _AFTER_OTHER_FIREWALLS = 1000
 PAUSED = "paused"
-_LINK_LOCAL = IPv4Network("169.254.0.0/16")
 
 
 def _opening(chain: str, opening: access.Opening) -> Iterator[Json]:
@@ -35,7 +35,7 @@ def _opening(chain: str, opening: access.Opening) -> Iterator[Json]:
     for target in opening.targets if opening.sources else ():
         ends = (sources, sets.addresses("daddr", target.blocks))
         for ports in [[match] for match in sets.ports(target.ports)] or [[]]:
-            yield rule(chain, opening.label, *ends, *ports, ACCEPT)
+            yield rule(chain, opening.label, *ends, *ports, COUNTER, ACCEPT)
 
 
 def _filtered_here(wanted: Assignment) -> Json:
@@ -54,7 +54,7 @@ def _onward(chain: str, wanted: Assignment) -> Iterator[Json]:
     if wanted.me.relay or guests:
         origin = [] if wanted.me.relay else [sets.addresses("saddr", guests)]
         elsewhere = sets.addresses("daddr", [*wanted.mesh.network.ranges, *_peers_lans(wanted)])
-        yield rule(chain, "not allowed", _filtered_here(wanted), DROP)
+        yield rule(chain, "not allowed", _filtered_here(wanted), *RECORDED_DROP)
         yield rule(chain, "onward", *origin, elsewhere, ACCEPT)
 
 
@@ -86,7 +86,7 @@ def _from_mesh(wanted: Assignment, held: Container[access.PortKey]) -> Iterator[
     for opening in access.openings(wanted, held):
         yield from _opening(chain, opening)
     yield from _onward(chain, wanted)
-    yield rule(chain, "not allowed", DROP)
+    yield rule(chain, "not allowed", *RECORDED_DROP)
 
 
 def _from_instances(wanted: Assignment, held: Container[access.PortKey]) -> Iterator[Json]:
@@ -98,13 +98,15 @@ def _from_instances(wanted: Assignment, held: Container[access.PortKey]) -> Iter
     yield rule(chain, "forged source", nft.match(way_back, False), DROP)
     yield rule(chain, "this node", _filtered_here(wanted), nft.goto("from-mesh"))
     yield rule(chain, "replies", REPLY, ACCEPT)
-    yield rule(chain, "link-local", nft.destination(_LINK_LOCAL), DROP)
+    yield rule(chain, "link-local", nft.destination(access.LINK_LOCAL), *RECORDED_DROP)
     for ports in sets.ports(access.tcp(HTTP_PORT, HTTPS_PORT)) if me.ingress else ():
         yield rule(chain, "ingress", ports, ACCEPT)
     for ports in sets.ports(access.published(wanted, held)):
         yield rule(chain, "published", ports, ACCEPT)
     kind = {"fib": {"result": "type", "flags": ["daddr"]}}
-    yield rule(chain, "the host's other addresses", nft.match(kind, "unicast", "!="), DROP)
+    yield rule(
+        chain, "the host's other addresses", nft.match(kind, "unicast", "!="), *RECORDED_DROP
+    )
 
     yield nft.chain(chain := "outbound", "postrouting", _SNAT, "nat")
     inside = [meta("oifname", name, "!=") for name in (wanted.mesh.network.interface, VETHS)]
@@ -167,7 +169,7 @@ def _mtls(wanted: Assignment) -> Iterator[Json]:
     for name, address, port in access.closures(wanted):
         if address != me.address:
             closed = (nft.destination(address), nft.header("tcp", "dport", port), nft.state("new"))
-            yield rule(chain, f"Strict {name}", *closed, DROP)
+            yield rule(chain, f"Strict {name}", *closed, *RECORDED_DROP)
 
 
 def _pause() -> Iterator[Json]:
@@ -184,7 +186,7 @@ def _arriving(wanted: Assignment) -> Iterator[Json]:
     yield rule(chain, "loopback", meta("iifname", "lo"), ACCEPT)
     for name, address, port in access.closures(wanted):
         closed = (nft.destination(address), nft.header("tcp", "dport", port))
-        yield rule(chain, f"Strict {name}", *closed, DROP)
+        yield rule(chain, f"Strict {name}", *closed, *RECORDED_DROP)
     yield rule(chain, "mesh", meta("iifname", network.interface), nft.goto("from-mesh"))
     if wanted.contained:
         yield rule(chain, "instances", meta("iifname", VETHS), nft.goto("from-instance"))
@@ -195,7 +197,9 @@ def _arriving(wanted: Assignment) -> Iterator[Json]:
         yield rule(chain, "containers", meta("iifname", name), ACCEPT)
     for entrance in access.entrances(wanted):
         yield from _opening(chain, entrance)
-    yield rule(chain, "not from the mesh", sets.addresses("daddr", network.ranges), DROP)
+    # Only a speaker expects outside clients. Elsewhere they would crowd the record of drops.
+    drop = RECORDED_DROP if wanted.speaks else (DROP,)
+    yield rule(chain, "not from the mesh", sets.addresses("daddr", network.ranges), *drop)
 
 
 def _leaving(wanted: Assignment) -> Iterator[Json]:
@@ -211,6 +215,7 @@ def _objects(
 ) -> Iterator[Json]:
     yield {"table": nft.TABLE}
     # A chain comes before those that go to it.
+    yield from counters.recording()
     yield from _from_mesh(wanted, held)
     yield from _dns(wanted)
     yield from _from_instances(wanted, held) if wanted.contained else ()

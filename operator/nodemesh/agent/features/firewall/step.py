@@ -10,6 +10,7 @@ from nodemesh.agent.features.firewall.nft import TABLE
 from nodemesh.agent.linux import programs, versions
 from nodemesh.protocol import steps
 from nodemesh.protocol.access import PortKey
+from nodemesh.protocol.diagnosis import TRACING_VERSION
 from nodemesh.protocol.mesh import Assignment
 
 # What the rules depend on in the host's live state.
@@ -36,6 +37,7 @@ async def pausing(ports: Iterable[int]) -> AsyncIterator[None]:
 
 class Firewall(Subsystem):
     name = steps.FIREWALL
+    version = TRACING_VERSION
     guards = steps.WIREGUARD
     foundation = True
 

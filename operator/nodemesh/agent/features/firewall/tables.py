@@ -9,10 +9,13 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from nodemesh.agent.features.firewall import nft, ruleset, sets
+from nodemesh.agent.features.firewall import counters, nft, ruleset, sets
 from nodemesh.agent.features.firewall.nft import Json
 from nodemesh.agent.linux import kernel, programs
 from nodemesh.agent.linux.programs import HostError
+
+# What these hold comes and goes, and is no drift.
+_CHANGING_SETS = (ruleset.PAUSED, *counters.DROP_SETS)
 
 
 def digests(objects: Iterable[Json]) -> dict[str, bytes]:
@@ -23,8 +26,8 @@ def digests(objects: Iterable[Json]) -> dict[str, bytes]:
         fields = {name: value for name, value in fields.items() if name != "handle"}
         if kind == "set":
             fields["type"] = nft.plain_type(fields["type"])
-        if kind == "set" and fields["name"] == ruleset.PAUSED:
-            fields = {"name": ruleset.PAUSED}
+        if kind == "set" and fields["name"] in _CHANGING_SETS:
+            fields = {"name": fields["name"]}
         if "elem" in fields:
             fields["elem"] = sorted(map(sets.without_prefix, fields["elem"]), key=str)
         if kind != "metainfo":
@@ -74,8 +77,9 @@ foreign_generation = _own.others
 async def read(table: Mapping[str, str]) -> dict[str, bytes] | None:
     """Return the digests of its parts, or None if it does not exist."""
     undecoded = dict[str, list[msgspec.Raw]]
+    without_counts = ("--stateless", "list", "table", *table.values())
     try:
-        listing = await programs.run_json("nft", "list", "table", *table.values(), kind=undecoded)
+        listing = await programs.run_json("nft", *without_counts, kind=undecoded)
     except HostError:
         tables = (await programs.run("nft", "list", "tables")).splitlines()
         if " ".join(["table", *table.values()]).encode() in tables:

@@ -22,7 +22,7 @@ from nodemesh.logs import ProblemLog
 from nodemesh.protocol import steps
 from nodemesh.protocol.access import PortKey
 from nodemesh.protocol.mesh import Assignment
-from nodemesh.protocol.report import MAX_SERVICE_ERRORS, UNROUTED
+from nodemesh.protocol.report import MAX_SERVICE_ERRORS, UNROUTED, not_published
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ class Publish(Subsystem):
         for key, (name, publication) in wanted.published.items():
             port = f"{publication.protocol.upper()} port {publication.port}"
             if holder := self._held.get(key):
-                refused[name] = f"{port} is not published, since {holder}; publish another"
+                refused[name] = f"{not_published(*key)}, since {holder}; publish another"
             elif publication.targets and not self._routing.ports[key].serving:
                 unrouted[name] = f"{port} leads nowhere, since no healthy instance is known there"
         waiting = dict(sorted(unrouted.items())[:MAX_SERVICE_ERRORS])

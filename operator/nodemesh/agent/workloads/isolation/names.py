@@ -64,8 +64,12 @@ def host_name(service: str, node: str) -> str:
     return f"{service}-{node}".replace(".", "-")[:_LONGEST_HOST_NAME].rstrip("-")
 
 
+def hosts_of_host() -> str:
+    return _read(HOST_HOSTS)
+
+
 def hosts_text(key: str, wanted: Assignment) -> str:
     """A container's /etc/hosts, which ends with its host's."""
     name = host_name(wanted.mesh.private.workloads[key].service, wanted.node)
     own = f"127.0.0.1 localhost\n::1 localhost\n{wanted.contained[key].address} {name}\n"
-    return own + _read(HOST_HOSTS)
+    return own + hosts_of_host()
