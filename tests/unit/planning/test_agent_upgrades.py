@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from nodemesh.api.node import AgentInfo, Node, NodeStatus
+from nodemesh.api.upgrades import AgentUpgrades
 from nodemesh.gateway.downloads import read_release
 from nodemesh.planning.core.records import UpgradeRecord
 from nodemesh.planning.disruption.budget import Budget
@@ -27,7 +28,7 @@ from nodemesh.protocol.report import Liveness, Report
 from nodemesh.protocol.upgrades import Attempt, UpgradeState
 from tests.support.planning import fleet
 
-START, TIMEOUT = datetime(2026, 1, 1, tzinfo=UTC), timedelta(minutes=5)
+START, TIMEOUT = datetime(2026, 1, 1, tzinfo=UTC), AgentUpgrades().timeout
 CONVERGED = stamp(NodeStatus(), Node(metadata={"name": "any"}), ready("Converged", ""), START)
 
 
@@ -76,9 +77,9 @@ class Rollout:
     def __init__(self, kinds, max_unavailable=1):
         members = fleet(len(kinds)).items()
         self.hosts = {name: Host(m, *kind) for (name, m), kind in zip(members, kinds, strict=True)}
-        self.max_unavailable, self.release = max_unavailable, release("2.0")
+        self.spec, self.release = AgentUpgrades(max_unavailable=max_unavailable), release("2.0")
         self.record, self.disruptions = UpgradeRecord(), DisruptionRecord()
-        self.now, self.request, self.may_start = START, None, True
+        self.now, self.request, self.obstacle = START, None, None
 
     @property
     def busy(self):
@@ -89,11 +90,11 @@ class Rollout:
         self.now += timedelta(seconds=seconds)
         views = {name: host.view() for name, host in self.hosts.items()}
         seen = Observations(
-            views, self.release, TIMEOUT, self.now, START, self.request, may_start=self.may_start
+            views, self.release, self.spec, self.now, START, self.request, obstacle=self.obstacle
         )
         budget = Budget(Fleet(views), self.disruptions, self.now)
         updated = Update(self.record, seen).record
-        record, held_back = start_hosts(updated, seen, budget, self.max_unavailable)
+        record, held_back = start_hosts(updated, seen, budget)
         self.record = codec.decode(codec.encode(record), UpgradeRecord)
         self.disruptions = budget.record
         self.status, self.condition = describe_rollout(
@@ -106,7 +107,7 @@ class Rollout:
 
     def check_completion(self):
         """Once nothing fails any more, one retry brings every willing host to the release."""
-        self.may_start = True
+        self.obstacle = None
         for host in self.hosts.values():
             host.online = True
         for number in range(2 * len(self.hosts) + 3):
@@ -140,7 +141,7 @@ def act(rollout, action, number):
     elif action == "connection":
         hosts[number % len(hosts)].online ^= True
     elif action == "window":
-        rollout.may_start = number > 1
+        rollout.obstacle = None if number > 1 else "no window is open"
     elif action == "retry":
         rollout.request = rollout.now.isoformat()
     elif action == "release":
@@ -164,7 +165,7 @@ def test_no_order_breaks_a_limit_or_follows_a_failure(kinds, max_unavailable, sc
         ordered = rollout.round(number * 3)
         for host in ordered:
             assert host.allowed
-            assert rollout.may_start
+            assert not rollout.obstacle
             assert host.version < rollout.release.version
             assert not failed & rollout.release.hashes
         failed |= {f.bundle for f in rollout.record.failures.values() if not f.excused}

@@ -13,7 +13,7 @@ class Plans(Index[Plan]):
         super().__init__()
         self.stalls: dict[Key, Problem] = {}  # Why no new plan can be made for these clusters.
         self.unpublished: dict[Key, str] = {}  # Why their state ConfigMap cannot be written.
-        self.upgrades_held_back: dict[Key, str | None] = {}  # Why no further agent is upgraded.
+        self.upgrades_held_back: dict[Key, str] = {}  # Why no further agent is upgraded.
 
     def put(self, cluster: Key, plan: Plan | None) -> None:
         if self.stalls.pop(cluster, None):

@@ -21,10 +21,10 @@ from nodemesh.kube.client import RETRY_REFUSED, RefusedError
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import UpgradeRecord
 from nodemesh.planning.core.windows import windows_of
+from nodemesh.planning.services.scheduling import Hosts
 from nodemesh.planning.status.conditions import READY
 from nodemesh.planning.upgrades import rollout
 from nodemesh.planning.upgrades.outcomes import FAILED, Observations, Outcome, Update
-from nodemesh.planning.upgrades.standing import PENDING, standings
 from nodemesh.planning.upgrades.status import halt_message
 from nodemesh.protocol.messages import UpgradeAgent
 from nodemesh.protocol.report import Report
@@ -91,45 +91,43 @@ class UpgradeReconciler:
             return RETRY_REFUSED
 
     async def _advance(self, cluster: NodeCluster, plan: Plan, orders: Orders) -> float | None:
-        key, records = cluster.key, self._store.records.clusters
+        key = cluster.key
         async with self._budgets.open(key) as budget:
             # The cluster may have been suspended during the wait for the lock.
-            cluster, now = self._store.clusters.get(key) or cluster, datetime.now(UTC)
-            spec, before = cluster.spec.agent_upgrades or AgentUpgrades(), records[key].upgrade
-            stall = self._plans.stalls.get(key)
-            obstacle = stall.message if stall else rollout.cluster_obstacle(cluster, plan, now)
-            seen = Observations(
-                budget.fleet.hosts,
-                self._agents.release,
-                spec.timeout,
-                now,
-                self._started,
-                cluster.reconcile_request,
-                frozenset(orders.sending),
-                may_start=cluster.spec.agent_upgrades is not None and obstacle is None,
-            )
-            update, backing_off = Update(before, seen), orders.backing_off(now)
-            record, held_back = rollout.start_hosts(
-                update.record, seen, budget, spec.max_unavailable, backing_off.keys()
-            )
+            cluster = self._store.clusters.get(key) or cluster
+            seen = self._observe(cluster, plan, budget.fleet.hosts, orders)
+            update = Update(self._store.records.clusters[key].upgrade, seen)
+            backing_off = orders.backing_off(seen.now)
+            record, held_back = rollout.start_hosts(update.record, seen, budget, backing_off.keys())
         await self._save(key, record)
         self._announce(cluster, update.outcomes)
         for node, order in rollout.orders_due(record, seen).items():
             orders.send(node, rollout.OWNER, partial(UpgradeAgent, order=order))
-        pending = {
-            node
-            for node, standing in standings(seen.hosts, record, seen.release).items()
-            if standing.reason in PENDING
-        }
+        pending = rollout.pending_hosts(record, seen)
         orders.keep_refusals(rollout.OWNER, pending.__contains__)
         refusals = f"to be asked again: {some(orders.causes, 3)}" if orders.causes else None
-        self._hold_back(key, obstacle or "; ".join(filter(None, [held_back, refusals])) or None)
+        self._hold_back(key, seen.obstacle or "; ".join(filter(None, [held_back, refusals])))
         if record.in_progress or held_back or backing_off:
             return min([_WHILE_UNFINISHED, *backing_off.values()])
-        if not (before.in_progress or self._in_use(key)):
+        if not self._in_use(key):
             self._forget(key)
-        recheck = windows_of(cluster, now).recheck if pending else None
-        return (recheck - now).total_seconds() if recheck else None
+        recheck = windows_of(cluster, seen.now).recheck if pending else None
+        return (recheck - seen.now).total_seconds() if recheck else None
+
+    def _observe(
+        self, cluster: NodeCluster, plan: Plan, hosts: Hosts, orders: Orders
+    ) -> Observations:
+        now, stall = datetime.now(UTC), self._plans.stalls.get(cluster.key)
+        return Observations(
+            hosts,
+            self._agents.release,
+            cluster.spec.agent_upgrades or AgentUpgrades(),
+            now,
+            self._started,
+            cluster.reconcile_request,
+            frozenset(orders.sending),
+            obstacle=stall.message if stall else rollout.cluster_obstacle(cluster, plan, now),
+        )
 
     async def _save(self, key: Key, record: UpgradeRecord) -> None:
         """The record of a cluster that was deleted meanwhile is not made again."""
@@ -147,7 +145,7 @@ class UpgradeReconciler:
                 message = halt_message(outcome.node, outcome.message)
                 events.warning(cluster, "AgentUpgradesHalted", message)
 
-    def _hold_back(self, key: Key, why: str | None) -> None:
+    def _hold_back(self, key: Key, why: str) -> None:
         if self._plans.upgrades_held_back.get(key) != why:
             self._plans.upgrades_held_back[key] = why
             self._wake_cluster(key)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from nodemesh.api.upgrades import AgentUpgrades
 from nodemesh.errors import one_line
 from nodemesh.planning.core.records import Interruptions, UpgradeFailure, UpgradeRecord, UpgradeRun
 from nodemesh.planning.services.scheduling import Hosts, HostView
@@ -59,17 +60,17 @@ def _cause(attempt: Attempt) -> str:
 class Observations:
     hosts: Hosts
     release: Release
-    timeout: timedelta  # Of a new agent's trial.
+    spec: AgentUpgrades
     now: datetime
     watching_since: datetime  # When this operator took the lead. It has heard nothing earlier.
     request: str | None = None  # The cluster's request to reconcile, which asks for a retry.
     sending: Set[str] = field(default_factory=set)  # Hosts to which an order is on its way.
-    may_start: bool = True
+    obstacle: str | None = None  # Why no host may start now.
 
     @property
     def deadline(self) -> datetime:
         """That of an attempt which begins now."""
-        return self.now + self.timeout + GRACE
+        return self.now + self.spec.timeout + GRACE
 
 
 class Update:
@@ -140,7 +141,7 @@ class Update:
         elif attempt and stage in ("failed", "rolledBack"):
             self._fail(node, run, _cause(attempt))
         elif host.report and attempt is None:  # It has not heard of the order, which may lapse.
-            if node in seen.sending or (current and seen.may_start and seen.now < run.deadline):
+            if node in seen.sending or (current and not seen.obstacle and seen.now < run.deadline):
                 self._in_progress[node] = run
         elif stage == "fetching" and run.deadline < seen.deadline - _DEADLINE_STEP:
             # Its trial has yet to begin, and the host itself gives up a download that stalls.

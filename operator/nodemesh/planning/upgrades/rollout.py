@@ -22,7 +22,7 @@ from nodemesh.planning.upgrades.outcomes import (
     state_of,
 )
 from nodemesh.planning.upgrades.release import Bundle
-from nodemesh.planning.upgrades.standing import standings
+from nodemesh.planning.upgrades.standing import PENDING, standings
 from nodemesh.protocol import codec
 from nodemesh.protocol.upgrades import UpgradeOrder
 
@@ -36,6 +36,8 @@ class Dispatch(NamedTuple):
 
 def cluster_obstacle(cluster: NodeCluster, plan: Plan, now: datetime) -> str | None:
     """Why no host may start now, whatever its own state."""
+    if cluster.spec.agent_upgrades is None:
+        return "the cluster asks for no upgrades"
     if cluster.spec.suspend or plan.suspended:
         return "the cluster is suspended"
     if plan.canaries is not None:
@@ -44,15 +46,11 @@ def cluster_obstacle(cluster: NodeCluster, plan: Plan, now: datetime) -> str | N
 
 
 def start_hosts(
-    record: UpgradeRecord,
-    seen: Observations,
-    budget: Budget,
-    max_unavailable: int,
-    backing_off: Set[str] = frozenset(),
+    record: UpgradeRecord, seen: Observations, budget: Budget, backing_off: Set[str] = frozenset()
 ) -> Dispatch:
     """Give the budget back the hosts that are finished, and take the next ones."""
     budget.keep(OWNER, record.in_progress)
-    if not seen.may_start or any(f.halts(seen.release.hashes) for f in record.failures.values()):
+    if seen.obstacle or any(f.halts(seen.release.hashes) for f in record.failures.values()):
         return Dispatch(record)
     candidates: dict[str, Bundle] = {}
     passed_over: defaultdict[str, list[str]] = defaultdict(list)
@@ -66,7 +64,7 @@ def start_hosts(
     # Each architecture's bundle goes to one host alone, before any other host gets it.
     bundles = {run.bundle for run in record.in_progress.values()}
     bundles |= {bundle.hash for bundle in candidates.values()}
-    at_once = max_unavailable if bundles <= set(record.proven) else 1
+    at_once = seen.spec.max_unavailable if bundles <= set(record.proven) else 1
     limit = Limit("agentUpgrades", seen.hosts.keys(), at_once)
     order = sorted(candidates, key=lambda node: candidates[node].hash in record.proven)
     turn = budget.start(OWNER, order, Impact.RESTART, [limit])
@@ -96,12 +94,17 @@ def _new_run(host: HostView, bundle: Bundle, deadline: datetime) -> UpgradeRun:
     return UpgradeRun(codec.digest([bundle.hash, last and last.id], 12), bundle.hash, deadline)
 
 
+def pending_hosts(record: UpgradeRecord, seen: Observations) -> set[str]:
+    found = standings(seen.hosts, record, seen.release)
+    return {node for node, standing in found.items() if standing.reason in PENDING}
+
+
 def orders_due(record: UpgradeRecord, seen: Observations) -> Mapping[str, UpgradeOrder]:
     """The recorded orders of which their connected hosts have not heard."""
     bundles = {bundle.hash: bundle for bundle in seen.release.bundles.values()}
     return {
         node: UpgradeOrder(
-            run.order, bundle.version, bundle.archive, round(seen.timeout.total_seconds())
+            run.order, bundle.version, bundle.archive, round(seen.spec.timeout.total_seconds())
         )
         for node, run in record.in_progress.items()
         if (bundle := bundles.get(run.bundle))
