@@ -101,7 +101,7 @@ def git_first_and_interrupted(lab, file):
     lab.operator.wait_for_log("waiting for `nodemesh restore`")
     half = stored(lab)
     throughout(lambda: stored(lab) == half, 18)  # Longer than any other holder keeps the Lease.
-    assert "replaced or removed" in succeeds(lab, "restore", file)
+    assert "takes over now" in succeeds(lab, "restore", file)
 
 
 @pytest.mark.parametrize(
