@@ -16,7 +16,8 @@ from nodemesh.errors import NodemeshError
 from nodemesh.files import write_atomically
 from nodemesh.logs import ProblemLog
 from nodemesh.pki import certificates
-from nodemesh.protocol import steps
+from nodemesh.protocol import keys, steps
+from nodemesh.protocol.keys import KeyOrder
 from nodemesh.protocol.mesh import Assignment, Subject
 from nodemesh.protocol.messages import CertifyRequest
 from nodemesh.protocol.services import service_user, site_certificate, user_id
@@ -48,8 +49,25 @@ def _read_usable(folder: Path, subject: Subject) -> x509.Certificate | None:
     return held if usable else None
 
 
+def authorities_in(folder: Path) -> dict[str, x509.Certificate]:
+    """Those that a certificate's folder trusts, by their fingerprints."""
+    try:
+        bundle = x509.load_pem_x509_certificates((folder / AUTHORITY).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return {certificates.fingerprint(authority): authority for authority in bundle}
+
+
+def _follows(folder: Path, held: x509.Certificate, order: KeyOrder) -> bool:
+    trusted = authorities_in(folder)
+    if not order.is_met_by(trusted):
+        return False
+    return not order.in_use or held.issuer == trusted[order.newest].subject
+
+
 class Certificates(Subsystem):
     name = steps.CERTIFICATES
+    version = keys.STEP_VERSION
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
@@ -59,33 +77,42 @@ class Certificates(Subsystem):
         self._errors: dict[str, str] = {}
         self._problems = ProblemLog(log)
 
-    def _lacking_and_due(self, wanted: Assignment) -> tuple[list[str], list[str]]:
-        """The names of those that are missing, and of those that are due for renewal."""
+    def _survey(self, wanted: Assignment) -> tuple[list[str], list[str], list[str]]:
+        """The names of those that are missing, behind their authority's rotation, and due."""
         subjects, now = wanted.mesh.private.certificates, datetime.now(UTC)
         held = {
             name: _read_usable(self._root / name, subject) for name, subject in subjects.items()
         }
         lacking = [name for name, found in held.items() if found is None]
         due = [name for name, c in held.items() if c and certificates.renewal_time(c) <= now]
-        return lacking, due if time.monotonic() >= self._retry_at else []
+        orders = {name: wanted.mesh.keys.get(one.authority) for name, one in subjects.items()}
+        behind = [
+            name
+            for name, found in held.items()
+            if found and (order := orders[name]) and not _follows(self._root / name, found, order)
+        ]
+        return lacking, behind, due if time.monotonic() >= self._retry_at else []
 
     async def observe(self, wanted: Assignment) -> Observation:
-        lacking, due = self._lacking_and_due(wanted)
+        lacking, behind, due = self._survey(wanted)
         self._errors = {name: error for name, error in self._errors.items() if name in lacking}
         missing = (name for name in lacking if name not in self._errors)
         differences = [f"the certificate {name} is missing or has expired" for name in missing]
+        differences += [f"the certificate {name} has an outdated authority" for name in behind]
         retry = self._errors and time.monotonic() >= self._retry_at
         return Observation(differences, upkeep=bool(due or retry))
 
     async def apply(self, wanted: Assignment) -> None:
-        lacking, due = self._lacking_and_due(wanted)
-        for name in sorted([*lacking, *due], key=lambda name: name in self._errors):
+        lacking, behind, due = self._survey(wanted)
+        for name in sorted({*lacking, *behind, *due}, key=lambda n: (n in self._errors, n)):
             subject = wanted.mesh.private.certificates[name]
             service = subject.common_name
             try:
                 await self._obtain(name, subject)
             except (NodemeshError, OSError) as error:
                 message = f"cannot get the certificate {name}: {error}"
+                if name in behind:  # A rotation takes this step's success as its proof.
+                    raise HostError(message) from None
                 if name in due:
                     self._problems.report(f"cannot renew the certificate {name} yet: {error}")
                 elif name in (service_user(service), site_certificate(service)):

@@ -5,13 +5,14 @@ import contextlib
 import hmac
 from collections.abc import AsyncIterator, Mapping
 from ipaddress import IPv4Address
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import msgpack
 import msgspec
 
 from nodemesh.agent.linux.programs import HostError
-from nodemesh.protocol.mesh import GOSSIP_PORT, Assignment
+from nodemesh.protocol.mesh import GOSSIP_PORT, Assignment, Mesh
 from nodemesh.protocol.report import GOSSIP_PROTOCOL, InstanceState
 
 RPC_ADDRESS, RPC_PORT = IPv4Address("127.0.0.1"), 17373
@@ -27,18 +28,25 @@ def member_name(node: str, address: IPv4Address) -> str:
     return f"{node}@{address}"
 
 
-def rpc_key(gossip_key: str) -> str:
-    return hmac.new(gossip_key.encode(), b"rpc", "sha256").hexdigest()
+def _first_key(mesh: Mesh) -> str:
+    return mesh.first_gossip_key or mesh.gossip_key
 
 
-def configuration(wanted: Assignment) -> bytes:
+def rpc_key(mesh: Mesh) -> str:
+    """It outlasts rotations, since only a restart could change it. RPC is on loopback only."""
+    return hmac.new(_first_key(mesh).encode(), b"rpc", "sha256").hexdigest()
+
+
+def configuration(wanted: Assignment, keyring_file: Path | None = None) -> bytes:
+    """With no file, this names the first key, and so stays the same through rotations."""
+    first = {"encrypt_key": _first_key(wanted.mesh)}
     return msgspec.json.encode(
         {
             "node_name": member_name(wanted.node, wanted.me.address),
             "bind": f"{wanted.me.address}:{GOSSIP_PORT}",
-            "encrypt_key": wanted.mesh.gossip_key,
+            **({"keyring_file": str(keyring_file)} if keyring_file else first),
             "rpc_addr": f"{RPC_ADDRESS}:{RPC_PORT}",
-            "rpc_auth": rpc_key(wanted.mesh.gossip_key),
+            "rpc_auth": rpc_key(wanted.mesh),
             "tags": {"protocol": str(GOSSIP_PROTOCOL)},
             "disable_coordinates": True,
             "disable_name_resolution": True,
@@ -117,6 +125,10 @@ class Client:
         It is not pruned: a peer that sees it alive by then would erase it, and never list it again.
         """
         await self._call("force-leave", {"Node": name}, timeout=_JOIN_TIMEOUT)
+
+    async def change_keys(self, verb: Literal["install", "use", "remove"], key: str) -> None:
+        """Serf has no way to change only its own keyring: it asks every member to do the same."""
+        await self._call(f"{verb}-key", {"Key": key}, answers=True)
 
     async def changes(self) -> AsyncIterator[None]:
         """Yield once, and then whenever a member may have changed. No other call may follow."""

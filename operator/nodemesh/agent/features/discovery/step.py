@@ -8,12 +8,13 @@ from functools import partial
 from typing import Literal
 
 from nodemesh.agent.core.subsystem import AgentContext, Observation, Subsystem, end
-from nodemesh.agent.features.discovery import serf
+from nodemesh.agent.features.discovery import keyring, serf
 from nodemesh.agent.linux import daemons, ports, versions
 from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.listeners import Port
-from nodemesh.protocol import steps
+from nodemesh.protocol import keys, steps
+from nodemesh.protocol.keys import KeyOrder
 from nodemesh.protocol.mesh import GOSSIP_PORT, Assignment
 from nodemesh.protocol.report import GOSSIP_PROTOCOL, MAX_MISSING, InstanceState, Liveness
 from nodemesh.waiting import wait_for_event
@@ -21,10 +22,29 @@ from nodemesh.waiting import wait_for_event
 _USER = "gossip"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 20
 _JOINS_AT_ONCE = 3
+_MOST_KEY_CHANGES = 4
 
 
 def _connect(wanted: Assignment) -> contextlib.AbstractAsyncContextManager[serf.Client]:
-    return serf.Client.connect(serf.rpc_key(wanted.mesh.gossip_key))
+    return serf.Client.connect(serf.rpc_key(wanted.mesh))
+
+
+def _key_order(wanted: Assignment) -> KeyOrder:
+    return wanted.mesh.keys.get(keys.GOSSIP) or KeyOrder(wanted.mesh.gossip_key)
+
+
+async def _change_keys(wanted: Assignment, held: keyring.Held) -> None:
+    """Each change reaches every member, so none may undo a stage that others have reached."""
+    order = _key_order(wanted)
+    # Serf reports an error if any member is silent. What counts is the keyring afterwards.
+    with contextlib.suppress(HostError):
+        async with _connect(wanted) as client:
+            if order.newest not in held.accepted:
+                await client.change_keys("install", order.newest)
+            elif order.in_use and held.in_use != order.newest:
+                await client.change_keys("use", order.newest)
+            elif order.retired and order.retired in held.accepted:
+                await client.change_keys("remove", order.retired)
 
 
 async def _verify(wanted: Assignment) -> None:
@@ -36,6 +56,7 @@ async def _verify(wanted: Assignment) -> None:
 
 class Discovery(Subsystem):
     name = steps.DISCOVERY
+    version = keys.STEP_VERSION
     needs = (steps.WIREGUARD,)
 
     def __init__(self, context: AgentContext) -> None:
@@ -49,6 +70,7 @@ class Discovery(Subsystem):
         self._refreshing = asyncio.Lock()
         context.reachable_peers.on_change = self._wake.set
         self._in_flight: set[str] = set()
+        self._verified_keys: tuple[int | None, KeyOrder] | None = None  # With Serf's process ID.
 
     async def observe(self, wanted: Assignment) -> Observation:
         if not self._daemon.runs(daemons.digest_of(serf.configuration(wanted))):
@@ -57,20 +79,34 @@ class Discovery(Subsystem):
             await _verify(wanted)
         except HostError as error:
             return Observation([str(error)])
-        return Observation([])
+        return Observation([], upkeep=self._verified_keys != (self._daemon.pid, _key_order(wanted)))
 
     async def apply(self, wanted: Assignment) -> None:
-        settings, verify = serf.configuration(wanted), partial(_verify, wanted)
-        if self._daemon.runs(daemons.digest_of(settings)) and await self._daemon.answers(verify):
-            return
+        digest, order = daemons.digest_of(serf.configuration(wanted)), _key_order(wanted)
+        held_keys = partial(keyring.held, wanted.me.address, order)
+        if not (
+            self._daemon.runs(digest)
+            and await self._daemon.answers(partial(_verify, wanted))
+            and (await held_keys()).can_follow(order)
+        ):
+            await self._restart(wanted, digest)
+        changes = 0
+        while not (held := await held_keys()).meets(order):
+            if (changes := changes + 1) > _MOST_KEY_CHANGES:
+                raise HostError("Serf does not take the new gossip key, or keeps the old one")
+            await _change_keys(wanted, held)
+        self._verified_keys = self._daemon.pid, order
+
+    async def _restart(self, wanted: Assignment, digest: str) -> None:
         command = [*daemons.unprivileged(_USER), await versions.locate("serf"), *serf.ARGUMENTS]
         await self._daemon.stop()
         await self._context.ports.require_free(
             *ports.tcp_and_udp(GOSSIP_PORT, wanted.me.address),
             Port("tcp", serf.RPC_PORT, serf.RPC_ADDRESS),
         )
-        await self._daemon.start(command, daemons.digest_of(settings), settings)
-        await self._daemon.until(verify)
+        keyring.write(_key_order(wanted), _USER)
+        await self._daemon.start(command, digest, serf.configuration(wanted, keyring.FILE))
+        await self._daemon.until(partial(_verify, wanted))
         self._started.set()
         self._wake.set()
 
@@ -86,6 +122,7 @@ class Discovery(Subsystem):
         self._task = self._wanted = None
         self._context.reporter.post(liveness=None)
         await self._daemon.remove()
+        keyring.delete()
         return "Serf has stopped"
 
     async def _run(self) -> None:

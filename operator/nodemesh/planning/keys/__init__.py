@@ -1,0 +1,1 @@
+"""Rotating a cluster's authorities and its gossip key."""

@@ -1,0 +1,93 @@
+"""Planning the rotation of a cluster's keys: the next record, the status and the views."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from nodemesh.api.keys import KEY_ROTATION_PENDING, KeyName, Keys, KeyStage, KeyStatus
+from nodemesh.errors import one_line, some
+from nodemesh.planning.keys import stages
+from nodemesh.planning.keys.hosts import TOO_OLD, Causes, Fleet
+from nodemesh.planning.keys.stages import Rotation
+from nodemesh.planning.status.conditions import Finding
+from nodemesh.protocol import steps
+from nodemesh.protocol.keys import KeyOrder
+
+ROTATING, WAITING = "Rotating", "RotationWaiting"
+_LISTED = 100
+
+
+@dataclass(frozen=True)
+class KeyPlan:
+    """Where one key stands now, and what is to be recorded next."""
+
+    status: KeyStatus
+    next: Rotation
+    recheck: datetime | None = None
+    blocked: bool = False  # Only a user can end the wait.
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    fleet: Fleet
+    spec: Keys
+    revision: int
+    last_removal: int | None  # The last revision that took a host out of the mesh.
+    outside_clients: bool  # Some service has `Internal` ingress TLS.
+    obstacle: str | None = None  # Why no stage can be recorded now.
+    orders: Mapping[str, KeyOrder] = field(default_factory=dict, repr=False)
+
+
+def plan_key(key: KeyName, rotation: Rotation, around: Circumstances) -> KeyPlan:
+    fleet, stable = around.fleet, rotation.stage is KeyStage.STABLE
+    queued = rotation.requested or stages.is_exposed(key, rotation, around.last_removal)
+    status = KeyStatus(
+        generation=rotation.generation,
+        stage=rotation.stage,
+        since=rotation.since and rotation.since.replace(microsecond=0),
+        queued=queued or None,
+    )
+    if stable and not queued:
+        return KeyPlan(status, rotation)
+    if around.obstacle:
+        return KeyPlan(status.but(message=around.obstacle), rotation, blocked=True)
+    if causes := fleet.too_old(key) or _awaited(key, rotation, around):
+        status = status.but(waiting_for=tuple(sorted(causes)[:_LISTED]), message=_explain(causes))
+        return KeyPlan(status, rotation, fleet.recheck, blocked=TOO_OLD in causes.values())
+    pause = stages.overlap(key, rotation.stage, around.spec, outside_clients=around.outside_clients)
+    following = stages.advance(rotation, pause, around.revision + 1, fleet.now)
+    if following.reached is None:
+        return KeyPlan(status.but(message="the next stage begins"), following)
+    end = following.reached + pause
+    message = f"the hosts have this stage, and the overlap lasts until {end:%Y-%m-%dT%H:%M:%SZ}"
+    return KeyPlan(status.but(message=message), following, end)
+
+
+def _awaited(key: KeyName, rotation: Rotation, around: Circumstances) -> Causes:
+    fleet = around.fleet
+    if rotation.stage is not KeyStage.STABLE:
+        return fleet.behind(key, around.orders[key], rotation.revision)
+    if key is KeyName.GOSSIP and around.last_removal:
+        # Serf spreads a new key by gossip, so no tunnel may still lead to a removed host.
+        return fleet.lacking(around.last_removal, {steps.WIREGUARD}, fleet.hosts)
+    return {}
+
+
+def _explain(causes: Causes) -> str:
+    hosts = defaultdict(list)
+    for name, cause in sorted(causes.items()):
+        hosts[cause].append(name)
+    return "; ".join(f"{cause} ({some(names, 5)})" for cause, names in sorted(hosts.items()))
+
+
+def findings(plans: Mapping[KeyName, KeyPlan]) -> list[Finding]:
+    pending = {key: plan for key, plan in plans.items() if plan.status.message}
+    if not pending:
+        return []
+    reason = WAITING if all(plan.blocked for plan in pending.values()) else ROTATING
+    lines = (
+        f"{key} ({'Queued' if s.stage is KeyStage.STABLE else s.stage}): {s.message}"
+        for key, s in ((key, plan.status) for key, plan in pending.items())
+    )
+    return [Finding(KEY_ROTATION_PENDING, True, reason, one_line("; ".join(lines)))]
