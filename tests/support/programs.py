@@ -22,11 +22,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
     do_POST = do_GET
     def log_message(self, *_): pass
-def call(url):
+def call(url, timeout=2):
     folder = os.environ["NODEMESH_IDENTITY"]
     tls = ssl.create_default_context(cafile=f"{folder}/ca.crt")
     tls.load_cert_chain(f"{folder}/tls.crt", f"{folder}/tls.key")
-    return urllib.request.urlopen(url, timeout=2, context=tls).read().decode()
+    return urllib.request.urlopen(url, timeout=timeout, context=tls).read().decode()
 print("listening", flush=True)
 http.server.ThreadingHTTPServer(("", int(sys.argv[1])), Handler).serve_forever()
 """
@@ -59,6 +59,13 @@ import sys, dns.message, dns.query
 def attempt():
     reply = dns.query.udp(dns.message.make_query(sys.argv[2], "A"), sys.argv[1], timeout=10)
     return f"{sum(map(len, reply.answer))} addresses"
+"""
+
+_CALL = """
+import sys, urllib.parse, urllib.request
+def attempt():
+    url = "http://127.0.0.1:8080/run?" + urllib.parse.quote_plus(f"call({sys.argv[1]!r}, 10)")
+    return urllib.request.urlopen(url, timeout=15).read().decode().partition(" ")[2]
 """
 
 EVERYONE = {"all": True}
@@ -108,6 +115,14 @@ class Load:
     def __exit__(self, *_):
         self._process.stop(signal.SIGINT, grace=15)
         self.seen = json.loads(self._process.log.read_text().splitlines()[-1])
+
+
+class Calls(Load):
+    """Requests by mutual TLS, which an instance of `web()` makes with its own identity."""
+
+    def __init__(self, machine, instance, url):
+        command = (sys.executable, "-IS", "-c", _CALL + _REPEAT, url)
+        self._start = lambda: machine.inside(instance).spawn(*command)
 
 
 class Lookups(Load):

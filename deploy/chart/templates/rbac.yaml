@@ -78,7 +78,7 @@ rules:
     verbs: [get, list, create, update, delete] # The records.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, create, delete] # The authority, and each cluster's keys.
+    verbs: [get, create, update, delete] # The authority, and each cluster's keys.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, patch] # The leader's label.

@@ -12,6 +12,7 @@ from nodemesh.api.base import AGE, Column, Model, Resource, Status, condition_co
 from nodemesh.api.bgp import Bgp
 from nodemesh.api.firewall import Firewall
 from nodemesh.api.fleet import EnrollmentRule, NodeClass, Pool
+from nodemesh.api.keys import Keys, KeyStatus
 from nodemesh.api.quorum import Quorum, QuorumStatus
 from nodemesh.api.rules import IMMUTABLE, Rule
 from nodemesh.api.traffic import Acme, Certificates, Dns, MtlsPolicy
@@ -163,6 +164,7 @@ class NodeClusterSpec(Model):
     dns: Dns = Dns()
     acme: Acme = Acme()
     certificates: Certificates = Certificates()
+    keys: Keys = Keys()
     mtls_policies: Annotated[dict[str, MtlsPolicy], Field(max_length=256), NAMED_KEYS] = {}
     """Which services may call which by mutual TLS. Policies for one service add up."""
     node_classes: Annotated[dict[str, NodeClass], Field(max_length=256), NAMED_KEYS] = {}
@@ -214,7 +216,10 @@ class NodeClusterStatus(Status):
     absent_services: tuple[str, ...] | None = None
     """Services that hosts still run, though their NodeService vanished; the first 100."""
     trust_bundle: str | None = None
-    """The authority of instances' identities and of `Internal` ingress TLS, in PEM."""
+    """The authority of instances' identities and of `Internal` ingress TLS, in PEM. During its
+    rotation there are two."""
+    keys: dict[str, KeyStatus] | None = None
+    """The three authorities and the gossip key, by name."""
     last_handled_reconcile_at: str | None = None
     """The last value of the annotation `nodemesh.io/reconcile-requested-at` that was acted on."""
 

@@ -33,8 +33,11 @@ class Keys(Model):
 
     overlap: Duration | None = None
     """The time that your own programs get to load a new authority of workloads or of the quorum's
-    clients, and again to load their new certificates. By default they get a few seconds, but
-    outside clients of `Internal` ingress TLS get 24h to load `status.trustBundle`."""
+    clients, and again to load their new certificates. By default it is 5m, but outside clients of
+    `Internal` ingress TLS get 24h to load `status.trustBundle`."""
+    retire_after: Duration = timedelta(minutes=5)
+    """The gossip key is rotated this long after a host was removed. Hosts that are removed
+    meanwhile cause no further rotation."""
     offline_after: Duration = timedelta(minutes=5)
     """A rotation goes on without a host that has been offline for this long, if no peer reaches it
     either. The host catches up when it returns."""

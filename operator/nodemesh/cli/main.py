@@ -26,6 +26,7 @@ from nodemesh.cli import (
     plugin,
     quorum,
     reconcile,
+    rotate,
     status,
     token,
     top,
@@ -55,6 +56,7 @@ app.add_typer(node.app, name="node")
 app.add_typer(volume.app, name="volume")
 app.add_typer(job.app, name="job")
 app.add_typer(quorum.app, name="quorum")
+app.add_typer(rotate.app, name="rotate")
 app.add_typer(compose.app, name="import")
 app.add_typer(lab.app, name="lab")
 

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, help="Replace a key, with no outage.")
 
 _POLL = 0.5
+_UNFINISHED = (
+    "the rotation has not ended yet, and goes on without this command; see the condition "
+    "KeyRotationPending, and check that the operator runs"
+)
 Wait = Annotated[bool, typer.Option(help="Show the progress until the old key is retired.")]
 
 
@@ -37,8 +41,8 @@ async def _annotate(api: "Api", resource: "Resource", annotations: list[str]) ->
     await api.patch(Kind.of(type(resource)), resource.key, {"metadata": {"annotations": stamps}})
 
 
-async def _follow(
-    look: Callable[[], Awaitable[tuple[list[str], bool]]], timeout: timedelta
+async def follow(
+    look: Callable[[], Awaitable[tuple[list[str], bool]]], timeout: timedelta, unfinished: str
 ) -> None:
     """`look` returns lines that describe the present state, and whether the rotation has ended."""
     shown: list[str] = []
@@ -50,10 +54,7 @@ async def _follow(
         if done:
             return
         if datetime.now(UTC) > deadline:
-            raise NodemeshError(
-                "the rotation has not ended yet, and goes on without this command; see the "
-                "condition KeyRotationPending, and check that the operator runs"
-            )
+            raise NodemeshError(unfinished)
         shown = lines
         await asyncio.sleep(_POLL)
 
@@ -100,7 +101,7 @@ async def rotate_cluster(
         await _annotate(api, found, [name.annotation for name in names])
         print(f"asked {found.key} to rotate: {', '.join(names)}", flush=True)
         if wait:
-            await _follow(look, timeout)
+            await follow(look, timeout, _UNFINISHED)
 
 
 @app.command("node")
@@ -132,4 +133,4 @@ async def rotate_node(
         await _annotate(api, found, [ROTATE_ANNOTATION])
         print(f"asked {found.key} to rotate its WireGuard key", flush=True)
         if wait:
-            await _follow(look, timeout)
+            await follow(look, timeout, _UNFINISHED)

@@ -90,9 +90,8 @@ class Keyring:
         return self._stored.keys[KeyName.GOSSIP].in_use.key
 
     @property
-    def first_gossip_key(self) -> str | None:
-        """Set once it has a successor."""
-        return self._stored.first_gossip_key if KeyName.GOSSIP in self.orders else None
+    def first_gossip_key(self) -> str:
+        return self._stored.first_gossip_key
 
     @property
     def rotations(self) -> dict[KeyName, Rotation]:
@@ -104,7 +103,6 @@ class Keyring:
 
     @cached_property
     def orders(self) -> dict[str, KeyOrder]:
-        """For the keys that were ever rotated."""
         return {
             name.value: KeyOrder(
                 newest=entry.newest.name,
@@ -113,7 +111,6 @@ class Keyring:
                 retired=entry.retired,
             )
             for name, entry in self._stored.keys.items()
-            if entry.rotation.generation > 1
         }
 
     def trust_bundle(self, authority: str) -> str:

@@ -6,6 +6,7 @@ from nodemesh.planning.core.feature import ClusterInputs, NodeInputs, Sources, e
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.disruption import view as disruption
 from nodemesh.planning.jobs import view as jobs
+from nodemesh.planning.keys import view as keys
 from nodemesh.planning.network import bgp, discovery, dns, firewall, revoked_certificates, wireguard
 from nodemesh.planning.quorum import view as quorum
 from nodemesh.planning.services import aliases, published
@@ -16,6 +17,7 @@ FEATURES = [
     wireguard.FEATURE,
     wireguard.SCHEDULED_ROTATION,
     discovery.FEATURE,
+    keys.FEATURE,
     dns.FEATURE,
     files.FEATURE,
     quorum.FEATURE,

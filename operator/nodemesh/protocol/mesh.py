@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from nodemesh.protocol.codec import Value
 from nodemesh.protocol.holders import Holder, Revoked
 from nodemesh.protocol.images import Image
+from nodemesh.protocol.keys import KeyOrder
 from nodemesh.protocol.names import Names, Naming
 from nodemesh.protocol.quorum import MemberConfig, MemberId, Quorum
 from nodemesh.protocol.services import Acme, Instance, KeyPair, Publication, Service, Workload
@@ -160,6 +161,8 @@ class Mesh(Value):
     bgp: Bgp | None = None
     private: Private = Private()
     naming: dict[Name, Naming] = {}  # By service.
+    keys: dict[Name, KeyOrder] = {}
+    first_gossip_key: str | None = None
 
     def as_tried(self) -> "Mesh":
         """With a canary's own settings in place."""

@@ -92,8 +92,10 @@ class EtcdStatus(Value):
     installed: EtcdVersion | None = None  # The version of the host's preferred etcd program.
     upgrading: bool = False  # It was stopped by UpgradeEtcd, and has not seen a leader since.
     obstacle: Text = ""  # Why it cannot move to the installed version now.
-    flags_changed: bool = False  # It runs with other flags than it would start with now.
+    flags_changed: bool = False  # It would now start with other flags or authorities.
     ignores_revoked: bool = False  # It lacks the flags that refuse revoked certificates.
+    # The fingerprints of those that it was started with. Empty while it needs a restart.
+    authorities: Annotated[tuple[Word, ...], Meta(max_length=8)] = ()
 
 
 class MemberState(Value):

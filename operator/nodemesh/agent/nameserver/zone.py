@@ -38,7 +38,7 @@ class Zone(Value):
             node=wanted.node,
             workload_cidr=wanted.me.workload_cidr,
             ranges=mesh.network.ranges,
-            rpc_key=serf.rpc_key(mesh.gossip_key),
+            rpc_key=serf.rpc_key(mesh),
             nodes={name: member.address for name, member in mesh.members.items()},
             services={name: service.instances for name, service in mesh.services.items()},
             guests=tuple(sorted(guest.address for guest in wanted.guests.values())),

@@ -5,20 +5,21 @@ What it records reaches the views in the next round, which it asks for at once.
 
 from dataclasses import replace as with_fields
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.ingress import TlsMode
 from nodemesh.api.keys import KeyName, KeyStage
+from nodemesh.controllers.network.access import Peers
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.planning import compute
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.kube.client import RETRY_REFUSED, RefusedError
 from nodemesh.kube.keyring import Keyring
-from nodemesh.planning.core.desired import Desired
+from nodemesh.planning.core.desired import Desired, Plan
 from nodemesh.planning.core.feature import Sources
+from nodemesh.planning.core.records import ClusterRecord, Removal
 from nodemesh.planning.keys import stages
 from nodemesh.planning.keys.hosts import Fleet
 from nodemesh.planning.keys.plan import Circumstances, KeyPlan, plan_key
@@ -30,14 +31,35 @@ _EVENTS = {
     KeyStage.RETIRING: ("KeyRotationRetiring", "is used, and hosts are told to refuse the old one"),
     KeyStage.STABLE: ("KeyRotated", "has replaced the old one"),
 }
+KeyPlans = dict[KeyName, KeyPlan]
 
 
-class Outcome(NamedTuple):
-    plans: dict[KeyName, KeyPlan]
-    recheck: datetime | None
+async def open_keyring(store: Store, cluster: NodeCluster, record: ClusterRecord) -> Keyring:
+    requests = stages.requests_in(cluster.metadata.annotations)
+    return await store.keyrings.open(
+        cluster.key, record.mesh_id, in_use=record.revision > 0, requests=requests
+    )
 
 
-def _plan_all(rotations: dict[KeyName, Rotation], around: Circumstances) -> dict[KeyName, KeyPlan]:
+def removal_to_record(
+    store: Store,
+    sources: Sources,
+    former: Peers,
+    previous: Plan | None,
+    record: ClusterRecord,
+    revision: int,
+) -> Removal | None:
+    """A host also counts as removed when another machine has enrolled under its name."""
+    gone = {name for name, via in former.items() if via is None} - sources.hosts.keys()
+    if previous:
+        gone |= {*previous.holders.current.values()} - {*sources.holders.current.values()}
+    if not gone:
+        return record.removal
+    gossip = store.keyrings[sources.mesh_id].rotations[KeyName.GOSSIP]
+    return stages.after_removal(gossip, record.removal, revision, datetime.now(UTC))
+
+
+def _plan_all(rotations: dict[KeyName, Rotation], around: Circumstances) -> KeyPlans:
     return {name: plan_key(name, rotation, around) for name, rotation in rotations.items()}
 
 
@@ -46,47 +68,59 @@ def _has_outside_clients(store: Store, cluster: NodeCluster) -> bool:
     return any(site and site.tls.mode is TlsMode.INTERNAL for site in sites)
 
 
+def _announce(
+    store: Store, cluster: NodeCluster, rotations: dict[KeyName, Rotation], plans: KeyPlans
+) -> None:
+    for name, before in rotations.items():
+        if (after := plans[name].next).stage is not before.stage:
+            reason, news = _EVENTS[after.stage]
+            if after.stage is KeyStage.TRUSTING:
+                news += ", on request" if before.requested else ", since a host was removed"
+            store.events.normal(cluster, reason, f"the {name} key {after.generation} {news}")
+
+
+def _rechecked(plans: KeyPlans, moment: datetime) -> KeyPlans:
+    return {name: with_fields(plan, recheck=moment) for name, plan in plans.items()}
+
+
 async def rotate(
     store: Store,
     agents: Agents,
     cluster: NodeCluster,
-    keyring: Keyring,
     sources: Sources,
     desired: Desired,
     *,
     suspended: bool,
-) -> Outcome:
-    annotations, now = cluster.metadata.annotations, datetime.now(UTC)
-    asked = stages.requested_keys(annotations, keyring.requests)
+) -> KeyPlans:
+    keyring, now = store.keyrings[sources.mesh_id], datetime.now(UTC)
+    asked = stages.requested_keys(cluster.metadata.annotations, keyring.requests)
     rotations = {
         name: replace(rotation, requested=rotation.requested or name in asked)
         for name, rotation in keyring.rotations.items()
     }
-    hosts, spec = agents.hosts(cluster.key, sources.hosts), sources.spec.keys
+    spec, removal = sources.spec.keys, store.records.clusters[cluster.key].removal
+    # Most rounds have nothing to rotate, and so need not look at any host.
+    due = any(stages.is_pending(name, rotation, removal) for name, rotation in rotations.items())
+    hosts = agents.hosts(cluster.key, sources.hosts) if due else {}
     around = Circumstances(
-        Fleet(hosts, desired.views, spec.offline_after, now),
-        spec,
-        desired.position.revision,
-        store.records.clusters[cluster.key].last_removal,
-        _has_outside_clients(store, cluster),
-        "the cluster is suspended" if suspended else None,
-        keyring.orders,
+        fleet=Fleet(hosts, desired.views, spec.offline_after, now),
+        spec=spec,
+        revision=desired.position.revision,
+        removal=removal,
+        outside_clients=_has_outside_clients(store, cluster),
+        obstacle="the cluster is suspended" if suspended else None,
+        orders=keyring.orders,
     )
     plans = await compute(_plan_all, rotations, around)
     following = {name: plan.next for name, plan in plans.items()}
     if following == keyring.rotations and not asked:
-        return Outcome(plans, min(filter(None, (p.recheck for p in plans.values())), default=None))
-    requests = {**keyring.requests, **stages.requests_in(annotations)}
+        return plans
+    requests = {**keyring.requests, **stages.requests_in(cluster.metadata.annotations)}
     try:
         text = keyring.advanced(cluster.key, following, requests)
         await store.keyrings.save(sources.mesh_id, text)
     except RefusedError as error:
         refused = with_fields(around, obstacle=f"the keys cannot be stored: {error}")
-        return Outcome(_plan_all(rotations, refused), now + timedelta(seconds=RETRY_REFUSED))
-    for name, rotation in following.items():
-        if rotation.stage is not rotations[name].stage:
-            reason, news = _EVENTS[rotation.stage]
-            if rotation.stage is KeyStage.TRUSTING:
-                news += ", on request" if rotations[name].requested else ", as a host was removed"
-            store.events.normal(cluster, reason, f"the {name} key {rotation.generation} {news}")
-    return Outcome(plans, now)
+        return _rechecked(_plan_all(rotations, refused), now + timedelta(seconds=RETRY_REFUSED))
+    _announce(store, cluster, rotations, plans)
+    return _rechecked(plans, now)

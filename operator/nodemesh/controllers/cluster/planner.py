@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nodemesh.api.base import LEAVE_FINALIZER
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node
-from nodemesh.controllers.cluster import recovery
+from nodemesh.controllers.cluster import keys, recovery
 from nodemesh.controllers.disruption.fleet import with_maintenance
 from nodemesh.controllers.jobs import scheduler as job_scheduler
 from nodemesh.controllers.network import access, holders, stages
@@ -67,7 +67,7 @@ class Planner:
         record = await store.records.clusters.update(
             key, lambda r: replace(r, mesh_id=r.mesh_id or uuid.uuid4().hex, orphaned=False)
         )
-        keyring = await store.keyrings.open(key, record.mesh_id, in_use=record.revision > 0)
+        keyring = await keys.open_keyring(store, self._cluster, record)
         problem = self._accept(record)
         nodes = {
             n: node
@@ -99,6 +99,8 @@ class Planner:
             spec=self._spec,
             mesh_id=record.mesh_id,
             gossip_key=keyring.gossip_key,
+            first_gossip_key=keyring.first_gossip_key,
+            keys=keyring.orders,
             members=in_mesh,
             holders=holders.of_cluster(store, key, record, in_mesh),
             services={name: schedule.record for name, schedule in schedules.items()},
@@ -134,7 +136,10 @@ class Planner:
             service_problems=views.service_problems,
             broken_references=self._broken_references(sources, node_names),
             node_names=node_names,
-            trust_bundle=keyring.authorities[WORKLOAD_AUTHORITY].pem,
+            trust_bundle=keyring.trust_bundle(WORKLOAD_AUTHORITY),
+            keys=await keys.rotate(
+                store, self._agents, self._cluster, sources, desired, suspended=self._frozen
+            ),
             quorum=quorum_plan,
             state=state,
             holders=sources.holders,
@@ -235,9 +240,17 @@ class Planner:
     ) -> Desired:
         digest = await compute(revision_digest, sources, views)
         revoke = partial(access.to_record, self._store, self._key, sources, former_peers)
+        removal = partial(
+            keys.removal_to_record, self._store, sources, former_peers, self._previous
+        )
+
+        def with_lost_access(current: ClusterRecord, revision: int) -> ClusterRecord:
+            revocations = revoke(current, revision)
+            return replace(current, revocations=revocations, removal=removal(current, revision))
+
         if self._frozen:
             await self._store.records.clusters.update(
-                self._key, lambda r: replace(r, revocations=revoke(r, r.revision + 1))
+                self._key, lambda r: with_lost_access(r, r.revision + 1)
             )
             recorded = Position(record.mesh_id, record.revision, record.digest)
             return Desired(recorded, views, views_moved_on=digest != record.digest)
@@ -248,13 +261,12 @@ class Planner:
             if current.quorum not in (record.quorum, sources.quorum):
                 raise OvertakenError
             return replace(
-                current,
+                with_lost_access(current, position.revision),
                 revision=position.revision,
                 digest=position.digest,
                 spec=self._spec.document(),
                 quorum=sources.quorum,
                 trial=trial,
-                revocations=revoke(current, position.revision),
                 revoked=revoked_certificates.to_record(
                     current.revoked, sources.holders, position.revision
                 ),

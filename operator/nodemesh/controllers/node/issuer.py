@@ -27,4 +27,4 @@ def issue(keyring: Keyring, spec: NodeClusterSpec, subject: Subject, key: Public
     issued = authority.issue(
         subject.common_name, key, names, [CLIENT, SERVER], lifetime(spec, subject), serial=serial
     )
-    return Issued(certificate_pem(issued), authority.pem)
+    return Issued(certificate_pem(issued), keyring.trust_bundle(subject.authority))

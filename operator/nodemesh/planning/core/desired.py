@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from nodemesh.api.cluster import NodeClusterSpec
+from nodemesh.api.keys import KeyName
 from nodemesh.planning.core import references
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.holders import Holders
@@ -12,6 +13,7 @@ from nodemesh.planning.core.records import ClusterRecord
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.disruption.record import Stage
 from nodemesh.planning.jobs.records import JobSchedule
+from nodemesh.planning.keys.plan import KeyPlan
 from nodemesh.planning.quorum.plan import QuorumPlan
 from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.status.conditions import Finding, Problem
@@ -92,6 +94,7 @@ class Plan:
     broken_references: tuple[str, ...] = ()
     node_names: frozenset[str] = frozenset()  # The members, and the Nodes that are to join.
     trust_bundle: str | None = None
+    keys: dict[KeyName, KeyPlan] = field(default_factory=dict)
     quorum: QuorumPlan | None = None
     state: str = ""
     canaries: tuple[str, ...] | None = None  # Set while a change is on trial.
@@ -122,7 +125,7 @@ class Plan:
     @property
     def recheck(self) -> datetime | None:
         """When time alone will change the plan."""
-        parts = (*self.schedules.values(), *self.jobs.values(), self.quorum)
+        parts = (*self.schedules.values(), *self.jobs.values(), *self.keys.values(), self.quorum)
         return min(
             filter(None, (*(part.recheck for part in parts if part), *self.deadlines)), default=None
         )

@@ -24,6 +24,7 @@ from nodemesh.planning.disruption.record import DisruptionRecord
 from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.services.exposed import Secrets
 from nodemesh.planning.status.conditions import REACHABLE
+from nodemesh.protocol.keys import KeyOrder
 from nodemesh.protocol.messages import Hello
 from nodemesh.protocol.report import Report
 
@@ -86,6 +87,8 @@ class Sources:
     job_volumes: Mapping[str, ServiceRecord] = field(default_factory=dict)
     out_of_service: frozenset[str] = frozenset()  # The hosts that the disruption budget gave away.
     holders: Holders = field(default_factory=Holders)
+    keys: Mapping[str, KeyOrder] = field(default_factory=dict, repr=False)
+    first_gossip_key: str = field(default="", repr=False)
 
     @cached_property
     def hosts(self) -> dict[str, Membership]:

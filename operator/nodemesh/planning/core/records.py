@@ -14,7 +14,6 @@ from nodemesh.protocol.mesh import Endpoint
 WORKLOAD_AUTHORITY = "workloads"
 PEER_AUTHORITY = "quorum-peers"
 CLIENT_AUTHORITY = "quorum-clients"
-AUTHORITIES = (WORKLOAD_AUTHORITY, PEER_AUTHORITY, CLIENT_AUTHORITY)
 # In a rebuilt record, this stands for a spec that was lost with the original.
 UNKNOWN_VERSION = "unknown"
 
@@ -198,6 +197,13 @@ class RevocationProgress(Value):
     revision: int = 0  # The one in which they last changed.
 
 
+class Removal(Value):
+    """Hosts that were taken out of the mesh, and so took its gossip key with them."""
+
+    revision: int  # The last one that took a host out.
+    since: datetime  # When the first of them was removed that knew the same key.
+
+
 class ClusterRecord(Value):
     mesh_id: str = ""
     revision: int = 0
@@ -211,6 +217,7 @@ class ClusterRecord(Value):
     # Until then an agent may be carrying out a quorum step, so no deployment starts on a member.
     quorum_step_until: datetime | None = None
     quorum_refusal: Refusal | None = None
+    removal: Removal | None = None
     upgrade: UpgradeRecord = UpgradeRecord()
 
 

@@ -9,7 +9,7 @@ from nodemesh.api.keys import KeyName
 from nodemesh.planning.core.views import Views
 from nodemesh.planning.services.scheduling import Hosts, HostView
 from nodemesh.protocol import steps
-from nodemesh.protocol.keys import STEP_VERSION, KeyOrder
+from nodemesh.protocol.keys import OF_QUORUM, STEP_VERSION, KeyOrder
 
 TOO_OLD = "the agent must be upgraded"
 _APPLYING = "the present revision has yet to be applied"
@@ -42,7 +42,7 @@ class Fleet:
         """The hosts that were not seen to follow the order, which came with this revision."""
         holders = self._holders(key)
         causes = self.lacking(revision, _STEPS[key], holders)
-        if key in (KeyName.QUORUM_PEERS, KeyName.QUORUM_CLIENTS):
+        if key in OF_QUORUM:
             members = (n for n in holders if steps.QUORUM in self.views.of(n).requirements)
             # No member is left out, since one with an outdated authority could not rejoin.
             causes = {n: c for n in members if (c := _etcd_cause(self.hosts[n], order))} | causes

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from nodemesh.api.keys import KEY_ROTATION_PENDING, KeyName, Keys, KeyStage, KeyStatus
 from nodemesh.errors import one_line, some
+from nodemesh.planning.core.records import Removal
 from nodemesh.planning.keys import stages
 from nodemesh.planning.keys.hosts import TOO_OLD, Causes, Fleet
 from nodemesh.planning.keys.stages import Rotation
@@ -14,8 +15,10 @@ from nodemesh.planning.status.conditions import Finding
 from nodemesh.protocol import steps
 from nodemesh.protocol.keys import KeyOrder
 
-ROTATING, WAITING = "Rotating", "RotationWaiting"
+# The condition's reasons. While it is WAITING, only a user can end the wait.
+ROTATING, WAITING, SCHEDULED = "Rotating", "RotationWaiting", "RetirementScheduled"
 _LISTED = 100
+_TIME = "%Y-%m-%dT%H:%M:%SZ"
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class KeyPlan:
     status: KeyStatus
     next: Rotation
     recheck: datetime | None = None
-    blocked: bool = False  # Only a user can end the wait.
+    reason: str = ROTATING
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Circumstances:
     fleet: Fleet
     spec: Keys
     revision: int
-    last_removal: int | None  # The last revision that took a host out of the mesh.
+    removal: Removal | None
     outside_clients: bool  # Some service has `Internal` ingress TLS.
     obstacle: str | None = None  # Why no stage can be recorded now.
     orders: Mapping[str, KeyOrder] = field(default_factory=dict, repr=False)
@@ -41,36 +44,48 @@ class Circumstances:
 
 def plan_key(key: KeyName, rotation: Rotation, around: Circumstances) -> KeyPlan:
     fleet, stable = around.fleet, rotation.stage is KeyStage.STABLE
-    queued = rotation.requested or stages.is_exposed(key, rotation, around.last_removal)
+    exposed = stages.exposed_since(key, rotation, around.removal)
+    queued = rotation.requested or exposed is not None
     status = KeyStatus(
         generation=rotation.generation,
         stage=rotation.stage,
         since=rotation.since and rotation.since.replace(microsecond=0),
         queued=queued or None,
     )
-    if stable and not queued:
+    if not stages.is_pending(key, rotation, around.removal):
         return KeyPlan(status, rotation)
+    due = exposed + around.spec.retire_after if exposed else None
+    if stable and not rotation.requested and due and fleet.now < due:
+        message = f"a removed host knows this key, so it is rotated at {due:{_TIME}}"
+        return KeyPlan(status.but(message=message), rotation, due, SCHEDULED)
     if around.obstacle:
-        return KeyPlan(status.but(message=around.obstacle), rotation, blocked=True)
+        return KeyPlan(status.but(message=around.obstacle), rotation, reason=WAITING)
+    return _move_on(key, rotation, status, around)
+
+
+def _move_on(key: KeyName, rotation: Rotation, status: KeyStatus, around: Circumstances) -> KeyPlan:
+    fleet = around.fleet
     if causes := fleet.too_old(key) or _awaited(key, rotation, around):
         status = status.but(waiting_for=tuple(sorted(causes)[:_LISTED]), message=_explain(causes))
-        return KeyPlan(status, rotation, fleet.recheck, blocked=TOO_OLD in causes.values())
+        reason = WAITING if TOO_OLD in causes.values() else ROTATING
+        return KeyPlan(status, rotation, fleet.recheck, reason)
     pause = stages.overlap(key, rotation.stage, around.spec, outside_clients=around.outside_clients)
     following = stages.advance(rotation, pause, around.revision + 1, fleet.now)
     if following.reached is None:
         return KeyPlan(status.but(message="the next stage begins"), following)
     end = following.reached + pause
-    message = f"the hosts have this stage, and the overlap lasts until {end:%Y-%m-%dT%H:%M:%SZ}"
+    message = f"the hosts have this stage, and the overlap lasts until {end:{_TIME}}"
     return KeyPlan(status.but(message=message), following, end)
 
 
 def _awaited(key: KeyName, rotation: Rotation, around: Circumstances) -> Causes:
     fleet = around.fleet
     if rotation.stage is not KeyStage.STABLE:
-        return fleet.behind(key, around.orders[key], rotation.revision)
-    if key is KeyName.GOSSIP and around.last_removal:
+        # Records that were restored from a backup may have a lower revision than the keys.
+        return fleet.behind(key, around.orders[key], min(rotation.revision, around.revision))
+    if key is KeyName.GOSSIP and around.removal:
         # Serf spreads a new key by gossip, so no tunnel may still lead to a removed host.
-        return fleet.lacking(around.last_removal, {steps.WIREGUARD}, fleet.hosts)
+        return fleet.lacking(around.removal.revision, {steps.WIREGUARD}, fleet.hosts)
     return {}
 
 
@@ -81,11 +96,12 @@ def _explain(causes: Causes) -> str:
     return "; ".join(f"{cause} ({some(names, 5)})" for cause, names in sorted(hosts.items()))
 
 
-def findings(plans: Mapping[KeyName, KeyPlan]) -> list[Finding]:
+def key_findings(plans: Mapping[KeyName, KeyPlan]) -> list[Finding]:
     pending = {key: plan for key, plan in plans.items() if plan.status.message}
     if not pending:
         return []
-    reason = WAITING if all(plan.blocked for plan in pending.values()) else ROTATING
+    reasons = {plan.reason for plan in pending.values()}
+    reason = next(reason for reason in (ROTATING, WAITING, SCHEDULED) if reason in reasons)
     lines = (
         f"{key} ({'Queued' if s.stage is KeyStage.STABLE else s.stage}): {s.message}"
         for key, s in ((key, plan.status) for key, plan in pending.items())

@@ -6,16 +6,19 @@ stage apart understand each other, so a stage ends only when every host has it.
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
+from itertools import pairwise
 
 from msgspec.structs import replace
 
 from nodemesh.api.keys import KeyName, Keys, KeyStage
 from nodemesh.api.node import ROTATE_ANNOTATION
+from nodemesh.planning.core.records import Removal
 from nodemesh.protocol.codec import Value
 
-_NEXT = dict(zip(KeyStage, [*KeyStage][1:] + [KeyStage.STABLE], strict=True))
-# A program that has just read its files gets this long to finish its handshake.
-_SHORTEST_OVERLAP = timedelta(seconds=2)
+_NEXT = dict(pairwise([*KeyStage, KeyStage.STABLE]))
+# A daemon gets this long to finish a handshake that it began with its old key.
+_FOR_DAEMONS = timedelta(seconds=2)
+_FOR_PROGRAMS = timedelta(minutes=5)
 _FOR_OUTSIDE_CLIENTS = timedelta(hours=24)
 
 
@@ -42,20 +45,32 @@ def requests_in(annotations: Mapping[str, str]) -> dict[str, str]:
     return {name: annotations[name] for name in names if name in annotations}
 
 
-def is_exposed(key: KeyName, rotation: Rotation, last_removal: int | None) -> bool:
-    """Whether a host that was removed may know this key. Hosts never hold an authority's."""
-    return key is KeyName.GOSSIP and last_removal is not None and last_removal >= rotation.made_in
+def exposed_since(key: KeyName, rotation: Rotation, removal: Removal | None) -> datetime | None:
+    """Since when a removed host may know the newest key. No host ever has an authority's."""
+    if key is KeyName.GOSSIP and removal and removal.revision >= rotation.made_in:
+        return removal.since
+    return None
+
+
+def is_pending(key: KeyName, rotation: Rotation, removal: Removal | None) -> bool:
+    under_way = rotation.stage is not KeyStage.STABLE
+    return under_way or rotation.requested or exposed_since(key, rotation, removal) is not None
+
+
+def after_removal(gossip: Rotation, last: Removal | None, revision: int, now: datetime) -> Removal:
+    """The earliest time is kept, so that a stream of removals cannot put the retirement off."""
+    return Removal(revision, exposed_since(KeyName.GOSSIP, gossip, last) or now)
 
 
 def overlap(key: KeyName, stage: KeyStage, spec: Keys, *, outside_clients: bool) -> timedelta:
     """How long a stage lasts after every host has it, for programs that cannot be observed."""
     if stage in (KeyStage.STABLE, KeyStage.RETIRING):
         return timedelta(0)
-    if spec.overlap and key in (KeyName.WORKLOADS, KeyName.QUORUM_CLIENTS):
-        return spec.overlap
+    if key in (KeyName.GOSSIP, KeyName.QUORUM_PEERS):
+        return _FOR_DAEMONS
     if outside_clients and (key, stage) == (KeyName.WORKLOADS, KeyStage.TRUSTING):
-        return _FOR_OUTSIDE_CLIENTS
-    return _SHORTEST_OVERLAP
+        return spec.overlap or _FOR_OUTSIDE_CLIENTS
+    return spec.overlap or _FOR_PROGRAMS
 
 
 def advance(rotation: Rotation, pause: timedelta, next_revision: int, now: datetime) -> Rotation:

@@ -9,8 +9,7 @@ from nodemesh.planning.keys.plan import ROTATING
 def _build(sources: Sources, views: Views) -> None:
     for name, order in sources.keys.items():
         views.add(f"keys/{name}", order)
-    if sources.first_gossip_key:
-        views.add("firstGossipKey", sources.first_gossip_key)
+    views.add("firstGossipKey", sources.first_gossip_key)
 
 
 def _reads_of_node(inputs: NodeInputs) -> object:

@@ -12,6 +12,7 @@ from nodemesh.api.quorum import QuorumStatus
 from nodemesh.errors import some
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.core.records import NodeRecord
+from nodemesh.planning.keys.plan import key_findings
 from nodemesh.planning.node import attempts
 from nodemesh.planning.services.limits import acme_errors
 from nodemesh.planning.status.conditions import (
@@ -142,6 +143,7 @@ def describe_cluster(
     leader = cluster.status.quorum.leader if cluster.status.quorum else None
     quorum, of_quorum = _quorum(cluster, plan, reconnecting=leader in reconnecting)
     findings = [*_readiness(cluster, plan, names, of_quorum), *of_quorum, *warnings]
+    findings += key_findings(plan.keys)
     if away := sorted(nodes.keys() - reachable):
         findings.append(Finding("NodesReachable", False, "Unreachable", f"offline: {some(away)}"))
     else:
@@ -169,6 +171,7 @@ def describe_cluster(
         pending_leaves=listed(name for name, record in records.items() if record.leave),
         absent_nodes=absent,
         trust_bundle=plan.trust_bundle,
+        keys={name.value: key.status for name, key in plan.keys.items()} or None,
     )
     return stamp(status, cluster, findings, now)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from nodemesh.api.keys import KEY_ROTATION_PENDING
 from nodemesh.api.node import Enrollment, Node, NodePhase, NodeStatus, PendingLeave
 from nodemesh.api.quorum import FORCE_LEAVE_ANNOTATION
 from nodemesh.errors import one_line, some
@@ -167,7 +168,7 @@ def describe_node(facts: NodeFacts, now: datetime) -> NodeStatus:
         for needed in desired.views.of(facts.node.metadata.name).requirements.values():
             findings.append(_subsystem(facts, needed, desired.position.revision))
         if waits := facts.plan.rotations_waiting.get(facts.node.metadata.name):
-            findings.append(Finding("KeyRotationPending", True, "RotationWaiting", waits))
+            findings.append(Finding(KEY_ROTATION_PENDING, True, "RotationWaiting", waits))
         if not facts.stall and (spared := facts.plan.maintenance.get(facts.node.metadata.name)):
             findings.append(spared)
     pending_leave = None

@@ -141,7 +141,7 @@ class Publish(Subsystem):
             self._context.repair_requested.set()  # The firewall opens only the others to the mesh.
         if wanted.published:
             with contextlib.suppress(HostError, TimeoutError):  # Its last answer then stands.
-                key = serf.rpc_key(wanted.mesh.gossip_key)
+                key = serf.rpc_key(wanted.mesh)
                 async with asyncio.timeout(_GOSSIP_SECONDS), serf.Client.connect(key) as client:
                     self._gossip = await client.members()
 

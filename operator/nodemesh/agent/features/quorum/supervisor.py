@@ -18,7 +18,7 @@ from nodemesh.agent.linux.daemons import Daemon
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.errors import one_line
 from nodemesh.listeners import Port
-from nodemesh.protocol import quorum
+from nodemesh.protocol import keys, quorum
 from nodemesh.protocol.mesh import Assignment
 from nodemesh.protocol.quorum import EtcdStatus, MemberState, RaftView, release_series
 from nodemesh.waiting import wait_for_event
@@ -30,6 +30,7 @@ _PANICS_BEFORE_MOVING = 3
 _BETWEEN_FETCHES = 60
 _BACKUP_TIMEOUT = 100
 _AFTER_FAILED_BACKUP = 60  # For this long, the failure holds the upgrade back.
+_DIGEST_OF_FIRST_RELEASE = "1"  # It says nothing of the flags, so the process is asked for them.
 
 
 class EtcdSupervisor:
@@ -168,17 +169,28 @@ class EtcdSupervisor:
             obstacle = one_line(str(error), 400)
         ignores = revoked.is_ignored(self.wanted.mesh.private.revoked_at_quorum, self._daemon.pid)
         changed = ignores or self._flags_changed()
-        return EtcdStatus(running, installed, self._upgrading, obstacle, changed, ignores)
+        loaded = self._loaded_authorities()
+        return EtcdStatus(running, installed, self._upgrading, obstacle, changed, ignores, loaded)
+
+    def _loaded_authorities(self) -> tuple[str, ...]:
+        """Those in etcd's files, if the running process was started with them."""
+        if (settings := self.wanted.mesh.quorum) is None:
+            return ()
+        flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
+        found = self.etcd.authorities()
+        return found if self._daemon.runs(daemons.digest_of(flags, found)) else ()
 
     def _flags_changed(self) -> bool:
         settings, pid = self.wanted.mesh.quorum, self._daemon.pid
         if settings is None or pid is None:
             return False
         flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
-        # The first release recorded no digest of the flags, so the process is asked too.
+        if not self._daemon.runs(_DIGEST_OF_FIRST_RELEASE):
+            return not self._daemon.runs(daemons.digest_of(flags, self.etcd.authorities()))
+        orders = (self.wanted.mesh.keys.get(name) for name in keys.OF_QUORUM)
+        rotated = any(order.previous or order.retired for order in orders if order)
         with contextlib.suppress(OSError):
-            recorded = self._daemon.runs(daemons.digest_of(flags))
-            return not recorded and etcd.running_flags(pid) != flags
+            return rotated or etcd.running_flags(pid) != flags
         return False
 
     async def _keep_running(self) -> None:
@@ -207,9 +219,8 @@ class EtcdSupervisor:
         state = f"--initial-cluster-state={'new' if fresh and config.founds else 'existing'}"
         options = [*flags, *revoked.flags(listed), *initial, state]
         command = [*daemons.unprivileged(quorum.ETCD_USER), program.path, *options]
-        await self._daemon.start(
-            command, daemons.digest_of(flags), environment=etcd_programs.ENVIRONMENT
-        )
+        digest = daemons.digest_of(flags, self.etcd.authorities())
+        await self._daemon.start(command, digest, environment=etcd_programs.ENVIRONMENT)
         self._exit_unexplained = True
 
     async def _choose_program(self, config: quorum.MemberConfig) -> Program:

@@ -117,6 +117,8 @@ class Instances(Subsystem):
         self._network_errors, self._retry_at = errors, time.monotonic() + _RETRY_SECONDS
 
     async def attend(self, wanted: Assignment) -> None:
+        if self._wanted and self._wanted.mesh.keys != wanted.mesh.keys and wanted.contained:
+            self._refresh(wanted)  # A rotation takes this step's success as its proof.
         self._remember(wanted)
         workloads = wanted.mesh.private.workloads
         supervised = [key for key in wanted.instances if workloads[key].job is None]

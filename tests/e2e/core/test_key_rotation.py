@@ -1,0 +1,115 @@
+"""Rotating a cluster's authorities and its gossip key, under real daemons and clients."""
+
+import pytest
+
+from tests.support.keys import (
+    KEYS,
+    QUICK,
+    ask_to_rotate,
+    gossip_admits,
+    gossip_key,
+    trust_present_authorities,
+    wait_key,
+)
+from tests.support.programs import Calls, Load, Lookups, on, web
+from tests.support.quorum import found, lost_keys, wait_quorum, writer
+from tests.support.revoked import API, REFUSED, Copies
+from tests.support.waiting import eventually
+
+POLICY = {"callers": {"to": "api", "from": ["web"], "mode": "Strict"}}
+EVERYWHERE = {"client", "root", "peer", "proxy"}
+
+
+def add_services(team, servers, callers):
+    team.edit_cluster(mtlsPolicies=POLICY, firewall={"defaultAction": "Allow"}, keys=QUICK)
+    team.edit_node("a", ingress=True)
+    team.add_service("api", **web(greeting="api", **on(*servers), ingress={"hosts": ["api.test"]}))
+    team.add_service("web", **web(**on(*callers)))
+    instances = [team.wait_service(name)["instances"] for name in ("api", "web")]
+    team.settle()
+    return instances
+
+
+@pytest.mark.timeout(400)
+def test_every_key_is_rotated_with_no_failed_request_and_the_old_ones_are_refused(team, rack):
+    a, b, c = machines = found(team, rack)
+    (api, _), (caller, _) = add_services(team, "ab", "bc")
+    old, old_key, old_bundle = Copies(b, b, a, api), gossip_key(team), team.cluster()["trustBundle"]
+    eventually(lambda: old.work_at() == EVERYWHERE)
+    eventually(lambda: len(c.lookup(API)) == len(b.lookup(API)) == 2)
+    serfs = [machine.listener(f"{machine.mesh_address}:17946") for machine in machines]
+
+    writing = writer(c, 600)
+    with (
+        Load(c, a.address, "api.test") as load,
+        Calls(b, caller, f"https://{API}:15443") as calls,
+        Lookups(c, API) as lookups,
+    ):
+        done = team.cli("rotate", "cluster", "--timeout=4m")
+        assert done.returncode == 0, done
+    assert set(load.seen) == {"200 api"}, load.seen
+    assert set(calls.seen) == {"api"}, calls.seen
+    assert set(lookups.seen) == {"2 addresses"}, lookups.seen
+    assert [lost_keys(machine, writing) for machine in machines] == [set()] * 3
+    for key in KEYS:
+        assert f"{key}: rotated, and now at generation 2" in done.stdout
+
+    team.wait("nodeclusters", "mesh", Ready="True", KeyRotationPending=None)
+    restarts = [step for step in team.events("mesh", "QuorumChanged") if "restart" in step]
+    assert 0 < len(restarts) <= 6, "both authorities share each member's two restarts"
+    assert [machine.listener(f"{machine.mesh_address}:17946") for machine in machines] == serfs
+    assert [i["restarts"] for i in team.wait_service("api")["instances"]] == [0, 0]
+    assert not [event for name in "abc" for event in team.events(name, "ApplyFailed")]
+    bundle = team.cluster()["trustBundle"]
+    assert bundle.count("BEGIN") == 1
+    assert bundle != old_bundle
+
+    trust_present_authorities(b)
+    assert old.work_at() == REFUSED
+    assert Copies(b, b, a, api).work_at() == EVERYWHERE
+    assert not any(gossip_admits(machine, old_key) for machine in machines)
+    assert gossip_admits(a, gossip_key(team))
+
+
+def test_the_gossip_key_that_a_removed_host_knew_is_retired(team, rack):
+    a, b, _ = rack.mesh("abc", keys=QUICK)
+    known = gossip_key(team)
+    team.delete("nodes", "c")
+    wait_key(team, "gossip", 2)
+    team.wait_active(2)
+    assert not gossip_admits(a, known)
+    assert not gossip_admits(b, known)
+    assert gossip_admits(a, gossip_key(team))
+    assert team.cluster()["keys"]["workloads"]["generation"] == 1
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_a_host_that_was_down_through_two_rotations_catches_up(team, rack):
+    a, b, c = found(team, rack, "a", others="bc", clients={"all": True})
+    (api,), _ = add_services(team, "a", "bc")
+    team.edit_cluster(keys={"offlineAfter": "5s"})
+    first_key = gossip_key(team)
+
+    # While only its agent is away, its peers still reach it, and it must not be cut off.
+    c.agent.stop()
+    ask_to_rotate(team)
+    for key in ("workloads", "quorum-clients", "gossip"):
+        wait_key(team, key, 2, "Trusting", waiting_for=["c"])
+    wait_key(team, "quorum-peers", 2)
+    assert "not connected (c)" in wait_key(team, "gossip", 2, "Trusting", ["c"])["message"]
+
+    c.power_off()
+    for key in KEYS:
+        wait_key(team, key, 2)
+    ask_to_rotate(team)
+    for key in KEYS:
+        wait_key(team, key, 3)
+
+    c.reboot()
+    team.wait_active(3)
+    wait_quorum(team, "a")
+    eventually(lambda: Copies(c, c, a, api).work_at() == {"client", "proxy"})
+    eventually(lambda: c.lookup(API) == [api["address"]])
+    assert not gossip_admits(c, first_key)
+    assert gossip_admits(c, gossip_key(team))
