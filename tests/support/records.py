@@ -43,7 +43,7 @@ def refusing(team, expression):
 
 @contextlib.contextmanager
 def refusing_anyone(kube, name, expression):
-    resources = ["configmaps", "nodes", "nodeclusters", "nodeservices"]
+    resources = ["configmaps", "secrets", "nodes", "nodeclusters", "nodeservices"]
     rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"]}
     specs = {
         "ValidatingAdmissionPolicy": {

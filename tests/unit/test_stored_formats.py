@@ -17,11 +17,14 @@ from nodemesh.agent.linux import daemons, versioned_files
 from nodemesh.agent.nameserver import zone
 from nodemesh.api.base import Key
 from nodemesh.api.crds import KINDS
+from nodemesh.api.keys import KeyName, KeyStage
 from nodemesh.kube import authority, keyring
 from nodemesh.kube.records import Records
 from nodemesh.pki import certificates, tokens
 from nodemesh.planning.core import documents
+from nodemesh.planning.keys.stages import Rotation
 from nodemesh.protocol import codec
+from tests.support.model_keys import OneSecret
 from tests.support.releases import FOLDER, RELEASES
 
 # Each versioned file on a host: its module, and its type there.
@@ -163,7 +166,24 @@ def test_the_authorities_and_the_gossip_key(samples):
     ring = asyncio.run(keyring.Keyrings(samples.api("keyring")).open(None, mesh_id, in_use=True))
     assert ring.gossip_key == written["gossipKey"]
     for name, pair in written["authorities"].items():
+        assert ring.authorities[name].pem == ring.trust_bundle(name) == pair["certificate"]
+
+
+def test_a_keyring_is_rewritten_only_by_a_rotation_which_begins_by_keeping_its_keys(samples):
+    (secret,) = samples.objects("keyring")
+    written, api = json.loads(decoded(secret, "keyring.json")), OneSecret(secret)
+    cluster = Key(samples.objects("resources")[0]["metadata"]["namespace"], "mesh")
+    keyrings = keyring.Keyrings(api)
+    ring = asyncio.run(keyrings.open(cluster, "id", in_use=True))
+    assert api.secret is secret
+
+    trusting = dict.fromkeys(KeyName, Rotation(2, KeyStage.TRUSTING))
+    asyncio.run(keyrings.save("id", ring.advanced(cluster, trusting, {})))
+    ring = asyncio.run(keyring.Keyrings(api).open(cluster, "id", in_use=True))
+    assert ring.gossip_key == ring.first_gossip_key == written["gossipKey"]
+    for name, pair in written["authorities"].items():
         assert ring.authorities[name].pem == pair["certificate"]
+        assert ring.trust_bundle(name).startswith(pair["certificate"] + "-----BEGIN")
 
 
 def test_join_tokens_and_their_secrets(samples):

@@ -25,7 +25,7 @@ _UNFINISHED = (
 Wait = Annotated[bool, typer.Option(help="Show the progress until the old key is retired.")]
 
 
-class _Key(StrEnum):
+class KeyOption(StrEnum):
     """The values of `api.keys.KeyName`, which would slow every command's start if imported here."""
 
     WORKLOADS = "workloads"
@@ -65,7 +65,8 @@ async def rotate_cluster(
     kube: kubectl.Flags,
     cluster: options.Cluster = None,
     key: Annotated[
-        list[_Key] | None, typer.Option(help="Only this key; it can be repeated. Default: all.")
+        list[KeyOption] | None,
+        typer.Option(help="Only this key; it can be repeated. Default: all."),
     ] = None,
     wait: Wait = True,
     timeout: timedelta = options.duration("30m", "How long to wait."),

@@ -3,10 +3,8 @@
 What it records reaches the views in the next round, which it asks for at once.
 """
 
-from dataclasses import replace as with_fields
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-
-from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.ingress import TlsMode
@@ -80,7 +78,7 @@ def _announce(
 
 
 def _rechecked(plans: KeyPlans, moment: datetime) -> KeyPlans:
-    return {name: with_fields(plan, recheck=moment) for name, plan in plans.items()}
+    return {name: replace(plan, recheck=moment) for name, plan in plans.items()}
 
 
 async def rotate(
@@ -93,11 +91,8 @@ async def rotate(
     suspended: bool,
 ) -> KeyPlans:
     keyring, now = store.keyrings[sources.mesh_id], datetime.now(UTC)
-    asked = stages.requested_keys(cluster.metadata.annotations, keyring.requests)
-    rotations = {
-        name: replace(rotation, requested=rotation.requested or name in asked)
-        for name, rotation in keyring.rotations.items()
-    }
+    requests = {**keyring.requests, **stages.requests_in(cluster.metadata.annotations)}
+    rotations = stages.with_requests(keyring.rotations, requests, keyring.requests)
     spec, removal = sources.spec.keys, store.records.clusters[cluster.key].removal
     # Most rounds have nothing to rotate, and so need not look at any host.
     due = any(stages.is_pending(name, rotation, removal) for name, rotation in rotations.items())
@@ -113,14 +108,13 @@ async def rotate(
     )
     plans = await compute(_plan_all, rotations, around)
     following = {name: plan.next for name, plan in plans.items()}
-    if following == keyring.rotations and not asked:
+    if (following, requests) == (keyring.rotations, keyring.requests):
         return plans
-    requests = {**keyring.requests, **stages.requests_in(cluster.metadata.annotations)}
     try:
         text = keyring.advanced(cluster.key, following, requests)
         await store.keyrings.save(sources.mesh_id, text)
     except RefusedError as error:
-        refused = with_fields(around, obstacle=f"the keys cannot be stored: {error}")
+        refused = replace(around, obstacle=f"the keys cannot be stored: {error}")
         return _rechecked(_plan_all(rotations, refused), now + timedelta(seconds=RETRY_REFUSED))
     _announce(store, cluster, rotations, plans)
     return _rechecked(plans, now)

@@ -34,10 +34,17 @@ class Rotation(Value):
     requested: bool = False  # A user has asked for a rotation that has not begun.
 
 
-def requested_keys(annotations: Mapping[str, str], handled: Mapping[str, str]) -> set[KeyName]:
-    """The keys for which an annotation has a new value."""
+def with_requests(
+    rotations: Mapping[KeyName, Rotation],
+    annotations: Mapping[str, str],
+    handled: Mapping[str, str],
+) -> dict[KeyName, Rotation]:
+    """Mark as requested the keys for which an annotation has a new value."""
     new = {name for name, value in requests_in(annotations).items() if handled.get(name) != value}
-    return {key for key in KeyName if new & {key.annotation, ROTATE_ANNOTATION}}
+    return {
+        key: replace(one, requested=True) if new & {key.annotation, ROTATE_ANNOTATION} else one
+        for key, one in rotations.items()
+    }
 
 
 def requests_in(annotations: Mapping[str, str]) -> dict[str, str]:
