@@ -66,7 +66,7 @@ async def rotate_cluster(
     cluster: options.Cluster = None,
     key: Annotated[
         list[KeyOption] | None,
-        typer.Option(help="Only this key; it can be repeated. Default: all."),
+        typer.Option(help="Only this key, and not all four. Repeatable."),
     ] = None,
     wait: Wait = True,
     timeout: timedelta = options.duration("30m", "How long to wait."),

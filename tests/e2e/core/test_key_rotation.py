@@ -86,7 +86,7 @@ def test_the_gossip_key_that_a_removed_host_knew_is_retired(team, rack):
 @pytest.mark.long
 @pytest.mark.timeout(400)
 def test_a_host_that_was_down_through_two_rotations_catches_up(team, rack):
-    a, b, c = found(team, rack, "a", others="bc", clients={"all": True})
+    a, _, c = found(team, rack, "a", others="bc", clients={"all": True})
     (api,), _ = add_services(team, "a", "bc")
     team.edit_cluster(keys={"offlineAfter": "5s"})
     first_key = gossip_key(team)
