@@ -32,17 +32,17 @@ def add_services(team, servers, callers):
 
 @pytest.mark.timeout(400)
 def test_every_key_is_rotated_with_no_failed_request_and_the_old_ones_are_refused(team, rack):
-    a, b, c = machines = found(team, rack)
-    (api, _), (caller, _) = add_services(team, "ab", "bc")
-    old, old_key, old_bundle = Copies(b, b, a, api), gossip_key(team), team.cluster()["trustBundle"]
-    eventually(lambda: old.work_at() == EVERYWHERE)
-    eventually(lambda: len(c.lookup(API)) == len(b.lookup(API)) == 2)
+    a, _, c = machines = found(team, rack)
+    (api, _), (_, caller) = add_services(team, "ab", "ac")
+    old, old_key, old_bundle = Copies(a, a, a, api), gossip_key(team), team.cluster()["trustBundle"]
+    eventually(lambda: all(len(machine.lookup(API)) == 2 for machine in machines))
+    assert old.work_at() == EVERYWHERE
     serfs = [machine.listener(f"{machine.mesh_address}:17946") for machine in machines]
 
     writing = writer(c, 600)
     with (
         Load(c, a.address, "api.test") as load,
-        Calls(b, caller, f"https://{API}:15443") as calls,
+        Calls(c, caller, f"https://{API}:15443") as calls,
         Lookups(c, API) as lookups,
     ):
         done = team.cli("rotate", "cluster", "--timeout=4m")
@@ -64,9 +64,9 @@ def test_every_key_is_rotated_with_no_failed_request_and_the_old_ones_are_refuse
     assert bundle.count("BEGIN") == 1
     assert bundle != old_bundle
 
-    trust_present_authorities(b)
+    trust_present_authorities(a)
     assert old.work_at() == REFUSED
-    assert Copies(b, b, a, api).work_at() == EVERYWHERE
+    assert Copies(a, a, a, api).work_at() == EVERYWHERE
     assert not any(gossip_admits(machine, old_key) for machine in machines)
     assert gossip_admits(a, gossip_key(team))
 
