@@ -636,6 +636,43 @@ spec:
                 default:
                   workloadLifetime: 72h
                   quorumLifetime: 2160h
+              keys:
+                description: How the cluster's authorities and its gossip key are rotated.
+                properties:
+                  overlap:
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                    description: The time that your own programs get to load a new authority of workloads
+                      or of the quorum's clients, and again to load their new certificates. By default
+                      it is 5m, but outside clients of `Internal` ingress TLS get 24h to load `status.trustBundle`.
+                  retireAfter:
+                    default: 5m
+                    description: The gossip key is rotated this long after a host was removed. Hosts that
+                      are removed meanwhile cause no further rotation.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                  offlineAfter:
+                    default: 5m
+                    description: A rotation goes on without a host that has been offline for this long,
+                      if no peer reaches it either. The host catches up when it returns.
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 87600h, such as 90s or 1h30m
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('87600h')
+                type: object
+                default:
+                  retireAfter: 5m
+                  offlineAfter: 5m
               mtlsPolicies:
                 additionalProperties:
                   description: Serves an HTTP service by mutual TLS on port 15443, to the listed callers.
@@ -1050,6 +1087,9 @@ spec:
               certificates:
                 quorumLifetime: 2160h
                 workloadLifetime: 72h
+              keys:
+                offlineAfter: 5m
+                retireAfter: 5m
               mtlsPolicies: {}
               nodeClasses: {}
               pools: {}
@@ -1259,7 +1299,44 @@ spec:
               trustBundle:
                 type: string
                 description: The authority of instances' identities and of `Internal` ingress TLS, in
-                  PEM.
+                  PEM. During its rotation there are two.
+              keys:
+                additionalProperties:
+                  description: Where the rotation of one key stands.
+                  properties:
+                    generation:
+                      description: Counts the keys that were made, starting at 1.
+                      type: integer
+                    stage:
+                      enum:
+                      - Stable
+                      - Trusting
+                      - Switching
+                      - Retiring
+                      type: string
+                      description: Hosts come to trust the new key, then to use it, and then to refuse
+                        the old one.
+                    since:
+                      format: date-time
+                      type: string
+                      description: When this stage began.
+                    queued:
+                      type: boolean
+                      description: True while another rotation is due and has not begun.
+                    waitingFor:
+                      items:
+                        type: string
+                      type: array
+                      description: The hosts that the rotation waits for; the first 100.
+                    message:
+                      type: string
+                      description: What the rotation waits for.
+                  required:
+                  - generation
+                  - stage
+                  type: object
+                type: object
+                description: The three authorities and the gossip key, by name.
               lastHandledReconcileAt:
                 type: string
                 description: The last value of the annotation `nodemesh.io/reconcile-requested-at` that
