@@ -94,7 +94,7 @@ class EtcdStatus(Value):
     obstacle: Text = ""  # Why it cannot move to the installed version now.
     flags_changed: bool = False  # It would now start with other flags or authorities.
     ignores_revoked: bool = False  # It lacks the flags that refuse revoked certificates.
-    # The fingerprints of those that it was started with. Empty while it needs a restart.
+    # The fingerprints of those that it was started with.
     authorities: Annotated[tuple[Word, ...], Meta(max_length=8)] = ()
 
 

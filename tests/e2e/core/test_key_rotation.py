@@ -8,11 +8,13 @@ from tests.support.keys import (
     ask_to_rotate,
     gossip_admits,
     gossip_key,
+    keyring_name,
     trust_present_authorities,
     wait_key,
 )
 from tests.support.programs import Calls, Load, Lookups, on, web
-from tests.support.quorum import found, lost_keys, wait_quorum, writer
+from tests.support.quorum import found, lost_keys, read, wait_quorum, write, writer
+from tests.support.records import SYSTEM
 from tests.support.revoked import API, REFUSED, Copies
 from tests.support.waiting import eventually
 
@@ -113,3 +115,36 @@ def test_a_host_that_was_down_through_two_rotations_catches_up(team, rack):
     eventually(lambda: c.lookup(API) == [api["address"]])
     assert not gossip_admits(c, first_key)
     assert gossip_admits(c, gossip_key(team))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_hosts_go_back_to_the_keys_of_a_restored_backup(team, rack, control):
+    a, _ = found(team, rack, "a", others="b")
+    team.edit_cluster(keys=QUICK)
+    write(a, "greeting", "hello")
+    name, first_key = keyring_name(team), gossip_key(team)
+    backup = team.kube.call("GET", "secrets", SYSTEM, name)
+    assert team.cli("rotate", "cluster").returncode == 0
+
+    control.stop_operator()
+    team.kube.call("PATCH", "secrets", SYSTEM, name, {"data": backup["data"]})
+    control.restart_operator()
+    wait_key(team, "gossip", 1)
+    team.settle()
+    write(a, "answer", "hello to you")
+    assert read(a, "greeting") == "hello"
+    assert gossip_admits(a, first_key)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_a_running_container_gets_the_new_authority(team, rack, registry):
+    rack.mesh("a")
+    team.add_service("idle", image="registry.lab.test/busybox", command=["sleep", "999"])
+    team.wait_service("idle")
+    ask_to_rotate(team, "workloads")
+    eventually(lambda: "overlap lasts" in wait_key(team, "workloads", 2, "Trusting")["message"])
+    shown = team.cli("exec", "idle", "cat", "/run/nodemesh/ca.crt").stdout
+    assert shown.count("BEGIN") == 2
+    assert shown == team.cluster()["trustBundle"]

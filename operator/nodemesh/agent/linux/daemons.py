@@ -148,6 +148,10 @@ class Daemon:
     def pid(self) -> int | None:
         return self._record.pid if self._record else None
 
+    @property
+    def digest(self) -> str | None:
+        return self._record.digest if self._record else None
+
     def runs(self, digest: str) -> bool:
         """Whether it is running, and was started with the settings that have this digest."""
         return self._record is not None and self._record.digest == digest

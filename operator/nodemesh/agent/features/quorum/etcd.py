@@ -16,13 +16,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from nodemesh.agent.features.certificates import (
-    AUTHORITY,
-    CERTIFICATE,
-    KEY,
-    authorities_in,
-    folder_of,
-)
+from nodemesh.agent.features.certificates import AUTHORITY, CERTIFICATE, KEY, folder_of
 from nodemesh.agent.linux import programs
 from nodemesh.agent.linux.programs import HostError
 from nodemesh.protocol import quorum
@@ -111,11 +105,6 @@ class Etcd:
     def files(self, certificate: str) -> tuple[Path, Path, Path]:
         folder = folder_of(self.state, certificate)
         return folder / AUTHORITY, folder / CERTIFICATE, folder / KEY
-
-    def authorities(self) -> tuple[str, ...]:
-        """The fingerprints of those that etcd is to trust. It reads them only when it starts."""
-        names = (quorum.PEER_CERTIFICATE, quorum.SERVER_CERTIFICATE)
-        return tuple(one for name in names for one in authorities_in(folder_of(self.state, name)))
 
     def initial_flags(
         self, name: str, joins: dict[str, IPv4Address], lineage: Lineage

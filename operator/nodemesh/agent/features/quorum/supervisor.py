@@ -9,7 +9,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from nodemesh.agent.core.subsystem import AgentContext
-from nodemesh.agent.features.quorum import etcd, etcd_programs, revoked
+from nodemesh.agent.features.quorum import etcd, etcd_programs, revoked, trust
 from nodemesh.agent.features.quorum.data import DataFolder
 from nodemesh.agent.features.quorum.etcd import Etcd, NoAnswerError, Raft, StatusClient
 from nodemesh.agent.features.quorum.etcd_programs import Program
@@ -169,16 +169,8 @@ class EtcdSupervisor:
             obstacle = one_line(str(error), 400)
         ignores = revoked.is_ignored(self.wanted.mesh.private.revoked_at_quorum, self._daemon.pid)
         changed = ignores or self._flags_changed()
-        loaded = self._loaded_authorities()
+        loaded = trust.loaded(self._daemon)
         return EtcdStatus(running, installed, self._upgrading, obstacle, changed, ignores, loaded)
-
-    def _loaded_authorities(self) -> tuple[str, ...]:
-        """Those in etcd's files, if the running process was started with them."""
-        if (settings := self.wanted.mesh.quorum) is None:
-            return ()
-        flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
-        found = self.etcd.authorities()
-        return found if self._daemon.runs(daemons.digest_of(flags, found)) else ()
 
     def _flags_changed(self) -> bool:
         settings, pid = self.wanted.mesh.quorum, self._daemon.pid
@@ -186,7 +178,7 @@ class EtcdSupervisor:
             return False
         flags = self.etcd.flags(self.wanted.node, self._disk.etcd, settings)
         if not self._daemon.runs(_DIGEST_OF_FIRST_RELEASE):
-            return not self._daemon.runs(daemons.digest_of(flags, self.etcd.authorities()))
+            return not self._daemon.runs(trust.digest(self.etcd, flags))
         orders = (self.wanted.mesh.keys.get(name) for name in keys.OF_QUORUM)
         rotated = any(order.previous or order.retired for order in orders if order)
         with contextlib.suppress(OSError):
@@ -195,6 +187,8 @@ class EtcdSupervisor:
 
     async def _keep_running(self) -> None:
         config, settings = self.wanted.mesh.private.etcd_member, self.wanted.mesh.quorum
+        if trust.refuses_own_certificates(self.etcd, self._daemon):
+            await self._daemon.stop()  # The operator would never see it healthy enough to restart.
         if self._daemon.running or self._client.http.closed or not (config and settings):
             return
         self._running_version = None
@@ -219,7 +213,7 @@ class EtcdSupervisor:
         state = f"--initial-cluster-state={'new' if fresh and config.founds else 'existing'}"
         options = [*flags, *revoked.flags(listed), *initial, state]
         command = [*daemons.unprivileged(quorum.ETCD_USER), program.path, *options]
-        digest = daemons.digest_of(flags, self.etcd.authorities())
+        digest = trust.digest(self.etcd, flags)
         await self._daemon.start(command, digest, environment=etcd_programs.ENVIRONMENT)
         self._exit_unexplained = True
 
