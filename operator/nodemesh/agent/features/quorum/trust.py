@@ -1,4 +1,4 @@
-"""The authorities that etcd trusts. It reads them only when it starts, so they are recorded then."""
+"""The authorities that etcd trusts. It reads them only at its start, when they are recorded."""
 
 from nodemesh.agent.features.certificates import authorities_in, folder_of
 from nodemesh.agent.features.quorum.etcd import Etcd
