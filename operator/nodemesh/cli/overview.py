@@ -8,6 +8,7 @@ from nodemesh.api.base import Resource, Truth
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.job import NodeJob
+from nodemesh.api.keys import KEY_ROTATION_PENDING
 from nodemesh.api.node import CAN_SWITCH_OFF, Node
 from nodemesh.api.service import SETTINGS_CURRENT, VOLUMES_IN_USE, NodeService
 from nodemesh.api.upgrades import AGENT_UP_TO_DATE, AGENTS_UP_TO_DATE, UpgradePhase
@@ -131,6 +132,8 @@ class Overview:
             voters = some(list(quorum.voters)) or "none"
             yield from ["", f"quorum: leader {quorum.leader or 'none'}; voters {voters}{learners}"]
         yield from _upgrades(self.cluster)
+        if rotation := status.condition(KEY_ROTATION_PENDING):
+            yield from ["", one_line(f"key rotation: {rotation.message}", 400)]
         yield from _section("NODE PHASE AGENT ADDRESS REVISION VERSION", map(_node, self.nodes))
         yield from _section("SERVICE READY UPDATED NODES STRATEGY", map(_service, self.services))
         yield from _section("JOB PHASE SCHEDULE SUCCEEDED NEXT", map(_job, self.jobs))

@@ -1,11 +1,13 @@
 """Rotating a cluster's keys: requests, the status, and what holds a rotation back."""
 
+import json
+
 import pytest
 
 from nodemesh.protocol.keys import STEP_VERSION
 from tests.support.keys import QUICK, ask_to_rotate, gossip_key, stored_keyring, wait_key
 from tests.support.records import refusing
-from tests.support.team import one_line_error
+from tests.support.team import manifest, one_line_error
 from tests.support.waiting import eventually
 
 
@@ -32,6 +34,7 @@ def test_a_rotation_begins_only_when_every_agent_can_follow_it(team):
     ask_to_rotate(team, "gossip")
     wait_key(team, "gossip", 1, waiting_for=["b"], queued=True)
     assert pending(team, "RotationWaiting") == "gossip (Queued): the agent must be upgraded (b)"
+    assert "key rotation: gossip (Queued)" in team.cli("status").stdout
     waited = team.cli("rotate", "cluster", "--key=gossip", "--timeout=1s")
     assert "must be upgraded (b)" in waited.stdout
     assert "goes on without this command" in one_line_error(waited)
@@ -82,6 +85,15 @@ def test_a_new_cluster_that_comes_from_git_with_a_request_rotates_nothing(team):
     team.create("NodeCluster", "mesh", {}, annotations=request)
     team.wait_cluster("Pending", KeyRotationPending=None)
     assert {key["generation"] for key in team.cluster()["keys"].values()} == {1}
+
+
+def test_plan_announces_a_rotation_and_begins_none(team, tmp_path):
+    upgrade(*team.simulated_mesh("a"))
+    before, request = stored_keyring(team), {"nodemesh.io/rotate-gossip-key-requested-at": "1"}
+    file = tmp_path / "cluster.yaml"
+    file.write_text(json.dumps(manifest("NodeCluster", "mesh", {}, annotations=request)))
+    assert "WARNING the gossip key is rotated" in team.cli("plan", file).stdout
+    assert stored_keyring(team) == before
 
 
 @pytest.mark.long

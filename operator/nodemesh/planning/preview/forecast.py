@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.firewall import Action, Firewall
+from nodemesh.api.keys import KeyStage
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.quorum.record import is_candidate
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
@@ -19,6 +20,11 @@ from nodemesh.protocol.steps import BGP
 
 _LISTED = 100
 _QUORUM_STEPS = 40
+_KEY_WORDS = {
+    KeyStage.TRUSTING: "hosts trust a new {} key",
+    KeyStage.SWITCHING: "hosts use the new {} key",
+    KeyStage.RETIRING: "hosts refuse the old {} key",
+}
 _QUORUM_WORDS = {
     "add": "is added to the quorum as a learner",
     "promote": "becomes a voter",
@@ -91,6 +97,15 @@ def _of_settings(
         yield effect("dns", "domain", text, everyone, warning=True)
 
 
+def _of_keys(before: Plan | None, after: Plan) -> Iterator[Effect]:
+    for name, old in before.keys.items() if before else ():
+        was, now = old.status, after.keys[name]
+        if now.status.stage is not was.stage and (words := _KEY_WORDS.get(now.status.stage)):
+            yield effect("keys", name, words.format(name))
+        elif not was.queued and (now.next.requested or now.next.generation > now.status.generation):
+            yield effect("keys", name, f"the {name} key is rotated", warning=True)
+
+
 def _published(plan: Plan | None, service: str) -> list[tuple[str, int]]:
     if plan is None or service not in plan.schedules:
         return []
@@ -105,6 +120,7 @@ def of_hosts(before: Plan | None, after: Plan) -> Iterator[Effect]:
     changes = _changes(before, after)
     yield from _of_peers(peers, members)
     yield from _of_settings(old, after.spec, members)
+    yield from _of_keys(before, after)
     ingress_nodes = {name for name, member in members.items() if member.ingress}
     plans = [plan for plan in (before, after) if plan]
     speakers = {n for p in plans for n in members if BGP in p.desired.views.of(n).requirements}
