@@ -1,7 +1,10 @@
-"""Writing a file so that a crash leaves either the old content or the new."""
+"""Writing a file so that a crash leaves the old content or the new, and locking a folder."""
 
+import contextlib
+import fcntl
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -26,5 +29,19 @@ def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def lock_folder(path: Path, if_held: Exception) -> Iterator[None]:
+    """It does not wait for another holder, but raises `if_held`."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise if_held from None
+    else:
+        yield
     finally:
         os.close(descriptor)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import os
 import random
@@ -35,6 +34,7 @@ from nodemesh.agent.install.engines import Engines
 from nodemesh.agent.linux import daemons, init, programs
 from nodemesh.agent.upgrade.upgrader import Upgrader
 from nodemesh.errors import NodemeshError
+from nodemesh.files import lock_folder
 from nodemesh.logs import ProblemLog
 from nodemesh.protocol.messages import AUTHORITY_PATH, UpgradeAgent
 from nodemesh.protocol.steps import Permission
@@ -74,15 +74,9 @@ def exclusive() -> Iterator[None]:
     with contextlib.suppress(OSError):  # The disk may be read-only.
         STATE_FOLDER.chmod(0o711)  # Unprivileged daemons have folders of their own inside.
     os.umask(0o022)
-    descriptor = os.open(STATE_FOLDER, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise NodemeshError(f"another agent is using {STATE_FOLDER}; stop it first") from None
-    else:
+    in_use = NodemeshError(f"another agent is using {STATE_FOLDER}; stop it first")
+    with lock_folder(STATE_FOLDER, in_use):
         yield
-    finally:
-        os.close(descriptor)
 
 
 async def leave() -> tuple[str, ...]:

@@ -1,15 +1,13 @@
 """The releases under /opt/nodemesh, and the links that choose among them."""
 
 import contextlib
-import fcntl
-import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from nodemesh.errors import NodemeshError
-from nodemesh.files import sync_path, write_atomically
+from nodemesh.files import lock_folder, sync_path, write_atomically
 
 HOME = Path("/opt/nodemesh")
 COMMAND = Path("/usr/local/bin/nodemesh")
@@ -20,21 +18,12 @@ _CURRENT_PYTHON = _CURRENT / "bin/python"
 
 
 class LockedError(NodemeshError):
-    pass
+    """Something else is installing a release."""
 
 
-@contextlib.contextmanager
-def locked() -> Iterator[None]:
+def locked() -> contextlib.AbstractContextManager[None]:
     """The join script takes the same lock."""
-    descriptor = os.open(HOME, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise LockedError(f"the join line or another upgrade is at work in {HOME}") from None
-    else:
-        yield
-    finally:
-        os.close(descriptor)
+    return lock_folder(HOME, LockedError(f"the join line or another upgrade is at work in {HOME}"))
 
 
 def release_folder(short_hash: str) -> Path:
