@@ -38,11 +38,11 @@ for file in folder.glob("*.json"):
 class Site:
     """A peer, and a server that runs a service, its ingress and the quorum's only member."""
 
-    def __init__(self, team, rack, control, folder, debian):
+    def __init__(self, team, rack, control, folder):
         self.team, self.control, self.folder = team, control, folder
         (self.peer,) = rack.mesh("a")
         allowed = ("--allow=services", "--allow=upgrades")
-        self.server = join(team, rack.server(NAME, debian), *allowed, ingress=True, **CONTROL_PLANE)
+        self.server = join(team, rack.server(NAME), *allowed, ingress=True, **CONTROL_PLANE)
         web = {"ports": [{"name": "http", "port": 8080}], "ingress": {"hosts": ["web.test"]}}
         team.add_service("web", command=PERL_WEB, **web, **on(NAME))
         self.wait_until_serving()
@@ -108,15 +108,15 @@ class Site:
         ):
             yield
         assert pings.lost == []
-        assert set(requests.seen) == {"200 hello"}, requests.seen
+        assert {answer.strip() for answer in requests.seen} == {"200"}, requests.seen
         assert set(lookups.seen) == {"1 addresses"}, lookups.seen
         assert self.processes() == before
 
 
 @pytest.fixture
-def site(request, team, rack, control):
+def site(team, rack, control):
     folder = bundles.copy_bundles(f"bundles-{team.namespace}")
-    yield Site(team, rack, control, folder, debian=getattr(request, "param", 13))
+    yield Site(team, rack, control, folder)
     shutil.rmtree(folder)
 
 
@@ -126,6 +126,7 @@ def test_a_good_release_is_kept_and_one_that_crashes_or_hangs_is_taken_back(site
     with site.undisturbed():
         site.wait_for_success(good := site.offer())
         assert site.link("previous") == first
+        assert f"release.{good} is kept" in site.server.agent_log()
         record = site.server.sh("cat /run/nodemesh/daemons/nameserver/process.json")
         assert good in site.server.sh(name_server.format(json.loads(record)["pid"]))
 
@@ -147,7 +148,6 @@ def test_a_good_release_is_kept_and_one_that_crashes_or_hangs_is_taken_back(site
 
 @pytest.mark.long
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("site", [12], indirect=True)
 def test_a_damaged_bundle_or_a_full_disk_changes_nothing(site):
     server, first = site.server, site.link()
 

@@ -27,7 +27,7 @@ from nodemesh.agent.upgrade.record import Record
 from nodemesh.agent.upgrade.stored_files import Snapshot
 from nodemesh.errors import NodemeshError, exit_on_error, one_line
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("nodemesh.agent.upgrade.guard")  # Its `__name__` is `__main__`.
 
 _SNAPSHOT = Snapshot(record.FOLDER)
 _STOP_SECONDS = 10
