@@ -204,13 +204,14 @@ def test_the_old_release_runs_after_a_power_cut_in_the_download_or_the_rollback(
     def is_being_stopped():
         return site.link() == hangs and "stop-sigterm" in server.sh(f"systemctl show {UNIT}")
 
+    line = upgrade_line(site.team)
     hangs = site.offer(IGNORES_SIGTERM, timeout=20)
     site.cut_power_when(lambda: list(server.root.glob("opt/nodemesh/download/*/lib")))
     eventually(lambda: "during the download" in interruptions()[0])
     assert site.releases() == {first}
 
     eventually(lambda: "waits for ever" in server.agent_log(), 120)
-    assert "already running" in paste(server, upgrade_line(site.team), check=False).stderr
+    assert "already running" in paste(server, line, check=False).stderr
     installing = server.run("nodemesh", "agent", "install", "--gateway", GATEWAY_URL, check=False)
     assert "is upgrading itself" in installing.stderr
     site.cut_power_when(is_being_stopped)
