@@ -86,6 +86,10 @@ rules:
     resources: [configmaps]
     resourceNames: [nodemesh-gateway]
     verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [nodemesh]
+    verbs: [get] # It tells `nodemesh status` whether an operator runs.
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -9,6 +9,10 @@ rules:
   - apiGroups: [nodemesh.io]
     resources: [nodeclusters, nodes, nodeservices, nodejobs, hostdeployments] # An answer to a request may be secret.
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nodemesh-history]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -26,6 +30,10 @@ rules:
   - apiGroups: [nodemesh.io]
     resources: [nodestreams]
     verbs: [get, list, watch, create, delete] # As Kubernetes' edit role may exec.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nodemesh-history]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -37,6 +45,10 @@ rules:
   - apiGroups: [nodemesh.io]
     resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, nodejobs, hostdeployments, noderequests, nodestreams]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nodemesh-history]
+    verbs: [get]
 ---
 # For `nodemesh exec`, and for exporting volumes. It is aggregated into no role.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -10,6 +10,10 @@ rules:
   - apiGroups: [nodemesh.io]
     resources: [nodeclusters, nodes, nodeservices, nodejobs, hostdeployments] # An answer to a request may be secret.
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nodemesh-history]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -28,6 +32,10 @@ rules:
   - apiGroups: [nodemesh.io]
     resources: [nodestreams]
     verbs: [get, list, watch, create, delete] # As Kubernetes' edit role may exec.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nodemesh-history]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -40,6 +48,10 @@ rules:
   - apiGroups: [nodemesh.io]
     resources: [nodeclusters, nodes, nodeservices, nodeservices/scale, nodejobs, hostdeployments, noderequests, nodestreams]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nodemesh-history]
+    verbs: [get]
 ---
 # For `nodemesh exec`, and for exporting volumes. It is aggregated into no role.
 apiVersion: rbac.authorization.k8s.io/v1

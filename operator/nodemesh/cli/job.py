@@ -149,6 +149,7 @@ async def logs(
     """Print the end of what a run wrote."""
     async with kube.connect() as api:
         job = await _fetch(api, name)
+        await kubectl.warn_if_stale(api)
         begun, pending = [listed.id for listed in job.status.history or ()], job.status.pending_runs
         run = run or next(iter([*begun, *(pending or ())]), None)
         if run is None:
@@ -194,6 +195,7 @@ async def list_(
 
     async with kube.connect() as api:
         jobs = [await _fetch(api, name)] if name else await requests.fetch_all(api, NodeJob)
+        await kubectl.warn_if_stale(api)
     if name:
         runs = jobs[0].status.history or ()
         data, rows = [run.document() for run in runs], [*map(_run_row, runs)]

@@ -3,11 +3,13 @@
 import asyncio
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nodemesh.cli import options
+from nodemesh.errors import one_line
 
 if TYPE_CHECKING:
     from nodemesh.kube.client import Api
@@ -22,6 +24,14 @@ class Flags(NamedTuple):
         from nodemesh.kube import requests
 
         return requests.connect(self.kubeconfig, self.context, self.namespace)
+
+
+async def warn_if_stale(api: "Api") -> None:
+    """For a command that shows what an operator has stored. Its output stays as it is."""
+    from nodemesh.kube import freshness
+
+    if message := (await freshness.check(api)).message:
+        print(f"nodemesh: warning: {one_line(message)}", file=sys.stderr, flush=True)
 
 
 def command(function: Callable[..., Any]) -> Callable[..., None]:

@@ -44,6 +44,7 @@ async def peer_config(
             raise NodemeshError(f"{name} names no cluster; set its spec.cluster")
         cluster = await requests.fetch(api, NodeCluster, node.spec.cluster)
         nodes = await requests.fetch_all(api, Node)
+        await kubectl.warn_if_stale(api)
     key = None
     if private_key_file and node.spec.external:
         key = _read_key(private_key_file, node.spec.external.public_key)

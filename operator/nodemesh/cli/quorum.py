@@ -46,6 +46,7 @@ async def status(
 
     async with kube.connect() as api:
         chosen = await requests.choose_cluster(api, cluster)
+        await kubectl.warn_if_stale(api)
     found = chosen.status
     if (quorum := found.quorum) is None:
         raise NodemeshError(f"{chosen.metadata.name} has no quorum; give it spec.quorum")

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from nodemesh.cli import kubectl, options
-from nodemesh.cli.output import print_data
+from nodemesh.cli.output import paint, print_data
+from nodemesh.errors import one_line
 
 _WATCH_EVERY = 2
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -27,7 +28,7 @@ async def status(
     from nodemesh.api.node import Node
     from nodemesh.api.service import NodeService
     from nodemesh.cli.overview import Overview
-    from nodemesh.kube import client, requests
+    from nodemesh.kube import client, freshness, requests
 
     async def read(api: client.Api, name: str | None) -> Overview:
         found = await requests.choose_cluster(api, name)
@@ -44,6 +45,12 @@ async def status(
             [job for job in jobs if job.spec.cluster == name],
         )
 
+    def draw(overview: Overview, operator: freshness.Freshness) -> object:
+        if output:
+            return overview.document() | {"operator": operator}
+        warning = [paint(f"WARNING {one_line(operator.message)}", "red"), ""]
+        return "\n".join([*(warning if operator.message else ()), *overview.lines()])
+
     def show(view: object) -> None:
         if output:
             return print_data(view, output)
@@ -59,7 +66,7 @@ async def status(
             try:
                 overview = await read(api, name)
                 name = overview.cluster.metadata.name
-                view = overview.document() if output else "\n".join(overview.lines())
+                view = draw(overview, await freshness.check(api))
             except client.ApiError as error:
                 if shown is None or not error.transient:
                     raise

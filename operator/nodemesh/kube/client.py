@@ -7,6 +7,8 @@ import urllib.request
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
@@ -149,6 +151,12 @@ class Api:
         self.namespace = namespace
         self.timeout = 20
         self.server: str = connection.configuration.host
+        self._date: str | None = None
+
+    @property
+    def server_time(self) -> datetime:
+        """The API server's clock at its last answer."""
+        return parsedate_to_datetime(self._date) if self._date else datetime.now(UTC)
 
     async def request(self, method: str, path: str, body: Body | None = None, **query: str) -> Body:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -161,7 +169,7 @@ class Api:
                 headers={"Content-Type": content_type, "Accept": "application/json"},
                 timeout=aiohttp.ClientTimeout(total=self.timeout),
             ) as response:
-                data = await response.read()
+                data, self._date = await response.read(), response.headers.get("Date")
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or "timed out"
             raise ApiError(None, f"no answer from Kubernetes at {self.server}: {cause}") from None

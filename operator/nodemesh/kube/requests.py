@@ -13,7 +13,7 @@ from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.request import NodeRequest, RequestAction
 from nodemesh.api.stream import NodeStream, StreamAction
 from nodemesh.errors import NodemeshError, some
-from nodemesh.kube import client, preflight
+from nodemesh.kube import client, freshness, preflight
 from nodemesh.kube.client import Api, ApiError, Kind
 from nodemesh.planning.status.conditions import READY
 from nodemesh.protocol import codec
@@ -124,7 +124,7 @@ async def _answer(api: Api, model: type[NodeRequest | NodeStream], spec: dict[st
     except TimeoutError:
         raise NodemeshError(
             f"the operator did not answer within {_ANSWER_TIMEOUT} s; "
-            f"check that it runs and watches the namespace {api.namespace}"
+            + await freshness.explain_silence(api)
         ) from None
     finally:
         with contextlib.suppress(ApiError):

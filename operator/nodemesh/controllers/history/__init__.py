@@ -1,0 +1,1 @@
+"""Recording what happened, off the path of every plan."""
