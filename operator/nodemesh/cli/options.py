@@ -61,7 +61,7 @@ def _parse_duration(text: str) -> timedelta:
     return value
 
 
-def duration(default: str, meaning: str, envvar: str | None = None) -> Any:
+def duration(default: str | None, meaning: str, envvar: str | None = None) -> Any:
     """Declare an option for a `timedelta` parameter. Use the result as that parameter's default."""
     return typer.Option(
         default, parser=_parse_duration, metavar="DURATION", help=meaning, envvar=envvar

@@ -22,8 +22,7 @@ def _lines(forecast: Forecast) -> Iterator[str]:
     else:
         yield f"{forecast.cluster}: no {'new revision' if forecast.effects else 'change'}"
     for effect in sorted(forecast.effects, key=lambda effect: not effect.warning):
-        hosts = some([*effect.hosts, *[""] * effect.more_hosts])
-        line = one_line(f"{hosts}: {effect.text}" if hosts else effect.text)
+        line = one_line(effect.line)
         yield paint(f"  WARNING {line}", "red") if effect.warning else f"  {line}"
 
 

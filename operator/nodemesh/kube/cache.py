@@ -26,6 +26,8 @@ class Cache(Index[R]):
         super().__init__(group_by)
         self.model = model
         self.kind = Kind.of(model)
+        # They get the cached version, the one that replaces it, and that one's whole body.
+        self.body_listeners: list[Callable[[R | None, R, Body], None]] = []
         self._api = api
         self._writes = asyncio.Semaphore(CONCURRENT_WRITES)
 
@@ -42,6 +44,8 @@ class Cache(Index[R]):
                     "cannot read the %s %s: %s", self.model.__name__, key, one_line(str(error))
                 )
             else:
+                for listener in self.body_listeners:
+                    listener(old, found, body)
                 self._set(key, found)
 
     def drop(self, key: Key, uid: str) -> None:

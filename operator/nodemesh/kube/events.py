@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TypeVar
@@ -37,7 +38,7 @@ class _Series:
 
 
 @dataclass
-class _History:
+class _Recent:
     """The recent Events of one object, least recent first."""
 
     series: dict[tuple[str, str], _Series] = field(default_factory=dict)
@@ -54,15 +55,31 @@ def _touch(entries: dict[K, V], key: K, default: V, limit: int) -> V:
 
 class Events:
     def __init__(self, api: Api) -> None:
+        # They get each Event's subject, reason and message, and whether it is a warning.
+        self.listeners: list[Callable[[Resource, str, str, bool], None]] = []
         self._api = api
-        self._histories: dict[str, _History] = {}
+        self._histories: dict[tuple[str, str], _Recent] = {}
         self._posted = asyncio.Event()
 
     def normal(self, subject: Resource, reason: str, message: str) -> None:
         self._post(subject, "Normal", reason, message)
+        self.note(subject, reason, message)
 
     def warning(self, subject: Resource, reason: str, message: str) -> None:
         self._post(subject, "Warning", reason, message)
+        self.note(subject, reason, message, warning=True)
+
+    def note(self, subject: Resource, reason: str, message: str, *, warning: bool = False) -> None:
+        """Put a line in the history, with no Event."""
+        for listener in self.listeners:
+            listener(subject, reason, one_line(message), warning)
+
+    def revision(self, cluster: Resource, message: str, *, edited: bool) -> None:
+        """Revisions are many, so those with an edit and those with none each have their own rate.
+
+        The caller puts a fuller entry in the history.
+        """
+        self._post(cluster, "Normal", "NewRevision", message, "edited" if edited else "routine")
 
     async def run(self) -> None:
         """Write one Event of each object in turn. One that is over its rate is written later."""
@@ -94,7 +111,9 @@ class Events:
                 # It has expired, or an older role lacks the right to patch it. Create it again.
                 series.name, series.unwritten = None, True
 
-    def _post(self, subject: Resource, severity: str, reason: str, message: str) -> None:
+    def _post(
+        self, subject: Resource, severity: str, reason: str, message: str, queue: str = ""
+    ) -> None:
         kind, key, message = type(subject).__name__, subject.key, one_line(message)
         level = logging.INFO if severity == "Normal" else logging.WARNING
         fields = {"kind": kind, "object": str(key), "reason": reason}
@@ -115,7 +134,7 @@ class Events:
             "firstTimestamp": now,
             "count": 0,
         }
-        history = _touch(self._histories, uid, _History(), MAX_OBJECTS)
+        history = _touch(self._histories, (uid, queue), _Recent(), MAX_OBJECTS)
         pattern = (reason, _NUMBER.sub("0", message))
         series = _touch(history.series, pattern, _Series(first), MAX_EVENTS_PER_OBJECT)
         series.body |= {"message": message, "count": series.body["count"] + 1, "lastTimestamp": now}

@@ -12,7 +12,11 @@ from nodemesh.kube.client import LEASES, Api, ApiError, Body
 from nodemesh.protocol.codec import Value
 
 _DEFAULT_NAMESPACE = "nodemesh-system"
-_UNITS = (("day", timedelta(days=1)), ("hour", timedelta(hours=1)), ("minute", timedelta(minutes=1)))
+_UNITS = (
+    ("day", timedelta(days=1)),
+    ("hour", timedelta(hours=1)),
+    ("minute", timedelta(minutes=1)),
+)
 
 
 class Freshness(Value):

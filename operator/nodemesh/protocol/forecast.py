@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from nodemesh.errors import some
 from nodemesh.protocol.codec import Value
 
 
@@ -28,6 +29,11 @@ class Effect(Value):
     hosts: tuple[str, ...] = ()
     more_hosts: int = 0
     warning: bool = False
+
+    @property
+    def line(self) -> str:
+        hosts = some([*self.hosts, *[""] * self.more_hosts])
+        return f"{hosts}: {self.text}" if hosts else self.text
 
 
 class Forecast(Value):

@@ -76,4 +76,4 @@ class Recorder:
     def _record_contact(self, _: Key, old: Resource | None, new: Resource | None) -> None:
         """It is no Event, since thousands of agents may come and go together."""
         if old and new and (change := transitions.of_contact(old, new)):
-            self._record(new, change.reason, change.message, change.warning)
+            self._store.events.note(new, change.reason, change.message, warning=change.warning)

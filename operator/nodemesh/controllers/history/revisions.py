@@ -29,11 +29,12 @@ class Revisions:
 
     def expect(self, cluster: Key, edit: Edit, edited: Resource) -> None:
         """The revision that takes this edit in is to name it."""
-        pending = self._pending[cluster]
-        if edit.verb == "deleted" and cluster not in self._latest:
-            pending.pop((edit.kind, edit.name), None)
+        subject, plan = (edit.kind, edit.name), self._latest.get(cluster)
+        changes_nothing = revisions.takes_in(plan, edit, edited) if plan else edit.verb == "deleted"
+        if changes_nothing:
+            self._pending.get(cluster, {}).pop(subject, None)
         else:
-            edits = pending.setdefault((edit.kind, edit.name), deque(maxlen=_EDITS_PER_OBJECT))
+            edits = self._pending[cluster].setdefault(subject, deque(maxlen=_EDITS_PER_OBJECT))
             edits.append((edit, edited))
 
     def plan_changed(self, key: Key, _: Plan | None, plan: Plan | None) -> None:

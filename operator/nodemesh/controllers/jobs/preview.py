@@ -1,20 +1,10 @@
-"""What `nodemesh plan` says of jobs. `copy` is the namespace as the rehearsal has it."""
+"""The jobs' part of a rehearsal. `copy` is the namespace as the rehearsal has it."""
 
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
 
-from nodemesh.api.base import Key
-from nodemesh.api.job import NodeJobSpec
 from nodemesh.controllers.runtime.store import Store
-from nodemesh.planning.core.desired import Plan
-from nodemesh.planning.jobs import changes, history
-from nodemesh.planning.jobs.records import JobRecord
-from nodemesh.planning.preview.forecast import effect
-from nodemesh.protocol.forecast import Effect
-
-# The rehearsal's hosts do nothing, so these say nothing of how the change will end.
-_PASSING = ("Pulling", "WaitingForService", "ServiceNotRunning")
+from nodemesh.planning.jobs import changes
 
 
 async def record(store: Store, copy: Store) -> None:
@@ -26,40 +16,3 @@ async def record(store: Store, copy: Store) -> None:
         if not (job.invalid or job.deleting):
             change = partial(changes.with_spec, job=job, now=datetime.now(UTC))
             await copy.records.jobs.update(key, change)
-
-
-def _change(old: JobRecord, new: JobRecord, spec: NodeJobSpec) -> str | None:
-    earlier, now = old.parsed_spec, datetime.now(UTC)
-    resumed = earlier is not None and earlier.suspend
-    if spec.suspend:
-        return None if resumed else "is suspended"
-    if times := history.timetable(new):
-        due = times.after(history.settled_until(new, now))
-        text = f"runs on the schedule {spec.schedule}, next at {due:%Y-%m-%d %H:%M} UTC"
-        return text if resumed or old.digest != new.digest else None
-    return "runs once" if old.digest != new.digest or (resumed and new.requested) else None
-
-
-def effects(
-    store: Store, copy: Store, key: Key, before: Plan | None, after: Plan
-) -> Iterator[Effect]:
-    for name in sorted(store.records.jobs.group(key).keys() | after.jobs.keys()):
-        old, planned = store.records.jobs[key.sibling(name)], after.jobs.get(name)
-        new = planned.record if planned else JobRecord()
-        hosts, spec = [new.placement.node] if new.placement else [], new.parsed_spec
-        if spec is None:
-            if old.spec:
-                running = any(not past.run.finished for past in old.history)
-                text = f"the job {name} is deleted" + ", and its run is stopped" * running
-                yield effect("job", name, text, hosts, warning=running)
-            continue
-        leaves = new.placement and new.placement.closing and history.timetable(new)
-        if change := _change(old, new, spec):
-            yield effect("job", name, f"the job {name} {change}", [] if leaves else hosts)
-        if leaves and old.placement and not old.placement.closing:
-            yield effect("job", name, f"the job {name} leaves its node after any run", hosts)
-        known = before.jobs[name].problem if before and name in before.jobs else None
-        problem = planned.problem if planned else None
-        if problem and problem != known and problem.reason not in _PASSING:
-            subject = f"NodeJob {name}"
-            yield effect("problem", subject, f"{subject}: {problem.message}", warning=True)

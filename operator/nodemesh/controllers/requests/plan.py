@@ -29,6 +29,7 @@ from nodemesh.planning.core.records import NodeRecord, ServiceRecord
 from nodemesh.planning.preview import forecast
 from nodemesh.planning.preview import services as service_forecast
 from nodemesh.planning.preview.forecast import effect
+from nodemesh.planning.preview.jobs import of_jobs
 from nodemesh.planning.services import program, volumes
 from nodemesh.planning.services.record import with_spec
 from nodemesh.planning.services.view import specs_of
@@ -80,20 +81,11 @@ async def _record(store: Store, copy: Store) -> None:
 
 def _of_members(store: Store, copy: Store, key: Key) -> Iterator[Effect]:
     before, after = store.members(key), copy.members(key)
-    if leaving := [name for name in before.keys() - after.keys() if before[name].public_key]:
-        text = "LEAVES the mesh, and loses its tunnel, its address and what it runs"
-        yield effect("leave", "", text, leaving, warning=True)
+    yield from forecast.of_members(before, after)
     peers = {name for name, member in after.items() if member.public_key}
     if waiting := copy.nodes.group(key).keys() - store.nodes.group(key).keys() - peers:
         text = "joins once its host is enrolled, connected and in no other cluster"
         yield effect("wait", "", text, waiting)
-    for resting, verb in ((True, "enters"), (False, "ends its")):
-        if hosts := [
-            name
-            for name in before.keys() & after.keys()
-            if before[name].traits.maintenance != after[name].traits.maintenance == resting
-        ]:
-            yield effect("maintenance", str(resting).lower(), f"{verb} maintenance", hosts)
 
 
 def _of_unknown_nodes(
@@ -129,7 +121,7 @@ async def _foresee(
         return Forecast(key.name, False, peers, effects)
     changed = before is None or before.desired.position.digest != after.desired.position.digest
     if after.canaries is not None:
-        effects.append(effect("canary", "", "tries the network's changes first", after.canaries))
+        effects.append(forecast.of_canaries(after.canaries))
         unstaged = cluster.but(spec=cluster.spec.but(rollout=None))
         after = await Planner(copy, agents, unstaged, before).plan()
     hosts, services = agents.hosts(key, copy.members(key)), copy.records.services.group(key)
@@ -151,7 +143,7 @@ async def _foresee(
         *_of_members(store, copy, key),
         *forecast.of_quorum(before, after, hosts),
         *disruption_preview.effects(store, copy, key, fleet),
-        *job_preview.effects(store, copy, key, before, after),
+        *of_jobs(store.records.jobs.group(key), before, after, datetime.now(UTC)),
         *await compute(list, forecast.of_hosts(before, after)),
         *service_forecast.of_services(running, settled),
         *service_forecast.of_obstacles(before.schedules if before else {}, schedules),

@@ -32,7 +32,9 @@ class ReadOnlyApi(Api):
 
 
 class _Silent(Events):
-    def _post(self, subject: Resource, severity: str, reason: str, message: str) -> None:
+    def _post(
+        self, subject: Resource, severity: str, reason: str, message: str, queue: str = ""
+    ) -> None:
         pass
 
 

@@ -53,3 +53,5 @@ class Audit:
             "count": 1,
         }
         await self._store.api.create(EVENTS, event)
+        if service:
+            self._store.events.note(service, reason, message)

@@ -76,4 +76,6 @@ class Filter:
     def _concerns(self, entry: Entry) -> bool:
         named = [(entry.kind, entry.name), *((edit.kind, edit.name) for edit in entry.edits)]
         subject = self.subject
-        return subject is None or subject in named or any(map(subject.is_affected_by, entry.effects))
+        return (
+            subject is None or subject in named or any(map(subject.is_affected_by, entry.effects))
+        )

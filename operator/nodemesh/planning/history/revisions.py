@@ -49,7 +49,9 @@ def takes_in(plan: Plan, edit: Edit, edited: Resource) -> bool:
     if isinstance(edited, Node) and (deleted or edited.spec.cluster != plan.basis.sources.name):
         return name not in plan.node_names
     read = plan.basis.resource_versions.get(edited.metadata.uid)
-    return deleted if read is None else not deleted and read >= int(edited.metadata.resource_version)
+    return (
+        deleted if read is None else not deleted and read >= int(edited.metadata.resource_version)
+    )
 
 
 def _shortened(effect: Effect) -> Effect:

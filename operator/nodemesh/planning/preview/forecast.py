@@ -9,6 +9,7 @@ from nodemesh.api.cluster import NodeClusterSpec
 from nodemesh.api.firewall import Action, Firewall
 from nodemesh.api.keys import KeyStage
 from nodemesh.planning.core.desired import Plan
+from nodemesh.planning.core.records import Membership, QuorumRecord
 from nodemesh.planning.quorum.record import is_candidate
 from nodemesh.planning.quorum.steps import RaftMember, Step, Wait, next_step
 from nodemesh.planning.services.scheduling import Hosts
@@ -40,7 +41,7 @@ def effect(
     return Effect(kind, subject, text, tuple(names[:_LISTED]), len(names[_LISTED:]), warning)
 
 
-def _changes(before: Plan | None, after: Plan) -> defaultdict[str, set[str]]:
+def changed_places(before: Plan | None, after: Plan) -> defaultdict[str, set[str]]:
     """For each place in the views, the hosts that are told something new there."""
     changes = defaultdict(set)
     for name in (name for name, member in after.desired.members.items() if member.via is None):
@@ -85,6 +86,25 @@ def _of_peers(old: Mapping[str, Member], new: Mapping[str, Member]) -> Iterator[
             yield effect("ingress", verb, f"ingress {verb}", hosts)
 
 
+def of_members(
+    before: Mapping[str, Membership], after: Mapping[str, Membership]
+) -> Iterator[Effect]:
+    if leaving := [name for name in before.keys() - after.keys() if before[name].public_key]:
+        text = "LEAVES the mesh, and loses its tunnel, its address and what it runs"
+        yield effect("leave", "", text, leaving, warning=True)
+    for resting, verb in ((True, "enters"), (False, "ends its")):
+        if hosts := [
+            name
+            for name in before.keys() & after.keys()
+            if before[name].traits.maintenance != after[name].traits.maintenance == resting
+        ]:
+            yield effect("maintenance", str(resting).lower(), f"{verb} maintenance", hosts)
+
+
+def of_canaries(canaries: Iterable[str]) -> Effect:
+    return effect("canary", "", "tries the network's changes first", canaries)
+
+
 def _of_settings(
     old: NodeClusterSpec, new: NodeClusterSpec, everyone: Iterable[str]
 ) -> Iterator[Effect]:
@@ -117,7 +137,7 @@ def _published(plan: Plan | None, service: str) -> list[tuple[str, int]]:
 def of_hosts(before: Plan | None, after: Plan) -> Iterator[Effect]:
     old = before.spec if before else after.spec.but(firewall=after.spec.firewall.but(rules=()))
     peers, members = before.desired.members if before else {}, after.desired.members
-    changes = _changes(before, after)
+    changes = changed_places(before, after)
     yield from _of_peers(peers, members)
     yield from _of_settings(old, after.spec, members)
     yield from _of_keys(before, after)
@@ -192,14 +212,28 @@ def _quorum_steps(before: Plan, hosts: Hosts, limit: int) -> Iterator[Effect]:
             healthy.add(step.name)
 
 
-def of_quorum(before: Plan | None, after: Plan, hosts: Hosts) -> Iterator[Effect]:
+def of_quorum_members(before: QuorumRecord, after: QuorumRecord) -> Iterator[Effect]:
+    """The steps that were taken between two records."""
+    for name in sorted(before.members.keys() | after.members.keys()) if before.formed else ():
+        old, new = before.members.get(name), after.members.get(name)
+        if (old and old.learner) != (new and new.learner):
+            verb = "remove" if new is None else "add" if new.learner else "promote"
+            yield effect("quorum", verb, _QUORUM_WORDS[verb], [name], warning=True)
+
+
+def of_quorum_settings(before: Plan | None, after: Plan) -> Iterator[Effect]:
     old, new = before.spec.quorum if before else None, after.spec.quorum
     voters = before.quorum.status.voters if before and before.quorum else ()
     if new and old is None:
         yield effect("quorum", "found", "a quorum is founded", new.initial_peers, warning=True)
     elif old and new is None:
         yield effect("quorum", "stop", "the quorum stops", voters, warning=True)
-    elif before and new and voters:
-        if old != new:
-            yield effect("quorum", "settings", "the quorum's settings change", voters, warning=True)
-        yield from _quorum_steps(before, hosts, new.max_voters)
+    elif voters and old != new:
+        yield effect("quorum", "settings", "the quorum's settings change", voters, warning=True)
+
+
+def of_quorum(before: Plan | None, after: Plan, hosts: Hosts) -> Iterator[Effect]:
+    yield from of_quorum_settings(before, after)
+    running = before and before.spec.quorum and before.quorum and before.quorum.status.voters
+    if before and running and after.spec.quorum:
+        yield from _quorum_steps(before, hosts, after.spec.quorum.max_voters)

@@ -1,7 +1,7 @@
 """What a change would do to the services: pulls, hooks, instances and kept volumes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -89,6 +89,14 @@ def _choices(
         yield strategy.choose(spec, group), [placed.node for placed in group]
 
 
+def pulls(name: str, spec: NodeServiceSpec, hosts: Iterable[str], order: str = "") -> Effect:
+    return effect("pull", name, f"the service {name} pulls {spec.image}{order}", hosts)
+
+
+def runs_hook(name: str, hosts: Iterable[str] = (), order: str = "") -> Effect:
+    return effect("hook", name, f"the beforeRollout of {name} runs once{order}", hosts)
+
+
 def _of_preparation(name: str, before: ServiceRecord, after: ServiceRecord) -> Iterator[Effect]:
     """What happens before an instance starts."""
     old, version = _versions(before), after.version
@@ -98,14 +106,14 @@ def _of_preparation(name: str, before: ServiceRecord, after: ServiceRecord) -> I
     spec, image = specs_of(after)[version], after.images.get(version)
     if image and (hosts := [n for n in new if before.images.get(old.get(n, "")) != image]):
         order = ", before an old instance stops" if old else ""
-        yield effect("pull", name, f"the service {name} pulls {spec.image}{order}", hosts)
+        yield pulls(name, spec, hosts, order)
     if spec.before_rollout and version not in before.cleared:
-        text = f"the beforeRollout of {name} runs once"
+        order = ""
         if old and spec.kept_volumes:
-            text += ", on its volume and after the old instance there has stopped"
+            order = ", on its volume and after the old instance there has stopped"
         elif old:
-            text += ", while the old instances serve"
-        yield effect("hook", name, text)
+            order = ", while the old instances serve"
+        yield runs_hook(name, order=order)
 
 
 def _of_instances(name: str, before: ServiceRecord, after: ServiceRecord) -> Iterator[Effect]:

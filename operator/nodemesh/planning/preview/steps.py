@@ -1,0 +1,92 @@
+"""What one revision changed. A forecast spans a whole rollout, and a revision is one step of it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from nodemesh.planning.core.desired import Basis, Plan
+from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
+from nodemesh.planning.jobs.records import JobRecord
+from nodemesh.planning.preview import forecast, services
+from nodemesh.planning.preview.forecast import effect
+from nodemesh.planning.preview.jobs import of_jobs
+from nodemesh.planning.services.view import specs_of
+from nodemesh.protocol.forecast import Effect
+
+Services = Mapping[str, ServiceRecord]
+
+
+def _as_hosts_know(records: Services) -> dict[str, ServiceRecord]:
+    """Leave out the instances that wait. Where a node has two, the newer comes last."""
+
+    def told(record: ServiceRecord) -> ServiceRecord:
+        instances = sorted(record.instances.items(), key=lambda i: i[1].version == record.version)
+        return replace(record, instances={key: p for key, p in instances if not p.waiting})
+
+    return {name: told(record) for name, record in records.items()}
+
+
+def _ending(old: InstanceRecord, new: InstanceRecord | None) -> str | None:
+    if new is None:
+        return "gives up its address"
+    if new.dismissed:
+        return None if old.dismissed else "is told to stop"
+    return "leaves DNS and ingress" if new.retiring and not old.retiring else None
+
+
+def _of_rollout(name: str, old: ServiceRecord, new: ServiceRecord) -> Iterator[Effect]:
+    if pulling := set(new.pulling) - set(old.pulling):
+        yield services.pulls(name, specs_of(new)[new.version], pulling)
+    if (hook := new.running_hook) and hook.id != (old.hook and old.hook.id):
+        yield services.runs_hook(name, [hook.node])
+    endings = defaultdict(list)
+    for key, placed in old.instances.items():
+        if ending := _ending(placed, new.instances.get(key)):
+            endings[ending].append(placed.node)
+    for ending, hosts in endings.items():
+        yield effect("drain", name, f"an old instance of {name} {ending}", hosts)
+
+
+def _of_services(before: Services, after: Services) -> Iterator[Effect]:
+    changed = {n for n in before.keys() | after.keys() if before.get(n) != after.get(n)}
+    old, new = (_as_hosts_know({n: s[n] for n in changed & s.keys()}) for s in (before, after))
+    # A forecast has these with the instances that follow. Here they are steps of their own.
+    yield from (e for e in services.of_services(old, new) if e.kind not in ("pull", "hook"))
+    for name in sorted(changed):
+        yield from _of_rollout(name, old.get(name, ServiceRecord()), new.get(name, ServiceRecord()))
+
+
+def _of_runs(before: Mapping[str, JobRecord], after: Mapping[str, JobRecord]) -> Iterator[Effect]:
+    for name in sorted(before.keys() | after.keys()):
+        old, new = (records.get(name, JobRecord()).placement for records in (before, after))
+        if new and set(new.sent) - set(old.sent if old else ()):
+            yield effect("job", name, f"the job {name} starts a run", [new.node])
+        if old and (new is None or new.id != old.id):
+            yield effect("job", name, f"the job {name} gives up its address", [old.node])
+
+
+def _of_views(before: Plan | None, after: Plan) -> Iterator[Effect]:
+    """For a revision of which nothing else can be said."""
+    places = forecast.changed_places(before, after)
+    hosts = set[str]().union(*places.values())
+    parts = sorted({place.removeprefix("private/").partition("/")[0] for place in places})
+    text = f"is told of a change in {', '.join(parts)}" if hosts else "no host is told anything new"
+    yield effect("view", "", text, hosts)
+
+
+def of_revision(before: Plan | None, after: Plan, now: datetime) -> list[Effect]:
+    new = after.basis.sources
+    old = before.basis.sources if before else Basis().sources
+    effects = [
+        *forecast.of_members(old.members, new.members),
+        *([forecast.of_canaries(new.canaries)] if new.canaries and not old.canaries else []),
+        *forecast.of_quorum_settings(before, after),
+        *forecast.of_quorum_members(old.quorum, new.quorum),
+        *_of_services(old.services, new.services),
+        *(found for found in of_jobs(old.jobs, before, after, now) if found.kind != "problem"),
+        *_of_runs(old.jobs, new.jobs),
+        *forecast.of_hosts(before, after),
+    ]
+    return effects or list(_of_views(before, after))
