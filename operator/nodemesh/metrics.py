@@ -22,3 +22,9 @@ RECONCILE_ERRORS = Counter(
 CERTIFICATE_EXPIRY = Gauge(
     "nodemesh_certificate_expiry_timestamp_seconds", "When a certificate ends.", ["certificate"]
 )
+
+# Prometheus sees no increase in a series that begins at 1.
+for _result in ("success", "failure"):
+    APPLIES.labels(_result)
+for _repairer in ("agent", "operator"):
+    DRIFTS.labels(_repairer)

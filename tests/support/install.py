@@ -52,6 +52,8 @@ if __name__ == "__main__":
         _unpack_program("caddy", "caddy", OLD_CADDY)
     if not (tools.folder() / "bin/promtool").exists():
         _unpack_program(_promtool_package(), "promtool", tools.folder() / "bin")
+    if not (tools.folder() / "bin/prometheus").exists():
+        _unpack_program("prometheus", "prometheus", tools.folder() / "bin")
     if not (firewalls.FILES / "usr/sbin/ufw").exists():
         say("Unpacking iptables and ufw")
         tools.unpack(firewalls.PACKAGES, firewalls.FILES)

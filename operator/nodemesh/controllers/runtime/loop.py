@@ -41,6 +41,7 @@ class ReconcileLoop:
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
+        self._errors = metrics.RECONCILE_ERRORS.labels(name)
 
     def wake(self, key: Key) -> None:
         if wakeup := self._wakeups.get(key):
@@ -67,7 +68,7 @@ class ReconcileLoop:
         def finished(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
-                metrics.RECONCILE_ERRORS.labels(self._name).inc()
+                self._errors.inc()
                 log.error("%s: a task failed", self._name, exc_info=error)
 
         self._tasks.add(task := asyncio.ensure_future(work))
@@ -114,7 +115,7 @@ class ReconcileLoop:
     def _report(self, key: Key, error: Exception, failures: int) -> None:
         if isinstance(error, ConflictError | NotFoundError) and failures <= _EXPECTED_CONFLICTS:
             return
-        metrics.RECONCILE_ERRORS.labels(self._name).inc()
+        self._errors.inc()
         if isinstance(error, ApiError):
             log.warning("%s %s: %s", self._name, key, error)
         else:
