@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 DASHBOARD = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
 QUERIES = {p["title"]: p["targets"] for p in DASHBOARD["panels"] if p["type"] != "row"}
 MIB, DAY = 2**20, 86400
-ALWAYS = [{"start": start, "duration": "13h"} for start in ("00:00", "12:00")]
+ALWAYS = [{"start": "00:00", "duration": "24h"}]
 
 
 def interpolate(text, team):

@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import yaml
 
 from nodemesh.lab import tools
+from tests.support.accounts import kubeconfig_of
 from tests.support.team import nodemesh, one_line_error
 from tests.support.waiting import eventually
 
@@ -59,10 +59,7 @@ def test_it_runs_and_completes_as_a_kubectl_plugin(team):
 
 
 def test_bad_input_gives_one_line_with_the_remedy(team, tmp_path):
-    config = yaml.safe_load(Path(team.kube.kubeconfig).read_text())
-    team.kubectl("create", "serviceaccount", "nobody")
-    config["users"][0]["user"] = {"token": team.kubectl("create", "token", "nobody").stdout.strip()}
-    (powerless := tmp_path / "powerless").write_text(yaml.safe_dump(config))
+    powerless = kubeconfig_of(team, None, tmp_path)
     assert "set KUBECONFIG" in one_line_error(nodemesh("graph", "--kubeconfig", tmp_path / "no"))
     refused = one_line_error(nodemesh("status", "--kubeconfig", powerless))
     assert "forbidden" in refused

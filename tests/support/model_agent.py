@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from nodemesh.protocol import codec, messages
 from nodemesh.protocol.mesh import Mesh
-from tests.support.model_host import ModelHost
+from tests.support.model_host import IMAGE, ModelHost, digest
 from tests.support.simulated import SimulatedAgent
 
 
@@ -48,3 +48,8 @@ class ModelAgent(SimulatedAgent):
             if self.socket and (report := self.report()) != last:
                 last = report
                 await self._send(socket, messages.News(report))
+
+
+def model_mesh(team, gateway_url, folder, names):
+    registry = {IMAGE: digest(1)}
+    return team.mesh_of([ModelAgent(name, gateway_url, folder / name, registry) for name in names])

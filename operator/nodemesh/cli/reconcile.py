@@ -71,7 +71,7 @@ async def reconcile(
     """Have nodes apply their revision now, and wait. Exit with 1 unless all end Ready."""
     from nodemesh.api.base import RECONCILE_ANNOTATION
     from nodemesh.api.node import Node
-    from nodemesh.kube import client, requests
+    from nodemesh.kube import client, freshness, requests
 
     stamp = datetime.now(UTC).isoformat()
     request = {"metadata": {"annotations": {RECONCILE_ANNOTATION: stamp}}}
@@ -100,9 +100,8 @@ async def reconcile(
             await asyncio.wait_for(wait(api, asked), timeout.total_seconds())
         except TimeoutError:
             late = some(sorted(asked.keys() - outcomes.keys()))
-            raise NodemeshError(
-                f"no outcome yet for {late}; check that the operator runs, or raise --timeout"
-            ) from None
+            remedy = await freshness.explain_silence(api, "raise --timeout")
+            raise NodemeshError(f"no outcome yet for {late}; {remedy}") from None
         # This comes last, since only a node that has converged is chosen as a canary.
         if not node and (retries := _retries(target)):
             await api.patch(client.Kind.of(type(target)), target.key, request)

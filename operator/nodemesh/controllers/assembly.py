@@ -53,7 +53,7 @@ class Controllers:
     ) -> None:
         rebuild_from_statuses(store)
         agents, plans = Agents(store, presence, release), Plans()
-        self._store, self._plans = store, plans
+        self._store, self.plans = store, plans
         self._nodes = nodes = NodeReconciler(store, agents, plans, command_timeout)
         clusters = ClusterReconciler(store, agents, plans, nodes.apply_all)
         services = ServiceReconciler(store, agents, plans)
@@ -107,7 +107,7 @@ class Controllers:
         expired = [key for key, token in records.tokens.items() if (token.expires or old) < old]
         await records.tokens.update_each(dict.fromkeys(expired, lambda _: TokenRecord()))
         await holders.forget_expired(store)
-        for key, _ in self._plans.items():
+        for key, _ in self.plans.items():
             self._publisher.loop.wake(key)
         for cache in store.caches:
             await cache.prune(namespaces)

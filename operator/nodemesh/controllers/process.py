@@ -21,6 +21,7 @@ from yarl import URL
 
 from nodemesh import __version__, metrics
 from nodemesh.controllers.assembly import Controllers
+from nodemesh.controllers.history.recorder import Recorder
 from nodemesh.controllers.jobs.metrics import JobMetrics
 from nodemesh.controllers.runtime import watches
 from nodemesh.controllers.runtime.monitoring import ClusterMetrics, Monitor
@@ -142,6 +143,7 @@ async def _lead(
     take_signals: Callable[[], None],
 ) -> None:
     store, presence = Store(api), Presence()
+    recorder = Recorder(store)
     credible = await api.is_ready()
     try:
         await authority_store.publish(api, authority, settings.gateway_url)
@@ -161,9 +163,10 @@ async def _lead(
     names, downloads = settings.gateway_names, Downloads(settings.bundles)
     streams = Streams(_directions(settings, authority))
     gateway = Gateway(authority, registrar, presence, names, lifetime, downloads, streams)
-    async with asyncio.TaskGroup() as tasks:
+    async with contextlib.aclosing(recorder), asyncio.TaskGroup() as tasks:
         timeout = settings.command_timeout.total_seconds()
         controllers = Controllers(store, presence, streams, timeout, read_release(settings.bundles))
+        controllers.plans.listeners.append(recorder.revisions.plan_changed)
         REGISTRY.register(controllers.usage)
         monitor.before_scrape.append(controllers.usage.refresh)
         tasks.create_task(controllers.run(settings.scopes, interval))
@@ -188,7 +191,12 @@ async def _serve(settings: Settings, take_signals: Callable[[], None]) -> None:
         await _check(api, settings)
         monitor.unready = None
         identity = settings.pod_name or f"{socket.gethostname()}-{secrets.token_hex(4)}"
-        lease = Lease(lease_api, identity, on_loss=lambda: _start_over("lost the Lease"))
+        lease = Lease(
+            lease_api,
+            identity,
+            on_loss=lambda: _start_over("lost the Lease"),
+            watched=settings.watched,
+        )
         log.info("nodemesh %s is standing by as %s", __version__, identity)
         try:
             async with asyncio.TaskGroup() as tasks:

@@ -55,9 +55,9 @@ def judge(found: Body, namespace: str, now: datetime) -> Freshness:
     return Freshness(False, written, message)
 
 
-async def check(api: Api, operator_namespace: str | None = None) -> Freshness:
+async def check(api: Api) -> Freshness:
     """A Lease that cannot be read fails no command."""
-    home = operator_namespace or os.environ.get("NODEMESH_OPERATOR_NAMESPACE", _DEFAULT_NAMESPACE)
+    home = os.environ.get("NODEMESH_OPERATOR_NAMESPACE", _DEFAULT_NAMESPACE)
     try:
         found = await api.request("GET", LEASES.item(Key(home, lease.LEASE_NAME)))
     except ApiError as error:
@@ -67,9 +67,9 @@ async def check(api: Api, operator_namespace: str | None = None) -> Freshness:
     return judge(found, api.namespace, api.server_time)
 
 
-async def explain_silence(api: Api) -> str:
-    """Say why the operator may not have answered."""
+async def explain_silence(api: Api, remedy: str) -> str:
+    """Say why the operator may not have answered. `remedy` is for one that runs."""
     found = await check(api)
-    if found.running is False:
-        return found.message
+    if found.running is not None:
+        return remedy if found.running else found.message
     return f"check that the operator runs and watches the namespace {api.namespace}"

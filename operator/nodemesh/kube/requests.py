@@ -124,7 +124,7 @@ async def _answer(api: Api, model: type[NodeRequest | NodeStream], spec: dict[st
     except TimeoutError:
         raise NodemeshError(
             f"the operator did not answer within {_ANSWER_TIMEOUT} s; "
-            + await freshness.explain_silence(api)
+            + await freshness.explain_silence(api, "it runs, so try again, or read its log")
         ) from None
     finally:
         with contextlib.suppress(ApiError):

@@ -3,7 +3,7 @@
 import json
 
 from nodemesh.api.service import RESTART_ANNOTATION
-from tests.support.model_agent import ModelAgent
+from tests.support.model_agent import model_mesh
 from tests.support.model_cluster import DATA
 from tests.support.model_host import IMAGE, digest
 from tests.support.team import manifest
@@ -12,15 +12,10 @@ from tests.support.waiting import eventually
 DATABASE = {"cluster": "mesh", "image": IMAGE, "volumes": DATA, "drainTime": "1s"}
 
 
-def mesh(team, gateway_url, folder, names):
-    registry = {IMAGE: digest(1)}
-    return team.mesh_of([ModelAgent(name, gateway_url, folder / name, registry) for name in names])
-
-
 def test_a_database_through_a_release_a_deletion_and_the_end_of_its_cluster(
     team, control, gateway_url, tmp_path
 ):
-    a, b = mesh(team, gateway_url, tmp_path, "ab")
+    a, b = model_mesh(team, gateway_url, tmp_path, "ab")
     team.create("NodeService", "db", DATABASE | {"placement": {"nodes": ["b"]}})
     assert team.wait_service("db")["image"] == f"{IMAGE}@{digest(1)}"
     kept = [{"node": "b", "names": ["data"]}]
@@ -83,7 +78,7 @@ def test_a_database_through_a_release_a_deletion_and_the_end_of_its_cluster(
 def test_ready_waits_for_a_certificate_and_hosts_rebuild_the_record_of_a_volume(
     team, gateway_url, tmp_path
 ):
-    a, b = mesh(team, gateway_url, tmp_path, "ab")
+    a, b = model_mesh(team, gateway_url, tmp_path, "ab")
     b.host.volumes["db"].add("data")
     a.service_errors = {"acme": {"web": "web.test has no certificate: the name does not resolve"}}
     team.edit_node("a", ingress=True)
@@ -100,7 +95,7 @@ def test_ready_waits_for_a_certificate_and_hosts_rebuild_the_record_of_a_volume(
 
 def test_a_backup_from_before_the_database_makes_no_empty_one(team, control, gateway_url, tmp_path):
     """The manifests come from Git, so they have no status, and the host with the data is slow."""
-    a, b = mesh(team, gateway_url, tmp_path, "ab")
+    a, b = model_mesh(team, gateway_url, tmp_path, "ab")
     b.disconnect()
     control.stop_operator()
     b.host.volumes["db"].add("data")

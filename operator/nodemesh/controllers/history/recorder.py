@@ -29,7 +29,7 @@ class Recorder:
             announced.listeners.append(self._announce_readiness)
         store.nodes.listeners.append(self._record_contact)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self.revisions.loop.close()
         await self._writer.close()
 
