@@ -24,7 +24,14 @@ from nodemesh.controllers.services import scheduler
 from nodemesh.kube.client import RETRY_REFUSED
 from nodemesh.planning import features, files
 from nodemesh.planning.core import references
-from nodemesh.planning.core.desired import Desired, Plan, next_position, refusal, revision_digest
+from nodemesh.planning.core.desired import (
+    Basis,
+    Desired,
+    Plan,
+    next_position,
+    refusal,
+    revision_digest,
+)
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.membership import Roster, plan_roster
 from nodemesh.planning.core.records import (
@@ -44,6 +51,7 @@ from nodemesh.planning.services.scheduling import Schedule
 from nodemesh.planning.services.view import specs_of
 from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.messages import Hello, Position
+from nodemesh.protocol.report import Report
 
 
 class Planner:
@@ -58,6 +66,7 @@ class Planner:
         self._rotation = rotation.Rotation({}, {}, None)
         self._retry_refused: datetime | None = None
         self._withheld = frozenset[str]()
+        self._reports: dict[str, Report | None] = {}
 
     async def plan(
         self, *, retry_canaries: bool = False, former_peers: Peers | None = None
@@ -123,6 +132,8 @@ class Planner:
             store.events.warning(self._cluster, problem.reason, problem.message)
         if self._previous and not self._frozen:
             holders.announce(store, self._cluster, self._previous.holders, sources.holders)
+        read = (found.metadata for found in (self._cluster, *nodes.values(), *deployments.values()))
+        versions = {meta.uid: int(meta.resource_version) for meta in read}
         plan = Plan(
             spec=self._spec,
             suspended=self._frozen,
@@ -146,6 +157,7 @@ class Planner:
             canaries=sources.canaries if staging.recheck else None,
             deadlines=(staging.recheck, self._rotation.recheck, self._retry_refused),
             rotations_waiting=self._rotation.waiting,
+            basis=Basis(sources, record.revision, versions, self._reports),
             stages=disruptions.stages,
         )
         return with_maintenance(store, self._agents, key, plan)
@@ -168,6 +180,12 @@ class Planner:
         if self._frozen or not (services or jobs):
             return schedules, {name: JobSchedule(found) for name, found in jobs.items()}, secrets
         hosts, claims = self._agents.hosts(key, members), list(claims_of(jobs))
+        self._reports = {
+            node: hosts[node].report
+            for r in services.values()
+            for node in r.occupied_nodes
+            if node in hosts
+        }
         held = held_services(jobs, services, hosts)
         schedules = await scheduler.schedule(
             store, key, self._spec, services, hosts, secrets, claims, held

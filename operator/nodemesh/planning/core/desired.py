@@ -20,6 +20,7 @@ from nodemesh.planning.status.conditions import Finding, Problem
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import Member
 from nodemesh.protocol.messages import Position
+from nodemesh.protocol.report import Report
 
 # How far an agent's report can raise a revision, after the records were restored from a backup.
 MAX_REVISION_GAP = 1_000_000
@@ -77,6 +78,16 @@ class Desired:
 
 
 @dataclass(frozen=True)
+class Basis:
+    """What a plan was made from. Comparing two tells what caused a revision."""
+
+    sources: Sources = field(default_factory=lambda: Sources("", NodeClusterSpec(), "", "", {}))
+    revision: int = 0  # The one that was in force.
+    resource_versions: dict[str, int] = field(default_factory=dict)  # Of the objects, by uid.
+    reports: dict[str, Report | None] = field(default_factory=dict)  # Of the hosts of instances.
+
+
+@dataclass(frozen=True)
 class Plan:
     """What one reconciliation decided for a cluster."""
 
@@ -103,6 +114,7 @@ class Plan:
     stages: dict[str, Stage] = field(default_factory=dict)  # Of the hosts that it knew to be taken.
     holders: Holders = field(default_factory=Holders)
     maintenance: dict[str, Finding] = field(default_factory=dict)  # Whether each can be spared.
+    basis: Basis = field(default_factory=Basis, compare=False, repr=False)
 
     def nodes_affected(self, previous: "Plan | None") -> set[str] | None:
         """The nodes for which this plan differs from the previous one, or None for all."""
