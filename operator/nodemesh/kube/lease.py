@@ -7,12 +7,13 @@ need not agree. The leader gives up earlier than that, so two never act at once.
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
-from nodemesh.api.base import Key
+from nodemesh.api.base import GROUP, Key
 from nodemesh.kube.client import LEASES, Api, ApiError, Body, ConflictError
 from nodemesh.logs import ProblemLog
+from nodemesh.protocol import codec
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +25,17 @@ _POLL_EVERY = 0.5
 REQUEST_TIMEOUT = 5
 # A holder that begins so is `nodemesh restore`. Its hold never runs out.
 RESTORE_PREFIX = "restore/"
+# The namespaces that the holder watches, or none for all. Any user can read it, so it has digests.
+_WATCHED = f"{GROUP}/watched"
 
 
 class Lease:
     """`on_loss` is called from a timer, so after a freeze it runs before any task resumes."""
 
-    def __init__(self, api: Api, identity: str, on_loss: Callable[[], None]) -> None:
+    def __init__(
+        self, api: Api, identity: str, on_loss: Callable[[], None], watched: Sequence[str] = ()
+    ) -> None:
+        self._watched = ",".join(map(codec.digest, watched))
         self._api = api
         self._identity = identity
         self._on_loss = on_loss
@@ -93,7 +99,9 @@ class Lease:
         if holder and holder_of(lease) != holder:
             spec.update(acquireTime=now, leaseTransitions=spec.get("leaseTransitions", -1) + 1)
         spec.update(holderIdentity=holder, renewTime=now, leaseDurationSeconds=DURATION)
-        body = (lease or {"metadata": self._key._asdict()}) | {"spec": spec}
+        metadata = dict(lease["metadata"] if lease else self._key._asdict())
+        metadata["annotations"] = metadata.get("annotations", {}) | {_WATCHED: self._watched}
+        body = {"metadata": metadata, "spec": spec}
         self._written = await self._api.save(LEASES, body)
         if self._deadline:
             self._deadline.cancel()
@@ -104,3 +112,9 @@ class Lease:
 
 def holder_of(lease: Body | None) -> str | None:
     return (lease or {}).get("spec", {}).get("holderIdentity") or None
+
+
+def covers(lease: Body, namespace: str) -> bool:
+    """Whether its last holder watched this namespace."""
+    watched = lease["metadata"].get("annotations", {}).get(_WATCHED)
+    return not watched or codec.digest(namespace) in watched.split(",")
