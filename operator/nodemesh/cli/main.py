@@ -15,6 +15,7 @@ from nodemesh.cli import (
     doctor,
     execute,
     graph,
+    history,
     job,
     lab,
     logs,
@@ -41,6 +42,7 @@ app.command("validate")(manifests.validate)
 app.command("render")(manifests.render)
 app.command("plan")(plan.plan)
 app.command("status")(status.status)
+app.command("history")(history.history)
 app.command("doctor")(doctor.doctor)
 app.command("graph")(graph.graph)
 app.command("reconcile")(reconcile.reconcile)
