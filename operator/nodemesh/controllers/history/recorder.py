@@ -42,7 +42,7 @@ class Recorder:
         versions = (describe(v, message=edits.in_words(edit)) for v in (old, new) if v)
         # A Node that moves concerns the cluster that it leaves, and the one that it joins.
         by_cluster = {found.cluster: found for found in versions}
-        for cluster in [name for name in by_cluster if name] or [None]:
+        for cluster in by_cluster.keys() - {None} or by_cluster.keys():
             self._writer.add(new.key.namespace, replace(by_cluster[cluster], edits=(edit,)))
             if cluster:
                 self.revisions.expect(new.key.sibling(cluster), edit, new)

@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ MAX_OTHER_BYTES = 256 * 1024
 class Edit(Value):
     """A user's change to one object. It holds the names of fields, and never their values."""
 
-    verb: Literal["created", "edited", "deleted"]
+    verb: str  # "created", "edited" or "deleted"
     kind: str
     name: str
     manager: str | None = None  # Kubernetes names none for a deletion.

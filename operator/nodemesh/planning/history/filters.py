@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from nodemesh.api.base import Resource
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.api.deployment import HostDeployment
 from nodemesh.api.job import NodeJob
@@ -13,7 +14,7 @@ from nodemesh.errors import NodemeshError
 from nodemesh.planning.history.entries import Entry
 from nodemesh.protocol.forecast import Effect
 
-_MODELS = {
+_MODELS: dict[str, type[Resource]] = {
     "cluster": NodeCluster,
     "node": Node,
     "service": NodeService,
@@ -25,8 +26,8 @@ _KINDS = {"secret": "Secret", "configmap": "ConfigMap"} | {
     for word, model in _MODELS.items()
     for name in (word, model.plural, *model.short_names)
 }
-_EFFECTS_ON_SERVICES = ("pull", "hook", "start", "replace", "drain", "stop", "volume")
-_EFFECTS_ON_SERVICES += ("site", "publish", "mtls")
+_EFFECTS_ON_SERVICES = {"pull", "hook", "start", "replace", "drain", "stop", "volume"}
+_EFFECTS_ON_SERVICES |= {"site", "publish", "mtls"}
 
 
 class Subject(NamedTuple):
@@ -36,7 +37,7 @@ class Subject(NamedTuple):
     def is_affected_by(self, effect: Effect) -> bool:
         if self.kind == "Node":
             return self.name in effect.hosts
-        kinds = {"NodeService": _EFFECTS_ON_SERVICES, "NodeJob": ("job",)}.get(self.kind, ())
+        kinds = {"NodeService": _EFFECTS_ON_SERVICES, "NodeJob": {"job"}}.get(self.kind, set())
         return effect.kind in kinds and effect.subject.partition("/")[0] == self.name
 
 
