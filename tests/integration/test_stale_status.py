@@ -4,6 +4,8 @@ import json
 import signal
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from tests.support.accounts import kubeconfig_of
 from tests.support.team import CLUSTER, nodemesh, one_line_error
 from tests.support.waiting import eventually
@@ -44,6 +46,7 @@ def test_commands_say_that_no_operator_runs_and_keep_their_output(team, control,
     assert STALE in one_line_error(team.cli("reconcile", "--timeout", "1s"))
 
 
+@pytest.mark.long
 def test_an_operator_that_hangs_or_watches_other_namespaces_is_noticed(lab, team, control):
     team.add_cluster()
     lab.operator.process.signal(signal.SIGSTOP)

@@ -35,7 +35,9 @@ def announced(team, *parts):
 
     def check():
         messages = team.events(CLUSTER, "NewRevision")
-        assert any(all(part in message for part in parts) for message in messages), messages
+        assert any(all(part in message for part in parts) for message in messages), "\n".join(
+            messages
+        )
         return True
 
     eventually(check)
@@ -60,7 +62,7 @@ def test_a_revision_says_who_changed_what_in_the_words_of_plan(team, tmp_path):
     team.kubectl("patch", "meshnode/a", "--type=merge", '-p{"spec": {"ingress": true}}')
     team.kubectl("annotate", "meshnode/a", "note=mine")
     announced(team, "Node a was edited by kubectl-patch (spec.ingress)", "a: ingress starts")
-    apply(team, "flux", "NodeCluster", CLUSTER)
+    apply(team, "flux", "NodeCluster", CLUSTER, firewall={"rules": []})
     announced(team, "was edited by flux", "the rule ssh is removed")
 
     team.add_node("c")
@@ -131,7 +133,7 @@ def test_it_outlasts_events_the_operator_and_the_cluster(team, control):
     before = history(team)
     assert "the rule ssh is added" in json.dumps(before)
 
-    apply(team, "argocd", "NodeCluster", CLUSTER, firewall={"rules": []})
+    apply(team, "argocd", "NodeCluster", CLUSTER, dns={"domain": "other.internal"})
     control.restart_operator()
     announced(team, "was edited by argocd", "not known, since the operator has restarted")
     team.delete("nodeclusters", CLUSTER)

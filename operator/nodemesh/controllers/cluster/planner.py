@@ -291,9 +291,6 @@ class Planner:
             )
 
         await self._store.records.clusters.update(self._key, save)
-        if position.revision != record.revision:
-            message = f"revision {position.revision} has {len(sources.peers)} peers"
-            self._store.events.normal(self._cluster, "NewRevision", message)
         last = self._previous.desired if self._previous else None
         if last and last.position == position and not last.views_moved_on:
             return last  # Nodes keep the views that they hold, so equal ones would only add up.

@@ -93,6 +93,8 @@ def _of_cluster(before: Plan, after: Plan) -> Iterator[str]:
         yield f"the canaries {'failed' if after.problem else 'passed'}"
     if old.quorum != new.quorum:
         yield "the quorum took a step"
+    if old.holders.former.keys() - new.holders.former.keys():
+        yield "revoked certificates expired"
 
 
 def _on_nodes(before: Basis, after: Basis, edited: Set[tuple[str, str]]) -> Iterator[_Cause]:
@@ -100,6 +102,9 @@ def _on_nodes(before: Basis, after: Basis, edited: Set[tuple[str, str]]) -> Iter
     for name, member in new.hosts.items():
         if ("Node", name) not in edited:
             yield from ((text, name) for text in _of_host(old.hosts.get(name), member))
+    for name in old.out_of_service ^ new.out_of_service:
+        taken = name in new.out_of_service
+        yield "upkeep took {} out of service" if taken else "upkeep of {} ended", name
     for name, service in new.services.items():
         if old.services.get(name, service) != service and ("NodeService", name) not in edited:
             yield from _of_instances(name, before, after)
