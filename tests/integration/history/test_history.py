@@ -62,15 +62,15 @@ def test_a_revision_says_who_changed_what_in_the_words_of_plan(team, tmp_path):
     team.kubectl("patch", "meshnode/a", "--type=merge", '-p{"spec": {"ingress": true}}')
     team.kubectl("annotate", "meshnode/a", "note=mine")
     announced(team, "Node a was edited by kubectl-patch (spec.ingress)", "a: ingress starts")
-    apply(team, "flux", "NodeCluster", CLUSTER, firewall={"rules": []})
+    apply(team, "flux", "NodeCluster", CLUSTER, firewall={"rules": [RULE | {"name": "other"}]})
     announced(team, "was edited by flux", "the rule ssh is removed")
 
     team.add_node("c")
     team.wait("nodes", "c", Reachable="False")
     team.agent("c").connect()
-    announced(team, ", after c enrolled and connected: c: joins the mesh")
+    announced(team, ", after c enrolled and connected. Changes: c: joins the mesh")
     team.delete("nodes", "b")
-    announced(team, ", after Node b was deleted: b: LEAVES the mesh")
+    announced(team, ", after Node b was deleted. Changes: b: LEAVES the mesh")
 
     recorded(team, "b was deleted", "LEAVES")
     revisions = [entry["revision"] for entry in history(team) if "revision" in entry]
@@ -86,7 +86,7 @@ def test_a_rollout_names_its_real_causes_and_no_secret(team, gateway_url, tmp_pa
     (a,) = model_mesh(team, gateway_url, tmp_path, "a")
     team.add_secret("keys", {"token": "first-secret"})
     env = [{"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "token"}}}]
-    spec = {"cluster": CLUSTER, "image": IMAGE, "env": env, "drainTime": "1s"}
+    spec = {"cluster": CLUSTER, "image": IMAGE, "env": env, "replicas": 1, "drainTime": "1s"}
     apply(team, "flux", "NodeService", "web", **spec)
     team.wait_service("web")
     announced(team, "NodeService web was created by flux", f"a: the service web pulls {IMAGE}")
@@ -98,7 +98,7 @@ def test_a_rollout_names_its_real_causes_and_no_secret(team, gateway_url, tmp_pa
     announced(team, "an old instance of web stopped on a", "gives up its address")
     team.wait_service("web")
     team.patch("secrets", "keys", {"stringData": {"token": "third-secret"}})
-    announced(team, "after Secret keys was edited")
+    announced(team, "after Secret keys was edited", "a: is told of a change in its workloads")
 
     healthy = a.host._state
     a.host._state = lambda *of: replace(healthy(*of), ready=False, message="bad third-secret")

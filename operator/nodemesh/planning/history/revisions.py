@@ -62,7 +62,7 @@ def _shortened(effect: Effect) -> Effect:
 
 def _effects(revision: Revision) -> Iterator[Effect]:
     if revision.before is None and revision.after.basis.revision:
-        yield Effect("unknown", "", "its changes are not known, since the operator has restarted")
+        yield Effect("unknown", "", "not known, since the operator has restarted")
         return
     found = steps.of_revision(revision.before, revision.after, revision.time)
     found.sort(key=lambda effect: not effect.warning)
@@ -92,4 +92,4 @@ def describe(revision: Revision) -> Entry:
 
 
 def with_effects(described: Entry) -> str:
-    return f"{described.message}: {'; '.join(effect.line for effect in described.effects)}"
+    return f"{described.message}. Changes: {'; '.join(effect.line for effect in described.effects)}"

@@ -17,6 +17,13 @@ from nodemesh.protocol.forecast import Effect
 
 Services = Mapping[str, ServiceRecord]
 
+# The parts of a view whose name on the wire would mean nothing to a user.
+_PARTS = {
+    "duties": "its workloads",
+    "seat": "its place in the quorum",
+    "state": "the cluster's state",
+}
+
 
 def _as_hosts_know(records: Services) -> dict[str, ServiceRecord]:
     """Leave out the instances that wait. Where a node has two, the newer comes last."""
@@ -71,7 +78,8 @@ def _of_views(before: Plan | None, after: Plan) -> Iterator[Effect]:
     """For a revision of which nothing else can be said."""
     places = forecast.changed_places(before, after)
     hosts = set[str]().union(*places.values())
-    parts = sorted({place.removeprefix("private/").partition("/")[0] for place in places})
+    names = {place.removeprefix("private/").partition("/")[0] for place in places}
+    parts = sorted(_PARTS.get(name, name) for name in names)
     text = f"is told of a change in {', '.join(parts)}" if hosts else "no host is told anything new"
     yield effect("view", "", text, hosts)
 
