@@ -105,8 +105,10 @@ def test_a_rollout_names_its_real_causes_and_no_secret(team, gateway_url, tmp_pa
     assert "third-secret" in team.wait_service("web", "InstancesNotReady")["message"]
     eventually(lambda: history(team, "--warnings", "--for", "service/web"))
     eventually(lambda: team.events("web", "Available") and team.events("web", "InstancesNotReady"))
-    team.kubectl("scale", "nodeservice/web", "--replicas=0")
-    announced(team, "was edited by kubectl (spec.replicas)", "the service web stops")
+    team.kubectl("scale", "nodeservice/web", "--replicas=2")
+    recorded(team, "was edited by kubectl (spec.replicas)")
+    team.kubectl("scale", "nodeservice/web", "--replicas=0")  # Kubernetes names no manager for it.
+    announced(team, "was edited (spec.replicas)", "the service web stops")
     recorded(team, "the service web stops")
     assert "-secret" not in stored(team) + json.dumps(team.list("events"))
 
