@@ -78,14 +78,11 @@ class Budgets:
             self._announce(cluster.sibling(name), before.get(name), budget)
 
     def _announce(self, key: Key, old: Disruption | None, budget: Budget) -> None:
-        node, new, events = (
-            self._store.nodes.get(key),
-            budget.taken.get(key.name),
-            self._store.events,
-        )
+        node, new = self._store.nodes.get(key), budget.taken.get(key.name)
         if node is None or key.name not in budget.fleet.hosts:
             return
-        if old and not new and old.awaited:
+        events = self._store.events
+        if old and old.awaited and not new and not budget.fleet.in_maintenance(key.name):
             events.normal(node, "Recovered", f"it is back in service after {old.owner}")
         if new and new.stage is Stage.DRAINING and not (old and old.stage is new.stage):
             events.normal(node, "Draining", f"its instances are handed over for {new.owner}")

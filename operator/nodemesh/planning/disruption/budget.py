@@ -50,12 +50,14 @@ class _Count:
         self.limit = limit
         held = {node for node, entry in taken.items() if entry.stage is not Stage.RECOVERING}
         self.held = {node for node in held | updating if node in limit.hosts}
-        self.recovering = {node for node in taken.keys() - self.held if node in limit.hosts}
+        self.recovering = {
+            n: taken[n] for n in sorted(taken.keys() - self.held) if n in limit.hosts
+        }
 
     def add(self, node: str) -> None:
         if node in self.limit.hosts:
             self.held.add(node)
-            self.recovering.discard(node)
+            self.recovering.pop(node, None)
 
     def excludes(self, node: str) -> bool:
         """Taking a recovering host again adds none, so such hosts do not wait for each other."""
@@ -182,9 +184,8 @@ class Budget:
             return f"{len(self.taken)} hosts are taken or recovering, and no more can be recorded"
         if (count := next((count for count in counts if count.excludes(node)), None)) is None:
             return None
-        first = next((other for other in self.taken if other in count.recovering), None)
-        if first and len(count.held) < count.limit.max_unavailable:
-            return progress.unrecovered(self.fleet, first, self.taken[first])
+        if len(count.held) < count.limit.max_unavailable:
+            return progress.unrecovered(self.fleet, *next(iter(count.recovering.items())))
         return f"maxUnavailable of {count.limit.name} is reached"
 
     def _prepare(self, node: str) -> str | None:
