@@ -39,6 +39,7 @@ async def _annotate(api: "Api", resource: "Resource", annotations: list[str]) ->
 
     stamps = dict.fromkeys(annotations, datetime.now(UTC).isoformat())
     await api.patch(Kind.of(type(resource)), resource.key, {"metadata": {"annotations": stamps}})
+    await kubectl.warn_if_stale(api)
 
 
 async def follow(

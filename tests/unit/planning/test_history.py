@@ -8,13 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node
 from nodemesh.errors import NodemeshError
 from nodemesh.kube import freshness, history
+from nodemesh.planning.core.desired import Basis, Desired, Plan
+from nodemesh.planning.core.feature import Sources
+from nodemesh.planning.features import build_views
 from nodemesh.planning.history import edits
 from nodemesh.planning.history.entries import MAX_EDIT_BYTES, MAX_OTHER_BYTES, Edit, Entry, bounded
 from nodemesh.planning.history.filters import parse_subject
+from nodemesh.planning.history.revisions import Revision, describe, with_effects
 from nodemesh.protocol import codec
+from nodemesh.protocol.keys import KeyOrder
+from nodemesh.protocol.messages import Position
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -70,6 +77,21 @@ def test_a_record_that_cannot_be_read_is_not_replaced(text, cause):
     body["binaryData"] = {"history.json.gz": base64.b64encode(gzip.compress(text)).decode()}
     with pytest.raises(NodemeshError, match=cause):
         history.extended(key, body, [])
+
+
+def test_a_step_of_a_rotation_is_named_and_its_key_is_not():
+    def plan(number, order):
+        sources = Sources("mesh", NodeClusterSpec(), "id", "old-secret", {}, keys={"gossip": order})
+        desired = Desired(Position("id", number, str(number)), build_views(sources))
+        return Plan(sources.spec, False, desired, None, {}, {}, basis=Basis(sources, number - 1))
+
+    before = plan(1, KeyOrder("old-secret"))
+    after = plan(2, KeyOrder("new-secret", in_use=False, previous="old-secret"))
+    found = describe(Revision(NodeCluster(metadata={"name": "mesh"}), START, before, after, []))
+    assert with_effects(found) == (
+        "revision 2, after the rotation of gossip took a step. Changes: the new gossip key is trusted"
+    )
+    assert b"secret" not in codec.encode(found)
 
 
 def manager(name, time, *fields):

@@ -93,6 +93,8 @@ def _of_cluster(before: Plan, after: Plan) -> Iterator[str]:
         yield f"the canaries {'failed' if after.problem else 'passed'}"
     if old.quorum != new.quorum:
         yield "the quorum took a step"
+    if rotating := [name for name, order in new.keys.items() if old.keys.get(name) != order]:
+        yield f"the rotation of {some(sorted(rotating))} took a step"
     if old.holders.former.keys() - new.holders.former.keys():
         yield "revoked certificates expired"
 

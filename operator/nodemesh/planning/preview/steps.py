@@ -7,6 +7,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from nodemesh.planning.core.desired import Basis, Plan
+from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.core.records import InstanceRecord, ServiceRecord
 from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.preview import forecast, services
@@ -74,6 +75,19 @@ def _of_runs(before: Mapping[str, JobRecord], after: Mapping[str, JobRecord]) ->
             yield effect("job", name, f"the job {name} gives up its address", [old.node])
 
 
+def _of_keys(before: Sources, after: Sources) -> Iterator[Effect]:
+    """An order holds the gossip key itself, so nothing of it is quoted."""
+    for name, order in sorted(after.keys.items()):
+        if before.keys.get(name, order) != order:
+            stage = "is used" if order.in_use else "is trusted"
+            text = (
+                f"the new {name} key {stage}"
+                if order.previous
+                else f"the old {name} key is retired"
+            )
+            yield effect("key", name, text, after.hosts)
+
+
 def _of_views(before: Plan | None, after: Plan) -> Iterator[Effect]:
     """For a revision of which nothing else can be said."""
     places = forecast.changed_places(before, after)
@@ -92,6 +106,7 @@ def of_revision(before: Plan | None, after: Plan, now: datetime) -> list[Effect]
         *([forecast.of_canaries(new.canaries)] if new.canaries and not old.canaries else []),
         *forecast.of_quorum_settings(before, after),
         *forecast.of_quorum_members(old.quorum, new.quorum),
+        *_of_keys(old, new),
         *_of_services(old.services, new.services),
         *(found for found in of_jobs(old.jobs, before, after, now) if found.kind != "problem"),
         *_of_runs(old.jobs, new.jobs),
