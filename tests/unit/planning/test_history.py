@@ -89,7 +89,8 @@ def test_a_step_of_a_rotation_is_named_and_its_key_is_not():
     after = plan(2, KeyOrder("new-secret", in_use=False, previous="old-secret"))
     found = describe(Revision(NodeCluster(metadata={"name": "mesh"}), START, before, after, []))
     assert with_effects(found) == (
-        "revision 2, after the rotation of gossip took a step. Changes: the new gossip key is trusted"
+        "revision 2, after the rotation of gossip took a step. "
+        "Changes: the new gossip key is trusted"
     )
     assert b"secret" not in codec.encode(found)
 
