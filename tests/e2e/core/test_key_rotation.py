@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import released_cluster
 from tests.support.keys import (
     KEYS,
     QUICK,
@@ -13,9 +14,11 @@ from tests.support.keys import (
     wait_key,
 )
 from tests.support.programs import Calls, Load, Lookups, on, web
-from tests.support.quorum import found, lost_keys, read, wait_quorum, write, writer
+from tests.support.quorum import etcdctl, found, lost_keys, read, wait_quorum, write, writer
 from tests.support.records import SYSTEM
+from tests.support.releases import RELEASES, upgrade_operator
 from tests.support.revoked import API, REFUSED, Copies
+from tests.support.software import Software
 from tests.support.waiting import eventually
 
 POLICY = {"callers": {"to": "api", "from": ["web"], "mode": "Strict"}}
@@ -148,3 +151,31 @@ def test_a_running_container_gets_the_new_authority(team, rack, registry):
     shown = team.cli("exec", "idle", "cat", "/run/nodemesh/ca.crt").stdout
     assert shown.count("BEGIN") == 2
     assert shown == team.cluster()["trustBundle"]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_the_keys_of_the_first_release_are_rotated_once_its_agents_are_upgraded(tmp_path):
+    with released_cluster.empty(RELEASES[0], tmp_path) as (_, lab, team, rack):
+        a, b = found(team, rack, "a", others="b", clients={"all": True})
+        write(a, "greeting", "hello")
+        released, serf = stored_keyring(team), b.listener(f"{b.mesh_address}:17946")
+        upgrade_operator(lab)
+        wait_key(team, "gossip", 1)
+        assert stored_keyring(team) == released
+
+        team.edit_cluster(keys=QUICK)
+        ask_to_rotate(team)
+        a.software = b.software = Software(new_etcd=False)
+        a.restart_agent()
+        wait_key(team, "quorum-peers", 2)
+        for key in ("quorum-clients", "gossip"):
+            wait_key(team, key, 1, waiting_for=["b"], queued=True)
+        b.restart_agent()
+        for key in KEYS:
+            wait_key(team, key, 2)
+
+        team.settle()
+        assert etcdctl(b, "get", "greeting", "--print-value-only").stdout.strip() == "hello"
+        assert b.listener(f"{b.mesh_address}:17946") == serf
+        assert not gossip_admits(b, released["gossipKey"])
