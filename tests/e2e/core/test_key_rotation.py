@@ -10,6 +10,7 @@ from tests.support.keys import (
     gossip_admits,
     gossip_key,
     keyring_name,
+    stored_keyring,
     trust_present_authorities,
     wait_key,
 )
@@ -19,6 +20,7 @@ from tests.support.records import SYSTEM
 from tests.support.releases import RELEASES, upgrade_operator
 from tests.support.revoked import API, REFUSED, Copies
 from tests.support.software import Software
+from tests.support.team import one_line_error
 from tests.support.waiting import eventually
 
 POLICY = {"callers": {"to": "api", "from": ["web"], "mode": "Strict"}}
@@ -86,6 +88,35 @@ def test_the_gossip_key_that_a_removed_host_knew_is_retired(team, rack):
     assert not gossip_admits(b, known)
     assert gossip_admits(a, gossip_key(team))
     assert team.cluster()["keys"]["workloads"]["generation"] == 1
+
+
+def test_the_command_rotates_a_hosts_wireguard_key(team, rack):
+    (a,) = rack.mesh("a")
+    old = team.node("a")["publicKey"]
+    assert "nobody" in one_line_error(team.cli("rotate", "node", "nobody"))
+    done = team.cli("rotate", "node", "a")
+    assert (new := a.sh("wg show mesh0 public-key").strip()) != old
+    assert done.stdout.endswith(f"its public key is now {new}\n")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_a_removed_host_stays_refused_while_two_authorities_overlap(team, rack):
+    a, b, c = found(team, rack, "a", others="bc", clients={"all": True})
+    (api,), _ = add_services(team, "a", "bc")
+    of_b, of_c = Copies(b, b, a, api), Copies(c, b, a, api)
+    eventually(lambda: of_b.work_at() == of_c.work_at() == {"client", "proxy"})
+    team.delete("nodes", "c")
+    team.edit_cluster(keys={"overlap": "1h"})
+    ask_to_rotate(team)
+
+    def hosts_trust_both(key):
+        return "overlap lasts" in wait_key(team, key, 2, "Trusting")["message"]
+
+    wait_key(team, "quorum-peers", 2)
+    eventually(lambda: hosts_trust_both("workloads") and hosts_trust_both("quorum-clients"))
+    assert of_b.work_at() == {"client", "proxy"}
+    assert of_c.work_at() == REFUSED
 
 
 @pytest.mark.long
