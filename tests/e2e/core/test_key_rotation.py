@@ -153,22 +153,26 @@ def test_a_host_that_was_down_through_two_rotations_catches_up(team, rack):
 
 @pytest.mark.long
 @pytest.mark.timeout(400)
-def test_hosts_go_back_to_the_keys_of_a_restored_backup(team, rack, control):
+def test_hosts_follow_the_keys_of_an_older_backup_which_are_rotated_anew(team, rack, control):
     a, _ = found(team, rack, "a", others="b")
     team.edit_cluster(keys=QUICK)
     write(a, "greeting", "hello")
-    name, first_key = keyring_name(team), gossip_key(team)
+    name = keyring_name(team)
     backup = team.kube.call("GET", "secrets", SYSTEM, name)
     assert team.cli("rotate", "cluster").returncode == 0
 
+    lost_key, lost_bundle = gossip_key(team), team.cluster()["trustBundle"]
     control.stop_operator()
     team.kube.call("PATCH", "secrets", SYSTEM, name, {"data": backup["data"]})
     control.restart_operator()
-    wait_key(team, "gossip", 1)
+    eventually(lambda: team.cluster()["trustBundle"] != lost_bundle)
+    for key in KEYS:
+        wait_key(team, key, 2)
     team.settle()
     write(a, "answer", "hello to you")
     assert read(a, "greeting") == "hello"
-    assert gossip_admits(a, first_key)
+    assert not gossip_admits(a, lost_key)
+    assert gossip_admits(a, gossip_key(team))
 
 
 @pytest.mark.long
