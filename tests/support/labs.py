@@ -10,7 +10,10 @@ import psutil
 
 from nodemesh.lab.lab import Lab
 from tests.support.commands import execute
+from tests.support.hosts import Rack
 from tests.support.janitor import janitor
+from tests.support.kube import History, Kube
+from tests.support.team import Team
 from tests.support.waiting import SLOWDOWN, eventually
 
 
@@ -73,3 +76,19 @@ def command_lab():
     lab = CommandLab(Path(tempfile.mkdtemp(prefix="nodemesh-lab-")))
     with janitor(lab.folder):
         yield lab
+
+
+@contextlib.contextmanager
+def team_and_rack(lab, scratch):
+    """What the fixtures of those names give, in another lab than the shared one."""
+    kube = Kube(lab.control_plane.kubeconfig)
+    with contextlib.closing(History(kube)) as history:
+        team = Team(kube, history, f"https://{lab.site.forwarded('gateway')}", scratch)
+        rack = Rack(lab, team)
+        try:
+            yield team, rack
+        finally:
+            for log in sorted(lab.folder.glob("logs/operator*.log")):
+                print(f"--- {log.stem}\n{log.read_text()[-10000:]}")
+            for machine in rack.machines:
+                print(f"--- agent of {machine.name}\n{machine.agent_log()[-10000:]}")

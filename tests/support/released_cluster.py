@@ -9,12 +9,11 @@ from nodemesh.lab.host import Uplink
 from nodemesh.lab.router import ADDRESS, CLIENT, Router
 from nodemesh.pki.authority import Authority
 from tests.support import releases
-from tests.support.hosts import Machine, Rack, in_contact
-from tests.support.kube import History, Kube
+from tests.support.hosts import Machine, in_contact
+from tests.support.labs import team_and_rack
 from tests.support.programs import SERVER, evaluate
 from tests.support.quorum import wait_quorum, write
 from tests.support.software import Software
-from tests.support.team import Team
 from tests.support.tls import get_securely, issue, start_acme_server
 from tests.support.waiting import eventually
 
@@ -124,19 +123,13 @@ class ReleasedCluster:
 @contextlib.contextmanager
 def empty(commit, scratch):
     """The release, its lab, a namespace, and a rack whose hosts run the release's agent."""
-    with releases.unpacked(commit) as release, release.lab() as lab:
-        kube = Kube(lab.control_plane.kubeconfig)
-        with contextlib.closing(History(kube)) as history:
-            team = Team(kube, history, f"https://{lab.site.forwarded('gateway')}", scratch)
-            rack = Rack(lab, team)
-            rack.software = Software(release.python, new_etcd=False)
-            try:
-                yield release, lab, team, rack
-            finally:
-                for log in sorted(lab.folder.glob("logs/operator*.log")):
-                    print(f"--- {log.stem}\n{log.read_text()[-10000:]}")
-                for machine in rack.machines:
-                    print(f"--- agent of {machine.name}\n{machine.agent_log()[-10000:]}")
+    with (
+        releases.unpacked(commit) as release,
+        release.lab() as lab,
+        team_and_rack(lab, scratch) as (team, rack),
+    ):
+        rack.software = Software(release.python, new_etcd=False)
+        yield release, lab, team, rack
 
 
 @contextlib.contextmanager

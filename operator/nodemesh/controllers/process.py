@@ -21,6 +21,7 @@ from yarl import URL
 
 from nodemesh import __version__, metrics
 from nodemesh.controllers.assembly import Controllers
+from nodemesh.controllers.gateway_authority import AuthorityFollower
 from nodemesh.controllers.history.recorder import Recorder
 from nodemesh.controllers.jobs.metrics import JobMetrics
 from nodemesh.controllers.runtime import watches
@@ -171,6 +172,10 @@ async def _lead(
         monitor.before_scrape.append(controllers.usage.refresh)
         tasks.create_task(controllers.run(settings.scopes, interval))
         tasks.create_task(gateway.serve(settings.bind, settings.gateway_port))
+        follower = AuthorityFollower(
+            api, store.records, gateway, settings.authority_secret, settings.gateway_url
+        )
+        tasks.create_task(follower.run())
         tasks.create_task(store.events.run())
         tasks.create_task(
             watches.watch(store, controllers.handlers, settings.watched, take_signals)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from nodemesh.api.base import Key
 from nodemesh.errors import NodemeshError
+from nodemesh.gateway import trust
 from nodemesh.gateway.newcomer import Newcomer
 from nodemesh.kube.client import SECRETS, Api, RefusedError
 from nodemesh.kube.records import Records
@@ -136,6 +137,6 @@ class Registrar:
         return grant
 
     def _issue(self, node: Key, public_key: certificates.PublicKey) -> Issued:
-        names = [certificates.node_uri(*node)]
+        names = [certificates.node_uri(*node), *trust.successor_names(self.authority)]
         issued = self.authority.issue(node.name, public_key, names, [CLIENT], self.lifetime)
-        return Issued(certificates.certificate_pem(issued), self.authority.pem)
+        return Issued(certificates.certificate_pem(issued), self.authority.offered)

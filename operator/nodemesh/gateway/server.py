@@ -18,6 +18,7 @@ from cryptography import x509
 from nodemesh import metrics
 from nodemesh.api.base import Key
 from nodemesh.errors import NodemeshError
+from nodemesh.gateway import trust
 from nodemesh.gateway.downloads import Downloads
 from nodemesh.gateway.enrollment import Registrar
 from nodemesh.gateway.presence import Presence
@@ -99,6 +100,17 @@ class Gateway:
         self._tls = tls.server_context(self.authority.trusted)
         self._log_limit = RateLimit(per_second=0.1, burst=100)
         self._enrollments = RateLimit(_ENROLLMENTS_PER_SECOND, _ENROLLMENT_BURST)
+        # For each node that last connected with an up-to-date certificate, the key in it.
+        self.up_to_date: dict[Key, str] = {}
+
+    def use(self, authority: Authority) -> None:
+        """Serve under this authority from now on. Open connections stay."""
+        if authority.offered != self.authority.offered:
+            self.up_to_date.clear()
+        self.authority = self.registrar.authority = authority
+        self.streams.trust(authority.pem)
+        self._tls = tls.server_context(authority.trusted)  # A context never forgets an authority.
+        self._certify()
 
     async def serve(self, host: str | None, port: int) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -155,7 +167,7 @@ class Gateway:
         return certificates.renewal_time(issued)
 
     async def _show_authority(self, _: web.Request) -> web.Response:
-        return web.Response(text=self.authority.pem)
+        return web.Response(text=self.authority.offered)
 
     async def _probe(self, _: web.Request) -> web.Response:
         return web.Response(status=HTTPStatus.NO_CONTENT)
@@ -203,6 +215,8 @@ class Gateway:
             hello = await self._admit(key, socket)
             if transport is not None:
                 identity = certificates.fingerprint(certificate)
+                current = trust.is_up_to_date(certificate, self.authority)
+                self.up_to_date[key] = identity if current else ""
                 session = Session(key, identity, hello, socket, transport, request.remote)
                 await session.tell(messages.Welcome())
                 await self.presence.serve(session)

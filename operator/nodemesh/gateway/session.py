@@ -77,6 +77,10 @@ class Session:
     def report(self) -> Report:
         return self.hello.report
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
     def _update_report(self, report: Report) -> None:
         self.hello = replace(self.hello, report=replace(report, seen_from=self._seen_from))
 

@@ -91,6 +91,9 @@ class Streams:
         self._tickets: dict[str, Ticket] = {}
         self._splices: dict[str, _Splice] = {}
 
+    def trust(self, authority_pem: str) -> None:
+        self._directions = replace(self._directions, authority=authority_pem)
+
     def issue(self, name: str, ticket: Ticket) -> Directions:
         """`name` is unique to the request, so that asking again takes no second place."""
         if name not in self._tickets:

@@ -1,4 +1,4 @@
-"""The gateway's authority: its Secret, and the ConfigMap that shows its certificate to users."""
+"""The gateway's authority: its Secret, and the ConfigMaps that show it to users."""
 
 import base64
 from dataclasses import replace
@@ -9,14 +9,64 @@ from nodemesh.kube.client import CONFIG_MAPS, SECRETS, Api, Body, ConflictError
 from nodemesh.kube.records import RECORD_LABEL
 from nodemesh.pki import certificates
 from nodemesh.pki.authority import PUBLIC_CONFIG_MAP, Authority
+from nodemesh.protocol import codec
+from nodemesh.protocol.codec import Value
 
 GENERATED_SECRET = "nodemesh-authority"
 _CERTIFICATE, _URL = "ca.crt", "url"
+FORMAT_VERSION = 1
+# It names hosts, so it is not a part of the ConfigMap that every user may read.
+_PROGRESS_CONFIG_MAP, _PROGRESS = "nodemesh-gateway-rotation", "progress.json"
+
+
+class Progress(Value):
+    """Which authorities the operator uses, and which hosts a rotation still waits for."""
+
+    version: int
+    supplied: str | None  # The Secret's name, if it is the user's own.
+    in_use: str  # As `digest` gives it.
+    problem: str | None = None  # Why the operator does not use what the Secret holds.
+    # Hosts as NAMESPACE/NAME. Those past a limit are only counted.
+    connected: tuple[str, ...] = ()
+    offline: tuple[str, ...] = ()
+    unlisted: int = 0
+
+
+def digest(authority: Authority) -> str:
+    return codec.digest([authority.trusted, authority.offered], 16)
 
 
 def _pair(data: dict[str, str], name: str) -> Authority:
     pems = (base64.b64decode(data.get(f"{name}.{part}", "")) for part in ("crt", "key"))
     return Authority.read(*(pem.decode(errors="replace") for pem in pems))
+
+
+def _optional_pair(data: dict[str, str], name: str) -> Authority | None:
+    return _pair(data, name) if f"{name}.crt" in data else None
+
+
+def read(secret: Body | None, key: Key) -> Authority:
+    if secret is None:
+        raise NodemeshError(f"the authority Secret {key} is missing; restore it from a backup")
+    data = secret.get("data", {})
+    try:
+        previous, following = _optional_pair(data, "previous"), _optional_pair(data, "next")
+        return replace(_pair(data, "tls"), predecessor=previous, successor=following)
+    except NodemeshError as error:
+        raise NodemeshError(
+            f"the authority Secret {key} is unusable: {error}; put a CA certificate in tls.crt "
+            "and its key in tls.key, and likewise any previous.* or next.*"
+        ) from None
+
+
+def secret_data(authority: Authority) -> dict[str, str]:
+    pairs = {"tls": authority, "previous": authority.predecessor, "next": authority.successor}
+    return {
+        f"{name}.{part}": base64.b64encode(pem.encode()).decode()
+        for name, pair in pairs.items()
+        if pair
+        for part, pem in (("crt", pair.pem), ("key", certificates.key_pem(pair.key)))
+    }
 
 
 async def load(api: Api, supplied: str | None) -> Authority:
@@ -27,16 +77,7 @@ async def load(api: Api, supplied: str | None) -> Authority:
         raise NodemeshError(
             f"the authority Secret {key} does not exist; create it, or drop --authority-secret"
         )
-    secret = secret or await _generate(api, key)
-    data = secret.get("data", {})
-    try:
-        previous = _pair(data, "previous") if "previous.crt" in data else None
-        return replace(_pair(data, "tls"), predecessor=previous)
-    except NodemeshError as error:
-        raise NodemeshError(
-            f"the authority Secret {key} is unusable: {error}; "
-            "put a CA certificate in tls.crt and its key in tls.key, and likewise any previous.*"
-        ) from None
+    return read(secret or await _generate(api, key), key)
 
 
 async def _generate(api: Api, key: Key) -> Body:
@@ -45,9 +86,8 @@ async def _generate(api: Api, key: Key) -> Body:
             f"the authority Secret {key} is missing, and a new one would strand every enrolled "
             "host; restore it from a backup, or name yours with --authority-secret"
         )
-    authority = Authority.create("nodemesh gateway")
-    pems = {"tls.crt": authority.pem, "tls.key": certificates.key_pem(authority.key)}
-    body = {"metadata": key._asdict(), "type": "kubernetes.io/tls", "stringData": pems}
+    data = secret_data(Authority.create("nodemesh gateway"))
+    body = {"metadata": key._asdict(), "type": "kubernetes.io/tls", "data": data}
     try:
         return await api.create(SECRETS, body)
     except ConflictError:  # The other replica created it first.
@@ -55,11 +95,30 @@ async def _generate(api: Api, key: Key) -> Body:
 
 
 async def publish(api: Api, authority: Authority, url: str | None) -> None:
-    key = Key(api.namespace, PUBLIC_CONFIG_MAP)
-    data = {_CERTIFICATE: authority.pem} | ({_URL: url} if url else {})
+    await _show(
+        api, PUBLIC_CONFIG_MAP, {_CERTIFICATE: authority.pem} | ({_URL: url} if url else {})
+    )
+
+
+async def publish_progress(api: Api, progress: Progress) -> None:
+    await _show(api, _PROGRESS_CONFIG_MAP, {_PROGRESS: codec.encode(progress).decode()})
+
+
+async def _show(api: Api, name: str, data: dict[str, str]) -> None:
+    key = Key(api.namespace, name)
     current = await api.get(CONFIG_MAPS, key) or {"metadata": key._asdict()}
     if current.get("data") != data:
         await api.save(CONFIG_MAPS, current | {"data": data})
+
+
+async def published_progress(api: Api) -> Progress:
+    found = await api.get(CONFIG_MAPS, Key(api.namespace, _PROGRESS_CONFIG_MAP))
+    if found is None:
+        raise NodemeshError(
+            f"no operator of this release has run in the namespace {api.namespace}; "
+            "start or upgrade it, or pass --operator-namespace"
+        )
+    return codec.decode_stored(found.get("data", {}).get(_PROGRESS, ""), Progress, FORMAT_VERSION)
 
 
 async def published(api: Api, operator_namespace: str) -> tuple[str, str | None]:

@@ -69,6 +69,7 @@ class Authority:
     certificate: x509.Certificate
     key: PrivateKey
     predecessor: "Authority | None" = None  # It stays trusted during a rotation.
+    successor: "Authority | None" = None  # Peers come to trust it before it signs anything.
 
     @classmethod
     def create(cls, name: str) -> Self:
@@ -100,6 +101,11 @@ class Authority:
     @property
     def trusted(self) -> str:
         return self.pem + (self.predecessor.pem if self.predecessor else "")
+
+    @property
+    def offered(self) -> str:
+        """What peers are to trust. A join token is compared with the first certificate."""
+        return self.pem + (self.successor.pem if self.successor else "")
 
     def chain(self, issued: x509.Certificate) -> str:
         """Add this authority, cross-signed by its predecessor, for peers that trust only that."""

@@ -100,7 +100,8 @@ class Credentials:
         if authority is None or certificates.fingerprint(authority) != token.authority:
             raise RefusedError(
                 f"{self._gateway.url} is not the gateway that the token was made for; "
-                "check --gateway, or make the token against that operator"
+                "check --gateway, or make the token against that operator, or again if its "
+                "authority was rotated"
             )
         # The key is kept first: a token is spent on one key, and the answer may be lost.
         if not self._draft_key.exists():
