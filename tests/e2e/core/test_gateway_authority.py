@@ -61,7 +61,7 @@ def test_the_rotation_waits_for_offline_hosts_and_unused_tokens_and_locks_nobody
     take_orders(team, 7000, a, b, c, rack.join("d"))
     team.wait_service("web")
     gateway = f"--gateway=https://{lab.site.forwarded('gateway')}"
-    assert team.cli("exec", gateway, "web", "--", "echo", "hello").stdout == "hello\n"
+    assert team.cli("exec", gateway, "web", "echo", "hello").stdout == "hello\n"
 
 
 @pytest.mark.long

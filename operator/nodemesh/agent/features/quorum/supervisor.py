@@ -101,7 +101,7 @@ class EtcdSupervisor:
 
     async def restart_for_flags(self) -> None:
         """Restart etcd for its changed flags, but never into another release series."""
-        if not (self._running_version and self._flags_changed()):
+        if not ((await self._status()).flags_changed and self._running_version):
             return
         program = await etcd_programs.choose(self._running_version, may_move=False)
         if release_series(program.version) != release_series(self._running_version):
