@@ -119,5 +119,6 @@ class GatewayRotation:
             " authority in an earlier backup"
         ]
         if self._left_behind:
-            lines.append(f"give these hosts a new join token: {some(self._left_behind, 100)}")
+            hosts = some(self._left_behind, 20)
+            lines.append(f"it went on without {hosts}; each needs a new token if it stays offline")
         return lines

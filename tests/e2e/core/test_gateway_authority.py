@@ -83,7 +83,7 @@ def test_a_full_disk_holds_it_up_and_a_host_that_is_left_behind_returns_by_a_tok
 
     b.sh("umount /var/lib/nodemesh")
     with Rotate(team, gone, "--without-tokens") as rotate:
-        assert f"give these hosts a new join token: {team.namespace}/c" in rotate.ends()
+        assert f"without {team.namespace}/c; each needs a new token" in rotate.ends()
     c.start_agent()
     eventually(lambda: "is not from the authority that this host trusts" in c.agent_log())
     assert c.pings(a.mesh_address)
