@@ -1,5 +1,6 @@
 """The backup's file, and what a restore would change."""
 
+import dataclasses
 import json
 from datetime import UTC, datetime
 
@@ -7,9 +8,11 @@ import pyrage
 import pytest
 from msgspec.structs import replace
 
+from nodemesh.kube.authority import rewritten
 from nodemesh.kube.backup import archive, changes
 from nodemesh.kube.backup.archive import Backup
 from nodemesh.kube.backup.contents import Stored, name_of
+from nodemesh.pki.authority import Authority
 from tests.support.recovery import PASSPHRASE, with_passphrase
 from tests.support.team import nodemesh, one_line_error
 
@@ -101,6 +104,21 @@ def test_a_generated_authority_is_replaced_and_a_supplied_one_only_if_it_is_miss
     supplied = replace(BACKUP, authority=secret("company-ca"))
     assert changes.to_keys(supplied, stored(secret("company-ca", "new"))) == []
     assert [change.name for change in changes.to_keys(supplied, stored())] == ["company-ca"]
+
+
+def test_an_authority_that_was_rotated_since_the_backup_is_kept():
+    first, second, third = (Authority.create(name) for name in "abc")
+    original = rewritten(secret("nodemesh-authority"), first)
+    trusting = rewritten(original, dataclasses.replace(first, successor=second))
+    rotated = rewritten(rewritten(trusting, dataclasses.replace(second, predecessor=first)), second)
+    again = rewritten(rotated, dataclasses.replace(third, predecessor=second))
+
+    def restores(saved, present):
+        return bool(changes.to_keys(replace(BACKUP, authority=saved), stored(present)))
+
+    assert not any(restores(old, new) for old in (original, trusting) for new in (rotated, again))
+    assert restores(again, original)
+    assert restores(original, trusting)
 
 
 def test_addresses_given_out_after_the_backup_are_taken_back_only_in_its_clusters():

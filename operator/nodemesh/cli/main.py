@@ -28,6 +28,7 @@ from nodemesh.cli import (
     quorum,
     reconcile,
     rotate,
+    rotate_gateway,
     status,
     token,
     top,
@@ -59,6 +60,7 @@ app.add_typer(volume.app, name="volume")
 app.add_typer(job.app, name="job")
 app.add_typer(quorum.app, name="quorum")
 app.add_typer(rotate.app, name="rotate")
+rotate.app.command("gateway")(rotate_gateway.rotate_gateway)
 app.add_typer(compose.app, name="import")
 app.add_typer(lab.app, name="lab")
 

@@ -3,7 +3,7 @@
 import base64
 from dataclasses import replace
 
-from nodemesh.api.base import Key
+from nodemesh.api.base import GROUP, Key
 from nodemesh.errors import NodemeshError
 from nodemesh.kube.client import CONFIG_MAPS, SECRETS, Api, Body, ConflictError
 from nodemesh.kube.records import RECORD_LABEL
@@ -14,6 +14,7 @@ from nodemesh.protocol.codec import Value
 
 GENERATED_SECRET = "nodemesh-authority"
 _CERTIFICATE, _URL = "ca.crt", "url"
+_FORMER_ANNOTATION, _MAX_FORMER = f"{GROUP}/former-authorities", 1000
 FORMAT_VERSION = 1
 # It names hosts, so it is not a part of the ConfigMap that every user may read.
 _PROGRESS_CONFIG_MAP, _PROGRESS = "nodemesh-gateway-rotation", "progress.json"
@@ -67,6 +68,27 @@ def secret_data(authority: Authority) -> dict[str, str]:
         if pair
         for part, pem in (("crt", pair.pem), ("key", certificates.key_pem(pair.key)))
     }
+
+
+def _former(secret: Body) -> list[str]:
+    return str(secret["metadata"].get("annotations", {}).get(_FORMER_ANNOTATION, "")).split()
+
+
+def _signer_digest(secret: Body) -> str:
+    return codec.digest(secret.get("data", {}).get("tls.crt"), 16)
+
+
+def rewritten(secret: Body, authority: Authority) -> Body:
+    """The Secret with this authority. It remembers those before it, for `has_replaced`."""
+    former = " ".join([*_former(secret), _signer_digest(secret)][-_MAX_FORMER:])
+    annotations = secret["metadata"].get("annotations", {}) | {_FORMER_ANNOTATION: former}
+    metadata = secret["metadata"] | ({"annotations": annotations} if authority.predecessor else {})
+    return secret | {"metadata": metadata, "data": secret_data(authority)}
+
+
+def has_replaced(secret: Body, earlier: Body) -> bool:
+    """Whether rotations led from the authority in `earlier` to that in `secret`."""
+    return _signer_digest(earlier) in _former(secret)
 
 
 async def load(api: Api, supplied: str | None) -> Authority:

@@ -83,7 +83,7 @@ class GatewayRotation:
         if progress.supplied:  # Whatever manages it would undo an edit, and so lock hosts out.
             return [f"the Secret {key} is your own, so edit it now: {edit}"], False
         with contextlib.suppress(ConflictError):  # Another command has taken this step.
-            await self.api.save(SECRETS, secret | {"data": authority_store.secret_data(following)})
+            await self.api.save(SECRETS, authority_store.rewritten(secret, following))
         return [], False
 
     async def _waits(self, authority: Authority, progress: Progress) -> list[str]:

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import released_cluster
+from tests.support.keys import ask_to_rotate, trust_present_authorities, wait_key
 from tests.support.programs import Load, on, web
 from tests.support.quorum import found, lost_keys, wait_quorum, write, writer
 from tests.support.releases import RELEASES, upgrade_operator
@@ -124,3 +125,26 @@ def test_those_of_the_first_release_are_refused_once_one_of_its_hosts_is_removed
         team.wait("nodeclusters", "mesh", 90, CertificatesRevoked=None)
         wait_quorum(team, "ab")
         write(b, "key", "value")
+
+
+@pytest.mark.long
+def test_while_two_authorities_overlap_those_of_both_are_refused(team, rack):
+    a, b, c = found(team, rack, "a", others="bc", clients={"all": True})
+    api = add_services(team, "b", "c")
+    old_of_b, old_of_c = Copies(b, b, a, api), Copies(c, b, a, api)
+    rotated = ("workloads", "quorum-clients")
+    team.edit_cluster(keys={"overlap": "25s"})
+    for key in rotated:
+        ask_to_rotate(team, key)
+    eventually(lambda: {team.cluster()["keys"][k]["stage"] for k in rotated} == {"Switching"}, 90)
+    team.edit_cluster(keys={"overlap": "1h"})
+    team.settle()
+    new_of_c = Copies(c, b, a, api)
+    trust_present_authorities(b)
+    eventually(lambda: old_of_c.work_at() == new_of_c.work_at() == {"client", "proxy"})
+
+    team.edit_node("c", cluster=None)
+    eventually(lambda: old_of_c.work_at() == new_of_c.work_at() == REFUSED)
+    assert old_of_b.work_at() == Copies(b, b, a, api).work_at() == {"client", "proxy"}
+    for key in rotated:
+        wait_key(team, key, 2, "Switching")

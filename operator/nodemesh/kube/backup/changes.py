@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nodemesh.kube.authority import GENERATED_SECRET
+from nodemesh.kube.authority import GENERATED_SECRET, has_replaced
 from nodemesh.kube.backup.archive import Backup
 from nodemesh.kube.backup.contents import Stored, name_of, table_of
 from nodemesh.kube.client import CONFIG_MAPS, SECRETS, Body, Kind
@@ -64,10 +64,11 @@ def _later_members(backup: dict[str, Body], stored: Stored) -> list[str]:
 
 
 def keeps_other_authority(backup: Backup, stored: Stored) -> bool:
-    """An authority that the user supplies is theirs, and is never replaced."""
+    """An authority that the user supplies is theirs, and hosts no longer trust a rotated one."""
     name = name_of(backup.authority)
     present = stored.secrets.get(name, backup.authority)
-    return name != GENERATED_SECRET and _content(present) != _content(backup.authority)
+    stays = name != GENERATED_SECRET or has_replaced(present, backup.authority)
+    return stays and _content(present) != _content(backup.authority)
 
 
 def to_keys(backup: Backup, stored: Stored) -> list[Change]:
