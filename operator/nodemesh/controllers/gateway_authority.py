@@ -44,7 +44,6 @@ class AuthorityFollower:
     def __post_init__(self) -> None:
         self._secret = Key(self.api.namespace, self.supplied or GENERATED_SECRET)
         self._problems = ProblemLog(log)
-        self._published: Progress | None = None
         self._retries: dict[Key, tuple[float, float]] = {}  # When, and after what pause.
 
     @property
@@ -59,7 +58,11 @@ class AuthorityFollower:
                 self._reconnect(behind)
                 await self._publish(behind if self._rotating else [], problem)
             except ApiError as error:
-                self._problems.report(f"cannot follow the gateway's authority: {error}")
+                problem = f"cannot follow the gateway's authority: {error}"
+            if problem:
+                self._problems.report(problem)
+            else:
+                self._problems.clear()
             await asyncio.sleep(_ROTATING_SECONDS if self._rotating else _IDLE_SECONDS)
 
     async def _follow_secret(self) -> str | None:
@@ -74,9 +77,7 @@ class AuthorityFollower:
                     "as tls.* or as previous.*"
                 )
         except NodemeshError as error:
-            self._problems.report(str(error))
             return str(error)
-        self._problems.clear()
         if authority_store.digest(new) != authority_store.digest(old):
             log.info("the gateway follows a change to the Secret %s", self._secret)
             self.gateway.use(new)
@@ -112,7 +113,5 @@ class AuthorityFollower:
             offline=tuple(str(key) for key in listed if not reachable(key)),
             unlisted=len(behind) - len(listed),
         )
-        if progress != self._published:
-            await authority_store.publish(self.api, authority, self.url)
-            await authority_store.publish_progress(self.api, progress)
-            self._published = progress
+        await authority_store.publish(self.api, authority, self.url)
+        await authority_store.publish_progress(self.api, progress)
