@@ -59,7 +59,8 @@ def test_a_proposed_rule_opens_what_was_asked_and_nothing_else(seed):
 
 
 def test_no_rule_is_proposed_that_would_be_too_wide_or_have_no_effect():
-    assert "ask --to db" in findings(EMPTY, WEB, DB, whole=())[0].remedy
+    whole = ends.whole_services(EMPTY.directory, ends.Destination(end=DB), {DB})
+    assert "ask --to db" in findings(EMPTY, WEB, DB, whole=whole)[0].remedy
     outer = EMPTY.directory.instances("outer")[-1]
     assert "only an external service's own ports" in findings(EMPTY, WEB, outer, port=81)[0].remedy
     strict = Planned({"mtlsPolicies": {"p": {"to": "db", "from": ["no"]}}})

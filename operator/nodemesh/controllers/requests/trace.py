@@ -197,11 +197,6 @@ class Trace:
         nodes = {end.node for pair in pairs for end in pair if end.node}
         members = {node: records[self._key.sibling(node)].membership for node in nodes}
         traits = {node: member.traits for node, member in members.items() if member}
-        whole = {
-            service
-            for service in {target.service for target in targets if target.service}
-            if service == self._to.service
-            or targets.issuperset(ends.serving(self._directory, service))
-        }
+        whole = ends.whole_services(self._directory, self._to, targets)
         rules = self._plan.spec.firewall.rules
         return findings.RuleFindings(self._directory, self._asked, rules, traits, whole)

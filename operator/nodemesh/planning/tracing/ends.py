@@ -1,6 +1,7 @@
 """Finds what the names in `doctor --from` and `--to` stand for."""
 
 import contextlib
+from collections.abc import Set
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 
@@ -106,6 +107,16 @@ def other_callers(directory: Directory, caller: End, to: Destination) -> list[Ve
         return []
     message = f"this is the host's own connection, and says nothing of {some(services, 4)} on it"
     return [Verdict(caller.name, "caller", "note", message, f"for that, pass --from {services[0]}")]
+
+
+def whole_services(directory: Directory, to: Destination, targets: Set[End]) -> set[str]:
+    """The services that were asked about by name, or by the address of every instance."""
+    reached = {end.service: serving(directory, end.service) for end in targets if end.service}
+    return {
+        service
+        for service, instances in reached.items()
+        if service == to.service or (instances and targets >= set(instances))
+    }
 
 
 def at(directory: Directory, asked: Destination, address: IPv4Address) -> End:
