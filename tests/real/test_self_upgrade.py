@@ -251,4 +251,4 @@ def test_parts_are_fetched_first_and_only_unused_releases_are_pruned(site):
     site.control.stop_operator()
     server.reboot_cleanly()
     eventually(lambda: site.peer.fetch(f"http://{server.address}", "-HHost:web.test") == "hello")
-    eventually(lambda: server.sh("nodemesh etcdctl put greeting hello"))
+    eventually(lambda: server.sh("nodemesh agent etcdctl put greeting hello"))
