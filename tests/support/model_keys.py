@@ -51,6 +51,7 @@ class ModelHost:
     etcd_trusts: dict = field(default_factory=dict)
     offline_since: datetime | None = None  # It has no gateway. Unless it is down, it still serves.
     down: bool = False
+    serf_runs: bool = True
     left_out: bool = False  # It was down for too long, and has applied nothing since.
 
     def trusts(self, key):
@@ -148,5 +149,6 @@ class ModelKeys:
         missing = tuple(other for other, found in self.hosts.items() if found.down)
         loaded = tuple(one for trusted in host.etcd_trusts.values() for one in trusted)
         etcd = MemberState(view=RaftView(1, "1", ()), engine=EtcdStatus(authorities=loaded))
-        report = Report(Liveness(1, "converged", 1, missing), quorum=etcd if loaded else None)
+        seen = Liveness(1, "joining", 1, missing) if host.serf_runs else Liveness(1, "inactive", 0)
+        report = Report(seen, quorum=etcd if loaded else None)
         return HostView(host.member, report, None, status)

@@ -8,6 +8,7 @@ import pytest
 
 from nodemesh.api.keys import KeyName, Keys, KeyStage
 from nodemesh.cli import rotate
+from nodemesh.planning.core.records import Removal
 from nodemesh.planning.keys import stages
 from nodemesh.planning.keys.plan import key_findings
 from nodemesh.protocol.keys import OF_QUORUM
@@ -118,6 +119,24 @@ def test_only_the_quorums_authorities_wait_for_a_voter_that_is_down():
         status = model.status(key)
         expected = (KeyStage.TRUSTING, ("n1",)) if key in OF_QUORUM else (KeyStage.STABLE, None)
         assert (status.generation, status.stage, status.waiting_for) == (2, *expected)
+
+
+def test_a_host_whose_serf_is_stopped_does_not_vouch_for_one_that_is_down():
+    model = ModelKeys()
+    model.hosts["n2"].serf_runs = False
+    model.disconnect("n3", down=True)
+    model.ask(WORKLOADS)
+    model.run(20)
+    status = model.status(WORKLOADS)
+    assert (status.generation, status.stage) == (2, KeyStage.STABLE)
+
+
+def test_a_retirement_does_not_wait_for_a_revision_that_a_suspension_never_made():
+    model = ModelKeys()
+    model.removal = Removal(model.revision + 1, model.now)
+    model.run(30)
+    assert model.status(GOSSIP).generation > 1
+    assert key_findings(model.plans) == []
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,8 @@ class Fleet:
     @cached_property
     def _left_out(self) -> set[str]:
         """A host that has lost only the gateway still serves its peers, and must not be cut off."""
-        seen = [host.liveness for host in self.hosts.values() if host.liveness]
+        reported = (host.liveness for host in self.hosts.values())
+        seen = [one for one in reported if one and one.state != "inactive"]
         overdue = {name for name, end in self._deadlines.items() if end <= self.now}
         return overdue.intersection(*(one.missing for one in seen)) if seen else set()
 

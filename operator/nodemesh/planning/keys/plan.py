@@ -85,7 +85,9 @@ def _awaited(key: KeyName, rotation: Rotation, around: Circumstances) -> Causes:
         return fleet.behind(key, around.orders[key], min(rotation.revision, around.revision))
     if key is KeyName.GOSSIP and around.removal:
         # Serf spreads a new key by gossip, so no tunnel may still lead to a removed host.
-        return fleet.lacking(around.removal.revision, {steps.WIREGUARD}, fleet.hosts)
+        # A removal during a suspension names the next revision, which may never be needed.
+        revision = min(around.removal.revision, around.revision)
+        return fleet.lacking(revision, {steps.WIREGUARD}, fleet.hosts)
     return {}
 
 
