@@ -86,7 +86,8 @@ def node_record(node: Node, meshes: list[KnownMesh]) -> NodeRecord:
         leave = Membership(
             owed.cluster, mesh_id, owed.interface, address, workloads, Traits("leaving")
         )
-        return replace(record, leave=replace(leave, addresses=(owed.address,)))
+        leave = replace(leave, addresses=(owed.address,), joined=status.joined_revision or 0)
+        return replace(record, leave=leave)
     for mesh in meshes if status.address else ():
         # While its NodeCluster is missing, a status has no mesh ID.
         if status.mesh_id == mesh.mesh_id or (

@@ -165,6 +165,9 @@ def plan_roster(
         node, member = valid[name], members[name]
         endpoint = parse_endpoint(node.spec.endpoint) if node.spec.endpoint else None
         member = replace(member, traits=resolved[name], endpoint=endpoint)
+        if name in hellos and not (member.joined or member.public_key):
+            # Release 0.1 admitted the Node, but its host has no certificates from that release.
+            member = replace(member, joined=record.revision + 1)
         if node.spec.address not in (None, member.address):
             problems[name] = Problem(
                 "AddressUnavailable",

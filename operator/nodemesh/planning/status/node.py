@@ -179,13 +179,13 @@ def describe_node(facts: NodeFacts, now: datetime) -> NodeStatus:
             address=str(leave.address),
             workload_cidr=str(leave.workload_cidr),
         )
-    identity, token_id = facts.record.identity, facts.record.token_id
+    identity, token_id, place = facts.record.identity, facts.record.token_id, member or leave
     status = facts.progress.but(
         phase=phase,
         error=error,
         address=str(member.address) if member else None,
         workload_cidr=str(member.workload_cidr) if member else None,
-        joined_revision=(member.joined or None) if member else None,
+        joined_revision=(place.joined or None) if place else None,
         public_key=member.public_key if member else None,
         endpoint=_endpoint(member, facts.plan) if member and facts.plan else None,
         pending_leave=pending_leave,
