@@ -47,11 +47,14 @@ def judge(found: Body, namespace: str, now: datetime) -> Freshness:
             "current; add it to the operator's --watch-namespace"
         )
         return Freshness(False, message=message)
-    if (holder := lease.holder_of(found)) and holder.startswith(lease.RESTORE_PREFIX):
-        message = "no operator runs until `nodemesh restore` has finished, so every status is old"
+    if lease.is_held_by_restore(found):
+        message = (
+            "no operator runs until `nodemesh restore` has finished, so every status is old; "
+            "if it was interrupted, run it again"
+        )
         return Freshness(False, message=message)
     age = max(now - written, timedelta(0)) if written else timedelta.max
-    if holder and age.total_seconds() <= lease.DURATION:
+    if lease.holder_of(found) and age.total_seconds() <= lease.DURATION:
         return Freshness(True)
     since = f"from {written:%Y-%m-%d %H:%M:%S} UTC, {_in_words(age)} ago" if written else "old"
     message = f"no operator runs, so every status is {since}; see `kubectl get pods -n {home}`"

@@ -53,7 +53,7 @@ class Lease:
                     seen, since = version, time.monotonic()
                 # Our own name there means that this Pod restarted, so its last run is over.
                 free = holder_of(lease) in (None, self._identity)
-                if (holder_of(lease) or "").startswith(RESTORE_PREFIX):
+                if is_held_by_restore(lease):
                     self._problems.report(
                         "waiting for `nodemesh restore`; if it was interrupted, run it again, "
                         f"or give it up by deleting the Lease {self._key}"
@@ -112,6 +112,10 @@ class Lease:
 
 def holder_of(lease: Body | None) -> str | None:
     return (lease or {}).get("spec", {}).get("holderIdentity") or None
+
+
+def is_held_by_restore(lease: Body | None) -> bool:
+    return (holder_of(lease) or "").startswith(RESTORE_PREFIX)
 
 
 def covers(lease: Body, namespace: str) -> bool:

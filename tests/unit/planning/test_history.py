@@ -10,15 +10,17 @@ from hypothesis import strategies as st
 
 from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node
+from nodemesh.api.service import NodeService
 from nodemesh.errors import NodemeshError
 from nodemesh.kube import freshness, history
 from nodemesh.planning.core.desired import Basis, Desired, Plan
 from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.features import build_views
-from nodemesh.planning.history import edits
+from nodemesh.planning.history import edits, transitions
 from nodemesh.planning.history.entries import MAX_EDIT_BYTES, MAX_OTHER_BYTES, Edit, Entry, bounded
 from nodemesh.planning.history.filters import parse_subject
 from nodemesh.planning.history.revisions import Revision, describe, with_effects
+from nodemesh.planning.status.conditions import stalled, stamp
 from nodemesh.protocol import codec
 from nodemesh.protocol.keys import KeyOrder
 from nodemesh.protocol.messages import Position
@@ -95,6 +97,14 @@ def test_a_step_of_a_rotation_is_named_and_its_key_is_not():
     assert b"secret" not in codec.encode(found)
 
 
+@pytest.mark.parametrize("reason", ["InstancesNotReady", "RolloutWaiting", "BeforeRolloutFailed"])
+def test_an_event_does_not_repeat_what_a_program_printed(reason):
+    old = NodeService(metadata={"name": "db"}, spec={"cluster": "mesh", "command": ["db"]})
+    status = stamp(old.status, old, stalled(reason, "cannot log in with hunter2"), START)
+    change = transitions.of_readiness(old, old.model_copy(update={"status": status}))
+    assert (change.reason, "hunter2" in change.message) == (reason, False)
+
+
 def manager(name, time, *fields):
     return {"manager": name, "time": time, "fieldsV1": {"f:spec": {f"f:{f}": {} for f in fields}}}
 
@@ -132,3 +142,9 @@ def test_a_lease_is_judged_by_the_clock_of_the_api_server(seconds, age):
     }
     found = freshness.judge(lease, "team", START + timedelta(seconds=seconds))
     assert (found.running, f"{age} ago" in found.message) == (age is None, age is not None)
+
+
+def test_the_hold_of_a_restore_is_named_with_its_remedy():
+    lease = {"metadata": {"namespace": "home"}, "spec": {"holderIdentity": "restore/1"}}
+    found = freshness.judge(lease, "team", START)
+    assert (found.running, "run it again" in found.message) == (False, True)

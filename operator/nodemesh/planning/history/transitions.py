@@ -10,8 +10,9 @@ from nodemesh.protocol.codec import Value
 
 # Every run goes through these, and has an Event of its own when it ends.
 _OF_EVERY_RUN = ("Starting", "Running", "Succeeded", "Scheduled", "RunFailed")
-# Their messages may quote a health check's output, which may hold a Secret's value.
-_QUOTING_OUTPUT = ("InstancesNotReady", "RolloutWaiting")
+# The messages of these may quote a program's output, which may hold a Secret's value.
+_FAILED_CHECK = ("InstancesNotReady", "RolloutWaiting")
+_FAILED_HOOK = "BeforeRolloutFailed"
 
 
 class Transition(Value):
@@ -34,9 +35,11 @@ def of_readiness(old: Resource, new: Resource) -> Transition | None:
     if isinstance(new, NodeJob) and ready.reason in _OF_EVERY_RUN:
         return None
     message = ready.message
-    if isinstance(new, NodeService) and ready.reason in _QUOTING_OUTPUT:
+    if isinstance(new, NodeService) and ready.reason in _FAILED_CHECK:
         nodes = sorted({i.node for i in new.status.instances or () if not i.ready})
         message = f"an instance is not ready on {some(nodes, 5)}; the status says why"
+    elif ready.reason == _FAILED_HOOK:
+        message = "beforeRollout has failed or has no known result; the status says why"
     unedited = old.status.observed_generation == new.status.observed_generation
     fell = unedited and old.status.holds(READY) and not new.status.holds(READY)
     return Transition(ready.reason, message, fell or new.status.holds(STALLED))
