@@ -1,15 +1,21 @@
 """The backup's file, and what a restore would change."""
 
+import asyncio
+import contextlib
 import dataclasses
 import json
+import unicodedata
 from datetime import UTC, datetime
+from unittest.mock import AsyncMock
 
 import pyrage
 import pytest
 from msgspec.structs import replace
 
+from nodemesh.cli import backup as cli
+from nodemesh.errors import NodemeshError
 from nodemesh.kube.authority import rewritten
-from nodemesh.kube.backup import archive, changes
+from nodemesh.kube.backup import archive, changes, contents
 from nodemesh.kube.backup.archive import Backup
 from nodemesh.kube.backup.contents import Stored, name_of
 from nodemesh.pki.authority import Authority
@@ -56,7 +62,8 @@ def file(encrypted, tmp_path):
 
 def test_the_passphrase_opens_it_also_from_a_file_saved_on_windows(file, tmp_path):
     assert b"private words" not in file.read_bytes()
-    (tmp_path / "typed").write_bytes(f"{PASSPHRASE}\r\n".encode("utf-8-sig"))
+    typed = unicodedata.normalize("NFD", f"{PASSPHRASE} \r\n")  # `echo` leaves that space there.
+    (tmp_path / "typed").write_bytes(typed.encode("utf-8-sig"))
     done = nodemesh("restore", file, "--check", "--passphrase-file", tmp_path / "typed")
     assert "saved at 2026-03-01 02:30 UTC" in done.stdout, done.stderr
 
@@ -91,6 +98,24 @@ def test_a_backup_spares_an_earlier_file_and_needs_a_good_passphrase(file, encry
     unasked = nodemesh("backup", file, "--overwrite", *nowhere, stdin="")
     assert "--passphrase-file" in one_line_error(unasked)
     assert file.read_bytes() == encrypted
+
+
+def test_only_a_backup_with_hosts_replaces_an_earlier_file(file, encrypted, monkeypatch):
+    with_host = replace(BACKUP, records=(record("node", "a", identity="key"),))
+    monkeypatch.setattr(cli, "_connect", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(contents, "take", AsyncMock(side_effect=[BACKUP, with_host]))
+    (typed := file.with_name("typed")).write_text(PASSPHRASE)
+    with pytest.raises(NodemeshError, match="no host is enrolled"):
+        cli.backup(file, typed, overwrite=True)
+    assert file.read_bytes() == encrypted
+    cli.backup(file, typed, overwrite=True)
+    assert archive.decrypt(file.read_bytes(), PASSPHRASE, file) == with_host
+
+
+def test_half_of_a_restore_is_not_backed_up():
+    api = AsyncMock(**{"get.return_value": {"spec": {"holderIdentity": "restore/1"}}})
+    with pytest.raises(NodemeshError, match="a restore has not finished"):
+        asyncio.run(contents.take(api))
 
 
 def test_every_secret_of_our_own_types_is_a_key_but_tokens():

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import getpass
 import sys
+import unicodedata
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,8 +28,12 @@ PassphraseFile = Annotated[
 
 
 def _passphrase(file: Path | None, *, confirm: bool) -> str:
-    if file:
-        return _first_line(file)
+    """What cannot be seen must not count, or it could not be typed again when it is needed."""
+    text = _first_line(file) if file else _typed(confirm=confirm)
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def _typed(*, confirm: bool) -> str:
     if not sys.stdin.isatty():
         raise NodemeshError(
             "there is no terminal to ask for the passphrase; pass --passphrase-file"
@@ -81,7 +86,7 @@ def backup(
     context: options.Context = None,
 ) -> None:
     """Save what Git does not hold in one encrypted file: records, keys and enrolled Nodes."""
-    from nodemesh.kube.backup import archive, contents
+    from nodemesh.kube.backup import archive, changes, contents
 
     async def take() -> "Backup":
         async with _connect(kubeconfig, context, operator_namespace) as api:
@@ -97,6 +102,12 @@ def backup(
             f"the passphrase guards every key; use at least {_SHORTEST_PASSPHRASE} characters"
         )
     taken = asyncio.run(take())
+    # A scheduled backup may run on a new Kubernetes cluster before the restore does.
+    if file.exists() and not changes.has_hosts(taken.records):
+        raise NodemeshError(
+            f"no host is enrolled with this operator, so {file} may be the backup that you need, "
+            "and is kept; restore it, or give another name"
+        )
     write_atomically(file, archive.encrypt(taken, passphrase))
     _say(f"saved in {file}: {_summary(taken)}")
 

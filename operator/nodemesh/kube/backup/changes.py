@@ -1,5 +1,6 @@
 """What a restore would write, replace and delete. It does no I/O."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class _Outline:
     record: dict[str, Any] = field(default_factory=dict)
 
 
-def _outlines(records: dict[str, Body], table: str) -> dict[str, _Outline | None]:
+def _outlines(records: Iterable[Body], table: str) -> dict[str, _Outline | None]:
     """None stands for one that cannot be read."""
 
     def outline(body: Body) -> _Outline | None:
@@ -36,12 +37,12 @@ def _outlines(records: dict[str, Body], table: str) -> dict[str, _Outline | None
         except codec.MalformedError:
             return None
 
-    return {name: outline(body) for name, body in records.items() if table_of(body) == table}
+    return {name_of(body): outline(body) for body in records if table_of(body) == table}
 
 
-def has_hosts(stored: Stored) -> bool:
+def has_hosts(records: Iterable[Body]) -> bool:
     """Until a host enrolls, no host has heard of anything that an operator stored."""
-    nodes = _outlines(stored.records, "node").values()
+    nodes = _outlines(records, "node").values()
     return any(node is None or node.record.get("identity") for node in nodes)
 
 
@@ -54,10 +55,11 @@ def _later_members(backup: dict[str, Body], stored: Stored) -> list[str]:
 
     Their addresses may be another node's in the backup. The operator makes these records again.
     """
-    clusters = {(c.namespace, c.name) for c in _outlines(backup, "cluster").values() if c}
+    outlines = _outlines(backup.values(), "cluster").values()
+    clusters = {(cluster.namespace, cluster.name) for cluster in outlines if cluster}
     return [
         name
-        for name, node in _outlines(stored.records, "node").items()
+        for name, node in _outlines(stored.records.values(), "node").items()
         if node and name not in backup
         if (node.namespace, node.record.get("membership", {}).get("cluster")) in clusters
     ]

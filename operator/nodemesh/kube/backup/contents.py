@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from nodemesh import __version__
-from nodemesh.api.base import GROUP
+from nodemesh.api.base import GROUP, Key
 from nodemesh.api.node import Node
 from nodemesh.errors import NodemeshError
-from nodemesh.kube import authority
+from nodemesh.kube import authority, lease
 from nodemesh.kube.backup.archive import FORMAT_VERSION, Backup
-from nodemesh.kube.client import CONFIG_MAPS, SECRETS, Api, Body, Kind
+from nodemesh.kube.client import CONFIG_MAPS, LEASES, SECRETS, Api, Body, Kind
 from nodemesh.kube.records import RECORD_LABEL
 from nodemesh.pki import certificates, tokens
 from nodemesh.planning.node.enrollment import RULE_ANNOTATION
@@ -98,6 +98,11 @@ async def _enrolled_nodes(api: Api, stored: Stored) -> list[Body]:
 
 
 async def take(api: Api) -> Backup:
+    if lease.is_held_by_restore(await api.get(LEASES, Key(api.namespace, lease.LEASE_NAME))):
+        raise NodemeshError(
+            "a restore has not finished, so a backup would hold only a part; "
+            "if it was interrupted, run it again"
+        )
     pem, gateway = await authority.published(api, api.namespace)
     stored = await read_stored(api)
     return Backup(

@@ -64,6 +64,7 @@ class Restore:
             return
         for namespace in sorted({api.namespace, *(n["metadata"]["namespace"] for n in nodes)}):
             await self._create_namespace(namespace)
+        self._say("no operator leads until this has ended; if it is interrupted, run it again")
         await reservation.take(lambda: self._say("waiting for the operator to stand by"))
         try:
             await self._write_all(reservation, nodes, overwrite or resumed)
@@ -94,7 +95,7 @@ class Restore:
     def _plan(self, stored: Stored, may_replace: bool) -> list[Change]:
         planned = changes.to_keys(self._backup, stored) + changes.to_records(self._backup, stored)
         # Even what is only missing may have been removed on purpose, as a retired host's record.
-        if planned and changes.has_hosts(stored) and not may_replace:
+        if planned and changes.has_hosts(stored.records.values()) and not may_replace:
             raise _InUseError(
                 "hosts are enrolled with this operator, and its records or keys differ from the "
                 f"backup's and may be newer ({some([change.name for change in planned], 3)}); "
