@@ -145,6 +145,7 @@ class Resource(Model):
     status: Status
     # Set when the API server holds a spec that these models refuse, as after a downgrade.
     invalid: str | None = Field(default=None, exclude=True)
+    unread: frozenset[str] = Field(default=frozenset(), exclude=True)  # The fields left out then.
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
@@ -159,7 +160,8 @@ class Resource(Model):
         spec = {name: value for name, value in body["spec"].items() if name not in broken}
         first = problems[0]
         message = one_line(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
-        return cls.model_validate({**body, "spec": spec, "invalid": message}, context=LENIENT)
+        readable = {**body, "spec": spec, "invalid": message, "unread": broken}
+        return cls.model_validate(readable, context=LENIENT)
 
     @property
     def key(self) -> Key:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from nodemesh import cron
 from nodemesh.api.cluster import NodeCluster
 from nodemesh.planning.core.windows import Windows, windows_of
+from nodemesh.planning.upgrades.rollout import cluster_obstacle
 from tests.support.team import manifest, nodemesh
 
 DAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
@@ -167,3 +168,20 @@ def test_a_bad_window_is_never_open_and_closes_the_others():
         assert (
             "spec.maintenanceWindows" in windows_of(cluster(*windows), utc("2026-01-01")).obstacle
         )
+
+
+def test_no_agent_is_upgraded_while_the_cluster_is_invalid():
+    found = NodeCluster.read({"metadata": {"name": "m"}, "spec": {"dns": 1, "agentUpgrades": {}}})
+    assert "is invalid: spec.dns" in cluster_obstacle(found, None, utc("2026-01-01"))
+
+
+def test_another_invalid_field_neither_opens_nor_closes_a_window():
+    def obstacle(**spec):
+        found = NodeCluster.read({"metadata": {"name": "mesh"}, "spec": {"dns": 1, **spec}})
+        assert found.invalid
+        return windows_of(found, utc("2026-01-01 12:00")).obstacle
+
+    assert obstacle() is None
+    assert obstacle(maintenanceWindows=[berlin("12:00", "4h")]) is None
+    assert "opens at 2026-01-02 01:00" in obstacle(maintenanceWindows=[berlin("02:00", "4h")])
+    assert "no window opens" in obstacle(maintenanceWindows=[berlin("2am", "4h")])

@@ -28,7 +28,7 @@ class Windows:
 
 def windows_of(cluster: NodeCluster, now: datetime) -> Windows:
     """Give it the object, and not the last spec that was accepted, which may have no windows."""
-    if cluster.invalid:
+    if "maintenanceWindows" in cluster.unread:
         return Windows(f"the NodeCluster is invalid, so no window opens: {cluster.invalid}")
     if cluster.spec.maintenance_windows is None:
         return Windows()

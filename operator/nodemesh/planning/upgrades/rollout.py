@@ -38,6 +38,8 @@ def cluster_obstacle(cluster: NodeCluster, plan: Plan, now: datetime) -> str | N
     """Why no host may start now, whatever its own state."""
     if cluster.spec.agent_upgrades is None:
         return "the cluster asks for no upgrades"
+    if cluster.invalid:
+        return f"the NodeCluster is invalid: {cluster.invalid}"
     if cluster.spec.suspend or plan.suspended:
         return "the cluster is suspended"
     if plan.canaries is not None:
