@@ -32,7 +32,6 @@ from nodemesh.protocol.deployments import VARIABLES_AND_CANCEL, Order
 from nodemesh.protocol.messages import CancelDeployment, Deploy
 from nodemesh.protocol.report import Report
 
-_PAUSE = 0.1
 _WHILE_PREPARING, _WHILE_UNFINISHED = 0.5, 5
 _UNREAD = Problem("ReadingVariables", "its variables are being read", lasting=False)
 
@@ -92,7 +91,7 @@ class _Round:
 
 class DeploymentReconciler:
     def __init__(self, store: Store, agents: Agents, plans: Plans, budgets: Budgets) -> None:
-        self.loop = ReconcileLoop("HostDeployment", self._reconcile, pause=lambda _: _PAUSE)
+        self.loop = ReconcileLoop("HostDeployment", self._reconcile, pause=budgets.pause)
         self._store, self._agents, self._plans, self._budgets = store, agents, plans, budgets
         self._orders: dict[Key, dict[str, Orders]] = {}  # By cluster and deployment.
         # Likewise: why its record was refused, and until when it takes no host.
@@ -171,7 +170,7 @@ class DeploymentReconciler:
         revision = spec.revision if spec else None
         this.observed[name] = dispatch.update_record(
             name,
-            self._store.records.deployments.get(key.sibling(name)) or DeploymentRecord(key.name),
+            self._store.records.deployments.group(key).get(name, DeploymentRecord(key.name)),
             revision,
             this.hosts,
             this.now,
@@ -195,6 +194,8 @@ class DeploymentReconciler:
     async def _carry_out(self, key: Key, this: _Round) -> None:
         for name, record in list(this.records.items()):
             keep = (name in this.objects and this.plan) or record.in_progress
+            if not keep and name not in self._store.records.deployments.group(key):
+                continue  # A deployment of this name may belong to another cluster by now.
             try:
                 await self._store.records.deployments.put(
                     key.sibling(name), record if keep else DeploymentRecord()

@@ -15,19 +15,27 @@ from nodemesh.planning.disruption.budget import Budget
 from nodemesh.planning.disruption.record import Disruption, Stage
 from nodemesh.protocol.report import Report
 
-_PAUSE = 0.1
+_PAUSE, _PAUSE_PER_NODE = 0.1, 0.0005
 _WHILE_PROVING, _WHILE_UNHEALTHY = 1, 5
 
 
 class Budgets:
     def __init__(self, store: Store, agents: Agents, plans: Plans) -> None:
-        self.loop = ReconcileLoop("disruptions", self._reconcile, pause=lambda _: _PAUSE)
+        self.loop = ReconcileLoop("disruptions", self._reconcile, pause=self.pause)
         self._store, self._agents, self._plans = store, agents, plans
         for index in (store.records.disruptions, store.clusters, plans):
             index.listeners.append(lambda key, _old, _new: self._wake(key))
         agents.presence.listeners.append(self._agent_changed)
         for key, _ in store.records.disruptions.items():
             self._wake(key)
+
+    def pause(self, cluster: Key) -> float:
+        """A round that opens the budget reads every host, so a large cluster gets fewer."""
+        return max(_PAUSE, _PAUSE_PER_NODE * len(self._store.nodes.group(cluster)))
+
+    def is_used_by(self, cluster: Key, owner: str) -> bool:
+        """A host is taken before its owner records it, so a crash can leave only this record."""
+        return owner in self._store.records.disruptions[cluster].owners
 
     def lock(self, cluster: Key) -> asyncio.Lock:
         """Whoever holds it knows that no host is being taken."""

@@ -29,7 +29,6 @@ from nodemesh.planning.upgrades.status import halt_message
 from nodemesh.protocol.messages import UpgradeAgent
 from nodemesh.protocol.report import Report
 
-_PAUSE, _PAUSE_PER_NODE = 0.1, 0.0005
 _WHILE_UNFINISHED = 5
 
 
@@ -42,7 +41,7 @@ class UpgradeReconciler:
         budgets: Budgets,
         wake_cluster: Callable[[Key], None],
     ) -> None:
-        self.loop = ReconcileLoop("agent upgrades", self._reconcile, pause=self._pause)
+        self.loop = ReconcileLoop("agent upgrades", self._reconcile, pause=budgets.pause)
         self._store, self._agents, self._plans, self._budgets = store, agents, plans, budgets
         self._wake_cluster, self._started = wake_cluster, datetime.now(UTC)
         self._orders: dict[Key, Orders] = {}
@@ -51,15 +50,12 @@ class UpgradeReconciler:
         store.nodes.listeners.append(self._node_changed)
         agents.presence.listeners.append(self._agent_changed)
 
-    def _pause(self, key: Key) -> float:
-        """A round reads every host, so a large cluster gets fewer."""
-        return max(_PAUSE, _PAUSE_PER_NODE * len(self._store.nodes.group(key)))
-
     def _in_use(self, key: Key) -> bool:
         """Upgrades that are under way are followed to their end, even if no more are wanted."""
         cluster = self._store.clusters.get(key)
         wanted = cluster and cluster.spec.agent_upgrades
-        return bool(wanted or self._store.records.clusters[key].upgrade.in_progress)
+        under_way = self._store.records.clusters[key].upgrade.in_progress
+        return bool(wanted or under_way) or self._budgets.is_used_by(key, rollout.OWNER)
 
     def _wake(self, key: Key) -> None:
         if key in self._orders or self._in_use(key):

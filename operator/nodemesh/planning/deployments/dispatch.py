@@ -7,21 +7,16 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from nodemesh.api.deployment import (
-    HostDeploymentSpec,
-    HostLoss,
-)
+from nodemesh.api.deployment import HostDeploymentSpec, HostLoss
 from nodemesh.errors import one_line
 from nodemesh.planning.core.records import DeploymentRecord, HostRun, Traits
 from nodemesh.planning.core.selectors import select
 from nodemesh.planning.core.windows import Windows
 from nodemesh.planning.deployments.commands import why_not_ordered
 from nodemesh.planning.disruption.budget import Budget, Limit
-from nodemesh.planning.disruption.record import DisruptionRecord, Impact, Stage
+from nodemesh.planning.disruption.record import DisruptionRecord, Impact
 from nodemesh.planning.services.scheduling import Hosts, HostView
-from nodemesh.planning.status.conditions import (
-    Problem,
-)
+from nodemesh.planning.status.conditions import Problem
 from nodemesh.protocol.deployments import Job
 
 _LISTED_LOSSES = 20
@@ -101,8 +96,7 @@ def owner_of(name: str) -> str:
 
 def holding_hosts(record: DisruptionRecord) -> set[str]:
     """The deployments that have taken a host. Some may have been deleted since."""
-    owners = (e.owner for e in record.hosts.values() if e.stage is not Stage.RECOVERING)
-    return {owner.removeprefix(_OWNER) for owner in owners if owner.startswith(_OWNER)}
+    return {owner.removeprefix(_OWNER) for owner in record.owners if owner.startswith(_OWNER)}
 
 
 def impact_of(spec: HostDeploymentSpec) -> Impact:

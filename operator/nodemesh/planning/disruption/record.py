@@ -51,6 +51,11 @@ class DisruptionRecord(Value):
     hosts: dict[str, Disruption] = {}
 
     @property
+    def owners(self) -> set[str]:
+        """Those that have a host to give back, even if nothing else is left of them."""
+        return {entry.owner for entry in self.hosts.values() if entry.stage is not Stage.RECOVERING}
+
+    @property
     def stages(self) -> dict[str, Stage]:
         return {node: disruption.stage for node, disruption in self.hosts.items()}
 
