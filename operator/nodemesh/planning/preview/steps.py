@@ -13,7 +13,7 @@ from nodemesh.planning.jobs.records import JobRecord
 from nodemesh.planning.preview import forecast, services
 from nodemesh.planning.preview.forecast import effect
 from nodemesh.planning.preview.jobs import of_jobs
-from nodemesh.planning.services.view import specs_of
+from nodemesh.planning.services.view import specs_of, staying_nodes, withdrawn_nodes
 from nodemesh.protocol.forecast import Effect
 
 Services = Mapping[str, ServiceRecord]
@@ -66,6 +66,22 @@ def _of_services(before: Services, after: Services) -> Iterator[Effect]:
         yield from _of_rollout(name, old.get(name, ServiceRecord()), new.get(name, ServiceRecord()))
 
 
+def _withdrawn(sources: Sources) -> dict[str, set[str]]:
+    return {
+        name: withdrawn_nodes(r, sources.out_of_service) for name, r in sources.services.items()
+    }
+
+
+def of_withdrawals(before: Sources, after: Sources) -> Iterator[Effect]:
+    earlier = _withdrawn(before)
+    for name, now in sorted(_withdrawn(after).items()):
+        was = earlier.get(name, set())
+        if leaving := now - was:
+            yield effect("drain", name, f"{name} leaves DNS and ingress", leaving)
+        if back := (was - now) & staying_nodes(after.services[name]):
+            yield effect("drain", name, f"{name} may return to DNS and ingress", back)
+
+
 def _of_runs(before: Mapping[str, JobRecord], after: Mapping[str, JobRecord]) -> Iterator[Effect]:
     for name in sorted(before.keys() | after.keys()):
         old, new = (records.get(name, JobRecord()).placement for records in (before, after))
@@ -108,6 +124,7 @@ def of_revision(before: Plan | None, after: Plan, now: datetime) -> list[Effect]
         *forecast.of_quorum_members(old.quorum, new.quorum),
         *_of_keys(old, new),
         *_of_services(old.services, new.services),
+        *of_withdrawals(old, new),
         *(found for found in of_jobs(old.jobs, before, after, now) if found.kind != "problem"),
         *_of_runs(old.jobs, new.jobs),
         *forecast.of_hosts(before, after),

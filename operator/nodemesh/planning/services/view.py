@@ -111,6 +111,16 @@ def schedule_all(
     return schedules
 
 
+def staying_nodes(record: ServiceRecord) -> set[str]:
+    return {placed.node for placed in record.instances.values() if not placed.retiring}
+
+
+def withdrawn_nodes(record: ServiceRecord, out_of_service: frozenset[str]) -> set[str]:
+    """Where the service leaves DNS and ingress for upkeep. An only instance stays in them."""
+    nodes = staying_nodes(record)
+    return nodes & out_of_service if len(nodes) > 1 else set()
+
+
 def _instance(placed: InstanceRecord, spec: NodeServiceSpec, *, withdrawn: bool) -> wire.Instance:
     """One that is withdrawn is sent as retiring, so it serves only while no other does."""
     ports = tuple(wire.NamedPort(p.name, p.protocol.wire, p.port) for p in spec.ports)
@@ -148,12 +158,11 @@ class _Builder:
         """Return the nodes that get one."""
         views, workloads = self._views, Workloads(name, record, specs, self._secrets)
         sent: dict[str, tuple[wire.Instance, wire.Workload]] = {}
-        several = len({p.node for p in record.instances.values() if not p.retiring}) > 1
+        withdrawn = withdrawn_nodes(record, self._out_of_service)
         for key, placed in record.instances.items():
             if self._is_sent(placed, spec := specs[placed.version]):
                 workload = workloads.of_instance(placed, self._hosts[placed.node])
-                withdrawn = several and placed.node in self._out_of_service
-                sent[key] = _instance(placed, spec, withdrawn=withdrawn), workload
+                sent[key] = _instance(placed, spec, withdrawn=placed.node in withdrawn), workload
         hook = record.running_hook
         member = self._hosts.get(hook.node) if hook else None
         if hook and member and runs_containers(member):

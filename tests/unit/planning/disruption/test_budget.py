@@ -1,11 +1,14 @@
 """What the disruption budget answers, with the real scheduler beside it."""
 
+import dataclasses
 import random
 
 import pytest
 
+from nodemesh.planning.core.feature import Sources
 from nodemesh.planning.disruption.record import Impact, Stage
 from nodemesh.planning.disruption.verdict import Verdict
+from nodemesh.planning.preview import steps
 from tests.support.model_cluster import DATA
 from tests.support.model_upkeep import ModelUpkeep
 from tests.support.programs import on
@@ -62,6 +65,21 @@ def test_an_instance_leaves_the_routes_for_its_drain_time_before_its_host_goes()
     assert [(state.ready, state.retiring) for state in model.at_reboot["a"]] == [(True, True)]
     model.run_until(lambda: not model.disruptions.hosts)
     assert model.serving() == 2
+
+
+def test_the_history_names_the_services_that_a_revision_withdraws():
+    model = cluster(**on("a", "b"))
+    model.want("alone", **on("a"))
+    model.run(5)
+    usual = Sources("mesh", model.spec, "id", "", model.members, model.records)
+    taken = dataclasses.replace(usual, out_of_service=frozenset("a"))
+
+    def said(before, after):
+        return [(found.hosts, found.text) for found in steps.of_withdrawals(before, after)]
+
+    assert said(usual, taken) == [(("a",), "web leaves DNS and ingress")]
+    assert said(taken, taken) == []
+    assert said(taken, usual) == [(("a",), "web may return to DNS and ingress")]
 
 
 def test_a_host_that_applies_nothing_is_not_waited_for_to_confirm_its_withdrawal():
