@@ -22,6 +22,9 @@ from nodemesh.planning.core.records import (
     ServiceRecord,
     Traits,
 )
+from nodemesh.planning.disruption.fleet import Fleet
+from nodemesh.planning.disruption.progress import undrained
+from nodemesh.planning.disruption.record import Disruption, Impact, Stage
 from nodemesh.planning.jobs import changes, history
 from nodemesh.planning.jobs.program import owner
 from nodemesh.planning.jobs.records import JobRecord
@@ -115,7 +118,7 @@ class Model:
             )
             for n, name in enumerate(names, 1)
         }
-        self.leaving = {}
+        self.leaving, self.taken = {}, {}
         self.record, self.services, self.kept = JobRecord(), {}, ServiceRecord()
         self.job, self.generation, self.started = None, 0, []
 
@@ -158,7 +161,10 @@ class Model:
         self.services["db"] = replace(db, instances={"9" * 10: placed})
 
     def views(self):
-        return {n: HostView(m, self.hosts[n].report()) for n, m in self.members.items()}
+        return {
+            name: HostView(member, self.hosts[name].report(), disruption=self.taken.get(name))
+            for name, member in self.members.items()
+        }
 
     def workload(self, node):
         """As the node would be sent it now."""
@@ -379,6 +385,27 @@ def test_a_pause_ends_although_the_new_instance_is_never_ready(operator):
     assert model.running() == []
     model.settle(minutes=5)
     assert model.running() == ["a"]
+
+
+def test_a_drain_waits_for_the_run_under_way_and_the_next_run_for_the_host():
+    model = Model("a")
+    model.apply(**HOURLY)
+    model.settle(hours=1)
+    model.taken["a"] = Disruption("the deployment os", Impact.DRAIN, Stage.DRAINING, model.now)
+    model.settle()
+
+    def awaited():
+        hosts, jobs = model.views(), {"j": model.record}
+        return undrained(Fleet(hosts, jobs=jobs, planned_stages={"a": Stage.DRAINING}), "a")
+
+    assert awaited() == "the job j is running there"
+    assert model.end() == "HostTaken"
+    assert awaited() != "the job j is running there"
+    for _ in range(40):
+        assert (model.settle(minutes=2), model.running()) == ("HostTaken", [])
+    del model.taken["a"]
+    model.settle()
+    assert (model.running(), len(model.started)) == (["a"], 2)
 
 
 def test_a_restore_waits_for_its_service_to_stop_and_runs_on_its_volume():
