@@ -1,7 +1,7 @@
 """What the budget knows of a cluster: its hosts, what runs on them, and its quorum."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, KeysView, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -82,12 +82,21 @@ class Service:
     def others(self, node: str) -> Iterator[str]:
         return (other for other in self.replicas if other != node)
 
-    def keeps_serving_on(self, node: str) -> bool:
-        """Whether callers reach an instance there, which no rollout is about to stop."""
-        return any(
-            replica.ready and not replica.placed.pending_revision and not self._will_stop(replica)
-            for replica in self.replicas.get(node, ())
-        )
+    @cached_property
+    def unready(self) -> list[str]:
+        return [node for node in self.replicas if not self.is_ready_on(node)]
+
+    @cached_property
+    def serving(self) -> list[str]:
+        """Where callers reach an instance that no rollout is about to stop.
+
+        Hosts are taken in the order of their names, so a search for a free one begins at the end.
+        """
+        found = (n for n, here in self.replicas.items() if any(map(self._keeps_serving, here)))
+        return sorted(found, reverse=True)
+
+    def _keeps_serving(self, replica: Replica) -> bool:
+        return replica.ready and not (replica.placed.pending_revision or self._will_stop(replica))
 
     def _will_stop(self, replica: Replica) -> bool:
         placed, state = replica.placed, replica.state
@@ -162,12 +171,18 @@ class Fleet:
         return {n: j for n, j in self.jobs.items() if j.placement and j.placement.node == node}
 
     @cached_property
-    def ingress_nodes(self) -> list[str]:
-        """Empty while no service is reached through them."""
+    def ingress_nodes(self) -> KeysView[str]:
+        """From the last name to the first. Empty while no service is reached through them."""
         specs = (service.spec for service in self.services.values())
-        if not any(spec.ingress or any(port.publish for port in spec.ports) for spec in specs):
-            return []
-        return sorted(node for node, host in self.hosts.items() if host.member.traits.ingress)
+        used = any(spec.ingress or any(port.publish for port in spec.ports) for spec in specs)
+        nodes = (node for node, host in self.hosts.items() if used and host.member.traits.ingress)
+        return dict.fromkeys(sorted(nodes, reverse=True)).keys()
+
+    @cached_property
+    def missed_by_ingress(self) -> dict[str, str]:
+        """For each host that some ingress node does not reach, one such node."""
+        views = ((node, self.hosts[node].liveness) for node in self.ingress_nodes)
+        return {peer: node for node, liveness in views if liveness for peer in liveness.missing}
 
     @cached_property
     def lagging_ingress(self) -> list[str]:

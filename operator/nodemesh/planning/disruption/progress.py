@@ -84,8 +84,8 @@ def _fault(fleet: Fleet, node: str, duty: str) -> str | None:
         return None
     if not fleet.services[duty].is_announced_on(node):
         return f"{what} is not back in DNS and ingress on {node}"
-    unaware = (ingress for ingress in fleet.ingress_nodes if fleet.misses(ingress, node))
-    return next((f"the ingress node {name} does not reach {node} yet" for name in unaware), None)
+    unaware = fleet.missed_by_ingress.get(node)
+    return f"the ingress node {unaware} does not reach {node} yet" if unaware else None
 
 
 def _unapplied(fleet: Fleet, node: str, duty: str, disruption: Disruption) -> str | None:

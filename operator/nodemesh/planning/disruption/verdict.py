@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from nodemesh.planning.disruption.fleet import Fleet, Service
 from nodemesh.planning.disruption.record import INGRESS, QUORUM, Disruption, Impact, Stage
 from nodemesh.planning.quorum.steps import majority
+
+_CAUSES_SOUGHT = 10  # A message names one cause, which is sought on this many of the other hosts.
 
 
 class Objection(NamedTuple):
@@ -97,15 +101,16 @@ class Judge:
         nodes = self.fleet.ingress_nodes
         if node not in nodes:
             return
-        others = [other for other in nodes if other != node]
-        if impact is Impact.RESTART:
-            others = others if all(self.disrupted(other, INGRESS) for other in others) else []
-        elif not others:  # No drain can move an address that clients dial, so none waits for it.
-            yield Objection("it is the only ingress node", blocks=False, loss=True)
-        if others and self.fleet.is_healthy(node, INGRESS):
-            absences = [self._absence(node, other, INGRESS) for other in others]
-            if all(absences):
-                yield Objection(f"it is the last ingress node that serves, and {absences[0]}")
+        first = next((other for other in nodes if other != node), None)
+        if first is None:  # No drain can move an address that clients dial, so none waits for it.
+            if impact is not Impact.RESTART:
+                yield Objection("it is the only ingress node", blocks=False, loss=True)
+            return
+        absence = self.disrupted if impact is Impact.RESTART else partial(self._absence, node)
+        absences = (absence(other, INGRESS) for other in nodes if other != node)
+        if self.fleet.is_healthy(node, INGRESS) and all(absences):
+            cause = absence(first, INGRESS)
+            yield Objection(f"it is the last ingress node that serves, and {cause}")
 
     def of_service(self, service: Service, node: str, impact: Impact) -> Objection | None:
         name, alone = service.name, len(service.replicas) == 1
@@ -119,19 +124,16 @@ class Judge:
             return None  # The service loses nothing, and the change may be what mends it.
         if impact is Impact.DRAIN and (unready := self._unready_elsewhere(service, node)):
             return Objection(f"{name} is not ready on {unready}, so it cannot be handed over")
-        if any(self._stands_in(service, node, other) for other in service.others(node)):
+        if any(other != node and not self._absence(node, other, name) for other in service.serving):
             return None
         lack = self._lack(service, node)
         return Objection(f"it has the last healthy instance of {name}, and {lack}")
-
-    def _stands_in(self, service: Service, node: str, other: str) -> bool:
-        return service.keeps_serving_on(other) and not self._absence(node, other, service.name)
 
     def _unready_elsewhere(self, service: Service, node: str) -> str | None:
         """The scheduler retires an instance only once all that are to replace it are ready."""
         if service.tie_to(node):
             return None
-        unready = (other for other in service.others(node) if not service.is_ready_on(other))
+        unready = (other for other in service.unready if other != node)
         return next((other for other in unready if not self.disrupted(other, service.name)), None)
 
     def _expects_more(self, service: Service) -> bool:
@@ -142,7 +144,8 @@ class Judge:
     def _lack(self, service: Service, node: str) -> str:
         """Why no other node serves, with the remedy if that may not pass by itself."""
         name = service.name
-        others = [*service.others(node)] or [*self.fleet.places_for(service)]
+        places = self.fleet.places_for(service)
+        others = [*islice(service.others(node), _CAUSES_SOUGHT)] or [*places]
         if passing := next(filter(None, (self.disrupted(n, name) for n in others)), None):
             return passing
         if (absence := self._absence(node, others[0], name)) is None:
