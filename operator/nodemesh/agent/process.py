@@ -133,7 +133,7 @@ class Agent:
             streams.update(subsystem.streams())
             self._context.start(partial(subsystem.watch, self._context.repair_requested))
         link = Link(self._gateway, self.host, repairer, self._context, handlers, streams)
-        self._upgrader.resume(link.find_problem)
+        self._upgrader.resume(link.find_problem, self.host.lock.locked)
         await self._stay_connected(link)
 
     async def _reaches_gateway(self, seconds: float, *, or_refuses: bool = False) -> bool:

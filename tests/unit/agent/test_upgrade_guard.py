@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import itertools
 import os
+from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
-from nodemesh.agent.install import installation
+from nodemesh.agent.connection import proxy
+from nodemesh.agent.install import installation, joining
 from nodemesh.agent.linux import init
 from nodemesh.agent.upgrade import guard, guard_unit, record, trial
 from nodemesh.agent.upgrade.stored_files import Snapshot
@@ -116,3 +119,52 @@ def test_a_release_is_not_blamed_for_a_gateway_that_is_away(tmp_path, monkeypatc
     attempt = record.read().attempt
     assert (server.running, attempt.stage) == (OLD, end)
     assert "did not connect" in attempt.message
+
+
+def test_proxy_settings_in_a_later_format_do_not_end_the_guard(tmp_path, monkeypatch):
+    server = Server(tmp_path, monkeypatch, "cannot connect")
+    monkeypatch.setattr(proxy, "settings", partial(proxy.settings, {}, server.file))
+    server.run_guard()
+    assert (server.running, record.read().attempt.stage) == (OLD, "rolledBack")
+
+
+@pytest.mark.parametrize("by_hand", [NEW, "2" * 12])
+def test_a_release_installed_by_hand_outlasts_a_guard_that_was_stopped(
+    tmp_path, monkeypatch, by_hand
+):
+    server = Server(tmp_path, monkeypatch, "hangs")
+    record.write(replace(record.read(), begun=True))
+    installation.release_folder(by_hand).mkdir(exist_ok=True)
+    installation.switch_to(installation.release_folder(by_hand))
+    server.running = by_hand
+    joining.settle(replaced=installation.release_folder(NEW))
+    assert installation.release_folder(OLD).exists()  # The guard runs from it.
+    server.run_guard()
+    assert server.running == installation.current().suffix[1:] == by_hand
+    assert "by hand" in record.read().attempt.message
+    assert not server.unit.exists()
+
+
+@pytest.mark.parametrize(
+    ("moments", "passes"),
+    [
+        (["fine"] * 3 + ["applying"], True),
+        (["applying"], False),
+        (["fine"] * 3 + ["broken"], False),
+    ],
+)
+def test_frequent_revisions_do_not_fail_a_trial(tmp_path, monkeypatch, moments, passes):
+    monkeypatch.setattr(trial, "_FILE", tmp_path / "trial.json")
+    script = moments * 50
+
+    async def next_moment(_):
+        del script[0]
+
+    monkeypatch.setattr(asyncio, "sleep", next_moment)
+    with contextlib.suppress(IndexError):  # The time is up.
+        asyncio.run(
+            trial.undergo(
+                lambda: "drift" if script[0] == "broken" else None, lambda: script[0] == "applying"
+            )
+        )
+    assert (trial.read().problem == "") == passes

@@ -99,7 +99,7 @@ class Link:
             return "it is not connected"
         if problem := self._apply_error or "; ".join(self.repairer.remaining):
             return problem
-        if self.host.lock.locked() or self.host.state.holds is None:
+        if self.host.state.holds is None:
             return "it has not applied its revision"
         return None
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from nodemesh import __version__
 from nodemesh.agent.connection.gateway import GatewayClient
@@ -10,6 +11,7 @@ from nodemesh.agent.connection.machine import Machine
 from nodemesh.agent.install import bundle, installation, systemd
 from nodemesh.agent.linux import versions
 from nodemesh.agent.process import STATE_FOLDER, Settings
+from nodemesh.agent.upgrade import record
 from nodemesh.errors import NodemeshError
 from nodemesh.pki import certificates
 
@@ -30,6 +32,17 @@ def _refuse_another_nodes_line(settings: Settings, node: str | None) -> None:
             "`nodemesh node upgrade-command`. To enroll it anew, which takes it out of its present "
             "mesh, run `nodemesh agent install --gateway URL --token-file FILE`"
         )
+
+
+def settle(replaced: Path | None) -> None:
+    """Keep the release that was installed by hand, also if a stopped guard left a trial open.
+
+    That guard runs once more, to clean up, so its release stays as the previous one.
+    """
+    if (upgrade := record.read()) and upgrade.attempt.stage == "trying":
+        record.write(upgrade.at("interrupted", record.INSTALLED_BY_HAND))
+        replaced = upgrade.old_release
+    installation.settle(replaced)
 
 
 async def join(settings: Settings, node: str | None, *, check: bool) -> str:
@@ -56,6 +69,6 @@ async def join(settings: Settings, node: str | None, *, check: bool) -> str:
         await systemd.restore(old_unit)
         outcome = "the agent that was here runs again" if old_unit else "no agent is installed"
         raise NodemeshError(f"{error}; {outcome}") from None
-    installation.settle(replaced)
+    settle(replaced)
     allowed = ", ".join(sorted(settings.allowed)) or "the mesh alone"
     return f"nodemesh {__version__} is {state}. This host allows {allowed}."

@@ -59,7 +59,7 @@ async def run() -> None:
 async def _try_release(upgrade: Record) -> Record:
     """Return the record as it was stored at the end."""
     if installation.current() != upgrade.old_release.resolve():
-        return _end(upgrade.at("interrupted", "another release was installed by hand meanwhile"))
+        return _end(upgrade.at("interrupted", record.INSTALLED_BY_HAND))
     record.write(upgrade := replace(upgrade, begun=True))
     try:
         await init.systemctl("stop", AGENT_UNIT)
@@ -112,8 +112,8 @@ async def _judge_lateness(upgrade: Record, progress: trial.Progress | None, stat
 
 
 async def _gateway_is_away(upgrade: Record) -> bool:
-    gateway = GatewayClient(URL(upgrade.gateway))
-    with contextlib.suppress(NodemeshError, OSError):  # The identity may be in a new format.
+    with contextlib.suppress(NodemeshError, OSError):  # A file may be in a new format.
+        gateway = GatewayClient(URL(upgrade.gateway))
         tls = Credentials(STATE_FOLDER, gateway).required.anonymous_tls
         return not await gateway.answers_within(tls, _GATEWAY_SECONDS)
     return False

@@ -13,10 +13,11 @@ from nodemesh.protocol.upgrades import Attempt, Stage
 FORMAT_VERSION = 1
 FOLDER = Path("/var/lib/nodemesh/upgrade")
 _FILE = FOLDER / "record.json"
+INSTALLED_BY_HAND = "a release was installed by hand meanwhile"
 
 
 class Record(Value):
-    """The old agent writes it until the stage is `trying`, and from then on only the guard."""
+    """The old agent writes it until the stage is `trying`, and then the holder of the lock."""
 
     version: int
     attempt: Attempt

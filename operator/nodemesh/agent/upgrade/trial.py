@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable
 
 from nodemesh.agent.linux import daemons, versioned_files
@@ -32,12 +31,19 @@ def forget() -> None:
     _FILE.unlink(missing_ok=True)
 
 
-async def undergo(find_problem: Callable[[], str | None]) -> None:
-    """Return once the agent has had no problem for a while, and has said so."""
-    troubled_at, last_problem = time.monotonic(), "it had only just converged"
-    while time.monotonic() - troubled_at < STEADY_SECONDS:
+async def undergo(find_problem: Callable[[], str | None], is_applying: Callable[[], bool]) -> None:
+    """Return once the agent has had no problem for a while, and has said so.
+
+    An apply only pauses the count, since a busy cluster may send one every few seconds.
+    """
+    steady_for, last_problem = 0.0, "it had only just converged"
+    while steady_for < STEADY_SECONDS:
         if problem := find_problem():
-            troubled_at, last_problem = time.monotonic(), problem
+            steady_for, last_problem = 0.0, problem
+        elif is_applying():
+            last_problem = "it has not applied its revision"
+        else:
+            steady_for += POLL_SECONDS
         _tell(last_problem)
         await asyncio.sleep(POLL_SECONDS)
     _tell("")

@@ -51,11 +51,11 @@ class Upgrader:
             self._end(self._record.at("interrupted", "the agent was stopped during the download"))
         self._post()
 
-    def resume(self, find_problem: Callable[[], str | None]) -> None:
+    def resume(self, find_problem: Callable[[], str | None], applying: Callable[[], bool]) -> None:
         """`find_problem` says what keeps this agent from being connected and converged."""
         if self._record and self._record.attempt.running:
             if self._own and self._own.hash == self._record.attempt.bundle:
-                self._context.start(partial(trial.undergo, find_problem))
+                self._context.start(partial(trial.undergo, find_problem, applying))
             self._context.start(self._follow_guard)
 
     async def take(self, command: UpgradeAgent) -> None:
