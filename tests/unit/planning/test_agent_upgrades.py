@@ -93,8 +93,9 @@ class Rollout:
             views, self.release, self.spec, self.now, START, self.request, obstacle=self.obstacle
         )
         budget = Budget(Fleet(views), self.disruptions, self.now)
-        updated = Update(self.record, seen).record
-        record, held_back = start_hosts(updated, seen, budget)
+        update = Update(self.record, seen)
+        self.outcomes = update.outcomes
+        record, held_back = start_hosts(update.record, seen, budget)
         self.record = codec.decode(codec.encode(record), UpgradeRecord)
         self.disruptions = budget.record
         self.status, self.condition = describe_rollout(
@@ -197,6 +198,35 @@ def test_a_host_that_never_returns_halts_the_rollout_until_it_does():
     first.finish("done")
     first.online = True
     assert rollout.round() == [rollout.hosts["n1"]]
+
+
+def test_a_host_that_returns_late_on_the_old_release_tells_the_cause():
+    rollout = Rollout([(), ()])
+    (first,) = rollout.round()
+    first.online = False
+    rollout.round((TIMEOUT + GRACE).total_seconds())
+    first.finish("interrupted")
+    first.online = True
+    assert rollout.round() == []
+    assert rollout.condition.message.endswith("was not installed: the cause")
+
+
+def test_a_trial_that_never_ends_points_at_the_guard():
+    rollout = Rollout([(), ()])
+    rollout.round()
+    assert rollout.round((TIMEOUT + GRACE).total_seconds()) == []
+    assert "journalctl -u nodemesh-upgrade" in rollout.condition.message
+
+
+@pytest.mark.parametrize(("version", "halts"), [("2.0", True), ("3.0", False)])
+def test_a_halt_is_announced_only_for_the_release_that_is_served(version, halts):
+    rollout = Rollout([(), ()])
+    (first,) = rollout.round()
+    rollout.release = release(version)
+    first.finish("rolledBack")
+    rollout.round()
+    assert [outcome.halts for outcome in rollout.outcomes] == [halts]
+    assert (rollout.status.phase == "Halted") == halts
 
 
 def test_a_failed_release_stays_halted_when_the_operator_goes_back_and_forth():

@@ -24,7 +24,7 @@ from nodemesh.planning.core.windows import windows_of
 from nodemesh.planning.services.scheduling import Hosts
 from nodemesh.planning.status.conditions import READY
 from nodemesh.planning.upgrades import rollout
-from nodemesh.planning.upgrades.outcomes import FAILED, Observations, Outcome, Update
+from nodemesh.planning.upgrades.outcomes import Observations, Outcome, Update
 from nodemesh.planning.upgrades.status import halt_message
 from nodemesh.protocol.messages import UpgradeAgent
 from nodemesh.protocol.report import Report
@@ -137,7 +137,7 @@ class UpgradeReconciler:
             post = events.warning if outcome.warning else events.normal
             if node := self._store.nodes.get(cluster.key.sibling(outcome.node)):
                 post(node, outcome.reason, outcome.message)
-            if outcome.reason == FAILED:
+            if outcome.halts:
                 message = halt_message(outcome.node, outcome.message)
                 events.warning(cluster, "AgentUpgradesHalted", message)
 

@@ -15,7 +15,6 @@ from nodemesh.planning.status.conditions import READY
 from nodemesh.planning.upgrades.release import Release
 from nodemesh.protocol.upgrades import Attempt, UpgradeState
 
-FAILED = "AgentUpgradeFailed"
 MAX_INTERRUPTIONS = 3
 _PAUSE_PER_INTERRUPTION = timedelta(seconds=10)
 # A host gets this long beyond its trial, to take a release back and to say so.
@@ -29,6 +28,7 @@ class Outcome(NamedTuple):
     reason: str
     message: str
     warning: bool = True
+    halts: bool = False
 
 
 def state_of(host: HostView) -> UpgradeState:
@@ -54,6 +54,14 @@ def _cause(attempt: Attempt) -> str:
     what = "was taken back" if attempt.stage == "rolledBack" else "was not installed"
     output = f"{_OUTPUT}{attempt.output[-500:]}" if attempt.output else ""
     return one_line(f"{attempt.version} ({attempt.bundle}) {what}: {attempt.message}{output}")
+
+
+def _why_overdue(attempt: Attempt | None) -> str:
+    if attempt is None:
+        return "it has not connected again since it was ordered to upgrade"
+    if attempt.running:
+        return "its trial has not ended; see `journalctl -u nodemesh-upgrade` on the host"
+    return "it did not converge on the new release in time; see its Node"
 
 
 @dataclass(frozen=True)
@@ -125,7 +133,7 @@ class Update:
             del self._interruptions[node]
         if failure and failure.bundle == bundle:
             del self._failures[node]
-        elif failure and attempt and attempt.stage in ("failed", "rolledBack"):
+        elif failure and attempt and attempt.stage in ("failed", "rolledBack", "interrupted"):
             self._failures[node] = replace(failure, cause=_cause(attempt))
 
     def _follow(self, node: str, run: UpgradeRun) -> None:
@@ -148,10 +156,8 @@ class Update:
             self._in_progress[node] = replace(run, deadline=seen.deadline)
         elif seen.now < max(run.deadline, seen.watching_since + GRACE):
             self._in_progress[node] = run
-        elif host.report:
-            self._fail(node, run, "it did not converge on the new release in time; see its Node")
         else:
-            self._fail(node, run, "it has not connected again since it was ordered to upgrade")
+            self._fail(node, run, _why_overdue(attempt))
 
     def _succeed(self, node: str, attempt: Attempt) -> None:
         self._proven.add(attempt.bundle)
@@ -178,6 +184,7 @@ class Update:
     def _fail(self, node: str, run: UpgradeRun, cause: str) -> None:
         self._request = self._seen.request  # Only a later one asks for a retry.
         self._interruptions.pop(node, None)
-        self._failures[node] = UpgradeFailure(run.order, run.bundle, cause)
+        self._failures[node] = failure = UpgradeFailure(run.order, run.bundle, cause)
         # Events are kept in the history, which holds no program's output.
-        self.outcomes.append(Outcome(node, FAILED, cause.partition(_OUTPUT)[0]))
+        message, halts = cause.partition(_OUTPUT)[0], failure.halts(self._seen.release.hashes)
+        self.outcomes.append(Outcome(node, "AgentUpgradeFailed", message, halts=halts))
