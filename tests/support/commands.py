@@ -2,8 +2,10 @@
 
 import subprocess
 
+from tests.support.waiting import SLOWDOWN
 
-def execute(command, *, stdin=None, check=True, timeout=240, **options):
+
+def execute(command, *, stdin=None, check=True, timeout=240 * SLOWDOWN, **options):
     """Capture its output as text. With `check`, a failure fails the test and shows that output."""
     words = [str(word) for word in command]
     done = subprocess.run(
