@@ -16,6 +16,7 @@ _SEND_THROUGH = r"""
 import asyncio, json, os, socket, struct, subprocess, sys
 from nodemesh.agent.features.firewall import counters
 from nodemesh.agent.features.firewall.step import Firewall
+from nodemesh.errors import NodemeshError
 from nodemesh.protocol import codec
 from nodemesh.protocol.mesh import Assignment, Mesh
 os.environ["PATH"] = sys.argv[1] + ":" + os.environ["PATH"]
@@ -55,15 +56,23 @@ async def main():
         links = {str(i.address): f"nmi-{key}" for key, i in wanted.contained.items()}
         for route, name in {**links, "10.0.0.0/8": "mesh0"}.items():
             add_link(name, route)
-        await Firewall().apply(wanted)
+        await (firewall := Firewall()).apply(wanted)
         run("nft", "-f-", text=BEHIND)
         for number, packet in enumerate(packets):
             wire.sendto(frame(number, *packet), ("x" + links.get(packet[0], "mesh0"), 0))
         passed = json.loads(run("nft", "-j", "list set ip behind passed"))["nftables"][1]["set"]
-        found = codec.to_document(await counters.read(wanted))
-        drift = (await Firewall().observe(wanted)).differences
+        try:
+            found = codec.to_document(await counters.read(wanted))
+        except NodemeshError as error:
+            found = {"error": str(error)}
+        drift = (await firewall.observe(wanted)).differences
         print(json.dumps({"passed": passed.get("elem", []), "drift": drift, **found}))
 asyncio.run(main())
+"""
+# An nft that has the kernel refuse each transaction with a certain statement, after all the rest.
+_LACKING = """#!/bin/sh
+[ "$*" = "-j -f -" ] || exec /usr/sbin/nft "$@"
+sed '/{"%s":/s/]}$/,{"delete":{"table":{"family":"ip","name":"absent"}}}]}/' | /usr/sbin/nft "$@"
 """
 
 
@@ -119,3 +128,15 @@ def test_a_flood_is_all_dropped_and_counted_but_only_partly_recorded(rack):
         names = {(drop["sourceName"], drop["destinationName"]) for drop in seen["drops"]}
         assert names == {("web on n1", "db on n0")}
         assert f"{source.address} . {target.address} . 1000" in machine.sh("nft list ruleset")
+
+
+def test_a_kernel_that_cannot_count_filters_all_the_same(rack):
+    machine, planned = rack.bare("a"), Planned(random_spec(random.Random(1)))
+    rulings = rulings_of_n0(planned)
+    allowed = {number for number, ruling in enumerate(rulings.values()) if ruling.allowed}
+    assert 0 < len(allowed) < len(rulings)
+    for statement in ("limit", "counter"):
+        machine.run("install", "-D", "/dev/stdin", "/run/lacking/nft", stdin=_LACKING % statement)
+        (seen,) = send_through(machine, [(planned, [*rulings])], "/run/lacking")
+        assert (set(seen["passed"]), seen["drift"]) == (allowed, [])
+        assert "the kernel lacks nft_limit" in seen["error"]

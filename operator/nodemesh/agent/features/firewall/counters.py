@@ -5,7 +5,7 @@ afresh whenever the table is replaced.
 """
 
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address
 
 from nodemesh.agent.features.firewall import nft
@@ -48,6 +48,18 @@ def recording() -> Iterator[Json]:
     yield rule(_CHAIN, "drop", DROP)
 
 
+def left_out(objects: Iterable[Json]) -> Iterator[Json]:
+    """The same firewall, for a kernel that cannot count or cannot record."""
+    for entry in objects:
+        if line := entry.get("rule"):
+            if line["chain"] != _CHAIN:
+                yield {"rule": {**line, "expr": [each for each in line["expr"] if each != COUNTER]}}
+            elif line["expr"] == [DROP]:
+                yield entry
+        elif entry.get("set", {}).get("name") not in DROP_SETS:
+            yield entry
+
+
 def _counters(rules: list[Json]) -> tuple[Counter, ...]:
     """A user's rule may have several lines, which share its comment."""
     packets, sizes = Tally[str](), Tally[str]()
@@ -71,7 +83,10 @@ async def read(wanted: Assignment) -> FirewallCounters:
     objects = (await programs.run_json("nft", "list", "table", *TABLE.values()))["nftables"]
     sets = [entry["set"] for entry in objects if entry.get("set", {}).get("name") in DROP_SETS]
     if not sets:
-        raise HostError("cannot tell: an older agent wrote this host's firewall; upgrade it")
+        raise HostError(
+            "cannot tell: this host's firewall counts nothing, since an older agent wrote it or "
+            "the kernel lacks nft_limit or nft_counter; see `journalctl -u nodemesh-agent`"
+        )
     directory = Directory(wanted.mesh)
     drops = [drop for listed in sets for drop in _drops(listed, directory)]
     drops.sort(key=lambda drop: drop.seconds_ago)

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+import logging
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from nodemesh.agent.core.subsystem import Observation, Subsystem
-from nodemesh.agent.features.firewall import forwarding, held_ports, ruleset, tables
-from nodemesh.agent.features.firewall.nft import TABLE
+from nodemesh.agent.features.firewall import counters, forwarding, held_ports, ruleset, tables
+from nodemesh.agent.features.firewall.nft import TABLE, Json
 from nodemesh.agent.linux import programs, versions
 from nodemesh.protocol import steps
 from nodemesh.protocol.access import PortKey
 from nodemesh.protocol.diagnosis import TRACING_VERSION
 from nodemesh.protocol.mesh import Assignment
+
+log = logging.getLogger(__name__)
 
 # What the rules depend on in the host's live state.
 _Facts = tuple[forwarding.OwnTraffic | None, frozenset[PortKey]]
@@ -19,6 +22,11 @@ _Facts = tuple[forwarding.OwnTraffic | None, frozenset[PortKey]]
 
 def _facts(wanted: Assignment) -> _Facts:
     return forwarding.own_traffic(wanted), held_ports.find(wanted)
+
+
+def _render(wanted: Assignment, facts: _Facts, *, counting: bool) -> Iterator[Json]:
+    objects = ruleset.render(wanted, *facts)
+    return objects if counting else counters.left_out(objects)
 
 
 @contextlib.asynccontextmanager
@@ -44,6 +52,7 @@ class Firewall(Subsystem):
     def __init__(self) -> None:
         self._table = tables.Table(TABLE)
         self._last: tuple[Assignment, _Facts, dict[str, bytes]] | None = None
+        self._counting = True
 
     def could_cut_off(self, held: Assignment | None, wanted: Assignment) -> bool:
         """Rules cannot: they judge only what comes from the mesh, and let replies through."""
@@ -56,7 +65,12 @@ class Firewall(Subsystem):
         return Observation(await self._table.differences(self._needed(wanted)))
 
     async def apply(self, wanted: Assignment) -> None:
-        await self._table.replace(ruleset.render(wanted, *_facts(wanted)))
+        """Counting takes kernel modules that filtering does not, so a host may do without it."""
+        try:
+            await self._write(wanted, counting=True)
+        except programs.RefusedError as refusal:
+            await self._write(wanted, counting=False)
+            log.warning("the firewall has no counters and no record of drops: %s", refusal)
 
     async def watch(self, repair_requested: asyncio.Event) -> None:
         await tables.watch(repair_requested)
@@ -64,8 +78,14 @@ class Firewall(Subsystem):
     async def remove(self) -> str:
         return await self._table.remove()
 
+    async def _write(self, wanted: Assignment, *, counting: bool) -> None:
+        await self._table.replace(_render(wanted, _facts(wanted), counting=counting))
+        if counting != self._counting:
+            self._counting, self._last = counting, None
+
     def _needed(self, wanted: Assignment) -> dict[str, bytes]:
         facts, last = _facts(wanted), self._last
         if last is None or last[0] is not wanted or last[1] != facts:
-            last = self._last = (wanted, facts, tables.digests(ruleset.render(wanted, *facts)))
+            objects = _render(wanted, facts, counting=self._counting)
+            last = self._last = (wanted, facts, tables.digests(objects))
         return last[2]
