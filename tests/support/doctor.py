@@ -107,12 +107,12 @@ def random_spec(chance):
 class Planned:
     """A spec as the real planner turns it into views, and the ends between which it decides."""
 
-    def __init__(self, spec):
+    def __init__(self, spec, services=SERVICES):
         self.spec = NodeClusterSpec.model_validate(spec)
-        views = build_views(Sources("c", self.spec, "id", "key", MEMBERS, SERVICES))
+        views = build_views(Sources("c", self.spec, "id", "key", MEMBERS, services))
         self.desired = Desired(Position("id", 1, "digest"), views)
         self.directory = directory = Directory(views.of("n0").assignment().mesh)
-        instances = [end for service in SERVICES for end in directory.instances(service)]
+        instances = [end for service in services for end in directory.instances(service)]
         self.callers = [*map(directory.node, MEMBERS), *instances]
         self.targets = [*self.callers, *(directory.of(LAN[n]) for n in (5, 9))]
 

@@ -27,6 +27,8 @@ from nodemesh.protocol.mesh import Member
 from nodemesh.protocol.messages import Explain, Explained, Probe, Probed
 
 _PROBE_TIMEOUT, _EXPLAIN_TIMEOUT = 8, 8
+# With more, an answer could outgrow a message, and the gateway would hang up on the agent.
+_MOST_EXPLAINED = 128
 
 
 class UntriedError(NodemeshError):
@@ -38,6 +40,10 @@ class UntriedError(NodemeshError):
 
 
 class AgentTooOldError(UntriedError):
+    pass
+
+
+class NoAgentError(UntriedError):
     pass
 
 
@@ -74,7 +80,7 @@ class Prober:
         node = self._key.sibling(caller.node or "")
         if self._members[node.name].via:
             why = f"{node.name} is external, so it has no agent to try from"
-            raise UntriedError(node.name, why, "try the connection on that machine")
+            raise NoAgentError(node.name, why, "try the connection on that machine")
         require_tracing(self._agents, node)
         inside = replace(query, instance=caller.instance if caller.contained else None)
         try:
@@ -116,6 +122,7 @@ class Prober:
         self, name: str, packets: Sequence[Packet]
     ) -> tuple[dict[Packet, Explanation], str]:
         """The host's explanations, or else why there are none."""
+        packets = packets[:_MOST_EXPLAINED]
         node, question = self._key.sibling(name), partial(Explain, packets=tuple(packets))
         try:
             require_tracing(self._agents, node)

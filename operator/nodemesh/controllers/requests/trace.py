@@ -7,14 +7,19 @@ from ipaddress import IPv4Address
 
 from nodemesh.api.base import Key
 from nodemesh.controllers.requests.examination import Examiner
-from nodemesh.controllers.requests.probing import AgentTooOldError, Prober, UntriedError
+from nodemesh.controllers.requests.probing import (
+    AgentTooOldError,
+    NoAgentError,
+    Prober,
+    UntriedError,
+)
 from nodemesh.controllers.runtime.agents import Agents
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError, some
 from nodemesh.manifests.validation import closest
 from nodemesh.planning.core.desired import Plan
 from nodemesh.planning.tracing import ends, findings
-from nodemesh.planning.tracing.outcomes import Trial, cannot_tell
+from nodemesh.planning.tracing.outcomes import Trial, by_rules_alone, cannot_tell
 from nodemesh.planning.tracing.rules import Firewalls, crosses_mesh
 from nodemesh.protocol import steps
 from nodemesh.protocol.diagnosis import MAX_ENDS, Attempt, Connection, Dial, Verdict, Way
@@ -144,6 +149,10 @@ class Trace:
             return {}
         try:
             attempts = await self._prober.connect(caller, targets, self._server_names(targets))
+        except NoAgentError as error:
+            judged = all(crosses_mesh(caller, target, None) for target in targets)
+            self._untried.append(by_rules_alone(error.verdict) if judged else error.verdict)
+            return {}
         except UntriedError as error:
             asks_again = isinstance(error, AgentTooOldError)
             answered = await self._try_as_released(caller, targets) if asks_again else {}

@@ -15,6 +15,13 @@ def cannot_tell(node: str, check: str, why: str, remedy: str | None = None) -> V
     return Verdict(node, check, "fail", f"cannot tell: {why}", remedy, untried=True)
 
 
+def by_rules_alone(untried: Verdict) -> Verdict:
+    """For a caller that can never be asked, and whose trace could otherwise never pass."""
+    why = untried.message.removeprefix("cannot tell: ")
+    message = f"not tried, and judged by the rules alone: {why}"
+    return Verdict(untried.node, untried.check, "note", message, untried.remedy)
+
+
 @dataclass(frozen=True)
 class Trial:
     """One caller's attempt at one address, and all that is known about it."""
