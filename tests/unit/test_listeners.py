@@ -6,6 +6,7 @@ from ipaddress import IPv4Address
 
 import pytest
 
+from nodemesh.agent.features.services.listeners import of_instance
 from nodemesh.listeners import Port
 
 ONE, OTHER = IPv4Address("127.0.0.1"), IPv4Address("127.0.0.2")
@@ -37,3 +38,10 @@ def test_the_closed_connections_of_a_stopped_server_are_not_in_the_way():
         port = Port("tcp", server.getsockname()[1], OTHER)
         server.accept()[0].close()
     assert not port.taken()
+
+
+def test_a_process_is_seen_to_listen_only_where_it_does():
+    with socket.create_server((str(ONE), 0)) as server:
+        port = server.getsockname()[1]
+        assert of_instance(os.getpid(), ONE, port) is None
+        assert f"have it listen on 0.0.0.0:{port}" in of_instance(os.getpid(), OTHER, port)
