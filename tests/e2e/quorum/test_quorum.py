@@ -107,11 +107,13 @@ def test_only_selected_nodes_connect_and_none_can_change_the_membership(team, ra
         options = (
             ["--cert", f"{folder}/tls.crt", "--key", f"{folder}/tls.key"] if certificate else []
         )
+        # The peer port offers HTTP/2 and then fails at it, whatever the certificate.
         return "etcdserver" in machine.fetch(
-            f"https://{a.mesh_address}:{port}/version", "-k", *options
+            f"https://{a.mesh_address}:{port}/version", "-k", "--no-alpn", *options
         )
 
     assert answers(client, 2379, "quorum-client")
+    eventually(lambda: answers(a, 2380, "quorum-peer"))
     assert not answers(client, 2380, "quorum-client")
     assert not answers(other, 2379)
     assert not answers(other, 2379, "service-web")
