@@ -563,6 +563,7 @@ spec:
                     x-kubernetes-list-map-keys:
                     - name
                     x-kubernetes-list-type: map
+                    default: []
                   containerInterfaces:
                     description: Bridges such as `docker0` or `br-*`, whose containers use the mesh as
                       their host does.
@@ -710,6 +711,7 @@ spec:
                 x-kubernetes-validations:
                 - message: each key must be a name of up to 63 lower-case letters, digits and '-'
                   rule: self.all(key, size(key) <= 63 && key.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'))
+                default: {}
               nodeClasses:
                 additionalProperties:
                   description: Defaults for Nodes of one kind. A pool's values win over these, and a Node's
@@ -728,6 +730,7 @@ spec:
                       description: Labels that selectors see on its Nodes.
                       maxProperties: 64
                       type: object
+                      default: {}
                     ingress:
                       type: boolean
                       description: Whether its Nodes serve ingress.
@@ -738,6 +741,7 @@ spec:
                 x-kubernetes-validations:
                 - message: each key must be a name of up to 63 lower-case letters, digits and '-'
                   rule: self.all(key, size(key) <= 63 && key.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'))
+                default: {}
               pools:
                 additionalProperties:
                   description: Defaults for a group of Nodes. A Node's own values win over these.
@@ -755,6 +759,7 @@ spec:
                       description: Labels that selectors see on its Nodes.
                       maxProperties: 64
                       type: object
+                      default: {}
                     ingress:
                       type: boolean
                       description: Whether its Nodes serve ingress.
@@ -770,6 +775,7 @@ spec:
                 x-kubernetes-validations:
                 - message: each key must be a name of up to 63 lower-case letters, digits and '-'
                   rule: self.all(key, size(key) <= 63 && key.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'))
+                default: {}
               enrollmentRules:
                 additionalProperties:
                   description: Makes a Node for a host that enrolls with a cluster token.
@@ -833,6 +839,7 @@ spec:
                 x-kubernetes-validations:
                 - message: each key must be a name of up to 63 lower-case letters, digits and '-'
                   rule: self.all(key, size(key) <= 63 && key.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'))
+                default: {}
               quorum:
                 description: An etcd cluster on the Nodes whose role is `control-plane`.
                 properties:
@@ -1047,6 +1054,7 @@ spec:
                     x-kubernetes-list-map-keys:
                     - address
                     x-kubernetes-list-type: map
+                    default: []
                 required:
                 - asn
                 type: object
@@ -1863,6 +1871,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+                default: []
               envFrom:
                 description: More variables. A later entry overrides an earlier one, and `env` overrides
                   all.
@@ -1970,6 +1979,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+                default: []
               resources:
                 description: Memory, CPU and processes.
                 properties:
@@ -2245,6 +2255,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+                default: []
               healthCheck:
                 description: How a host judges an instance. With no command or TCP port, it is healthy
                   while it runs.
@@ -2837,6 +2848,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+                default: []
               envFrom:
                 description: More variables. A later entry overrides an earlier one, and `env` overrides
                   all.
@@ -2944,6 +2956,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+                default: []
               resources:
                 description: Memory, CPU and processes.
                 properties:
@@ -3550,6 +3563,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+                default: []
               envFrom:
                 description: More variables. A later entry overrides an earlier one, and `env` overrides
                   all.

@@ -67,6 +67,25 @@ def test_a_cluster_is_applied_and_pruned_in_any_order_and_never_differs_from_git
     eventually(lambda: [agent.holds for agent in agents] == [None, None])
 
 
+@pytest.mark.parametrize("emptied", [True, False], ids=["emptied", "left-out"])
+def test_the_last_entry_of_a_list_or_a_map_can_be_removed(team, emptied):
+    variable, port = {"name": "A", "value": "b"}, {"name": "http", "port": 80}
+    pools = {"p": {"labels": {"a": "b"}}, "q": {}}
+    bgp = {"asn": 64512, "speakers": {"all": True}}  # Its default list must not hold it back.
+    of_cluster = {"firewall": {"rules": [RULE]}, "pools": pools, "bgp": bgp}
+    no_rules = {"firewall": {"rules": []}, "pools": {}}
+    service = {"cluster": CLUSTER, "command": ["/bin/web"]}
+    for kind, rest, full, empty in (
+        ("NodeCluster", {}, of_cluster, no_rules),
+        ("NodeService", service, {"env": [variable], "ports": [port]}, {"env": [], "ports": []}),
+    ):
+        created = team.create(kind, CLUSTER, rest | empty)  # By another manager.
+        for spec in (full, empty if emptied else {}):
+            team.kubectl("apply", *AS_FLUX, stdin=json.dumps(manifest(kind, CLUSTER, rest | spec)))
+        live = team.get(f"{kind.lower()}s", CLUSTER)
+        assert (live["spec"], live["metadata"]["generation"]) == (created["spec"], 3)
+
+
 def shown(team, plural, name, expected, words=""):
     def check():
         state, message = health(team.get(plural, name))

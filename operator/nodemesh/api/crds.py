@@ -70,12 +70,31 @@ def _structural(schema: Schema, definitions: Schema) -> Schema:
     return schema
 
 
+def _default_to_empty(schema: Schema) -> None:
+    """Give a default to each list and map that is merged by entry, and may be empty.
+
+    When server-side apply removes the last entry it leaves a null, which the API server then
+    refuses unless a default replaces it (kubernetes/kubernetes#103011).
+    """
+    for name, field in schema.get("properties", {}).items():
+        if name not in schema.get("required", ()):
+            if "x-kubernetes-list-map-keys" in field and not field.get("minItems"):
+                field.setdefault("default", [])
+            elif "additionalProperties" in field and not field.get("minProperties"):
+                field.setdefault("default", {})
+        _default_to_empty(field)
+    for key in ("items", "additionalProperties"):
+        if isinstance(schema.get(key), dict):
+            _default_to_empty(schema[key])
+
+
 def schema_of(kind: type[Resource]) -> Schema:
     generated = kind.model_json_schema(schema_generator=_Generator)
     parts = {
         part: _structural(generated["properties"][part], generated["$defs"])
         for part in ("spec", "status")
     }
+    _default_to_empty(parts["spec"])
     # Flux treats an object with no observedGeneration as healthy.
     parts["status"]["default"] = {"observedGeneration": -1}
     return {
