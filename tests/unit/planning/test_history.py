@@ -124,6 +124,14 @@ def test_an_edit_is_never_put_down_to_a_bystander(spec, managers, author):
     assert edit == Edit("edited", "Node", "a", author, ("spec.pool",))
 
 
+def test_the_removal_of_a_last_entry_is_not_put_down_to_the_objects_creator():
+    spec = {"cluster": "mesh", "command": ["db"]}
+    specs = (spec | {"env": [{"name": "A", "value": "b"}]}, spec)
+    old, new = (NodeService(metadata={"name": "db"}, spec=s) for s in specs)
+    managers = [manager("creator", "1", "env"), manager("flux", "3", "command")]
+    assert edits.between(old, new, managers, {("creator", "1")}).manager == "flux"
+
+
 @pytest.mark.parametrize(
     "kind", ["service", "NodeService", "nodeservices", "nodeservice.nodemesh.io"]
 )

@@ -28,10 +28,10 @@ def _editable(found: Resource) -> Document:
     return {"spec": found.spec.document(), "metadata": {"labels": labels, "annotations": ours}}
 
 
-def _paths(patch: Document) -> Iterator[Path]:
+def _changes(patch: Document) -> Iterator[tuple[Path, Any]]:
     for key, value in sorted(patch.items()):
-        below = _paths(value) if isinstance(value, dict) and value else [()]
-        yield from ((key, *rest) for rest in below)
+        below = _changes(value) if isinstance(value, dict) and value else [((), value)]
+        yield from (((key, *rest), new) for rest, new in below)
 
 
 def _owns(manager: Mapping[str, Any], path: Path) -> bool:
@@ -94,9 +94,11 @@ def first_seen(found: Resource, managers: Managers) -> Edit | None:
 def between(old: Resource, new: Resource, managers: Managers, earlier: Stamps) -> Edit | None:
     if new.deleting:
         return None if old.deleting else deletion(new)
-    if not (paths := list(_paths(mergepatch.diff(_editable(old), _editable(new))))):
+    if not (changes := dict(_changes(mergepatch.diff(_editable(old), _editable(new))))):
         return None
-    names = dict.fromkeys(one_line(".".join(path[:_NAMED_DEPTH]), 80) for path in paths)
+    names = dict.fromkeys(one_line(".".join(path[:_NAMED_DEPTH]), 80) for path in changes)
+    # An object's creator owns its empty lists and maps, whoever has emptied them.
+    paths = [path for path, value in changes.items() if value not in (None, [])]
     author, fields = _author(managers, paths, earlier), tuple(names)[:_LISTED_FIELDS]
     return Edit("edited", type(new).__name__, new.metadata.name, author, fields)
 
