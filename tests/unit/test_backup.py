@@ -151,3 +151,13 @@ def test_addresses_given_out_after_the_backup_are_taken_back_only_in_its_cluster
     elsewhere = record("node", "elsewhere", membership={"cluster": "test"})
     planned = changes.to_records(BACKUP, stored(*BACKUP.records, later, elsewhere))
     assert [(change.name, change.new) for change in planned] == [(name_of(later), None)]
+
+
+def test_only_a_live_services_record_is_marked_and_the_mark_is_no_difference():
+    live = record("service", "web", version="1", versions={"1": {"replicas": 2}})
+    deleted = record("service", "old", volumes={"a": ["data"]})
+    backup = replace(BACKUP, records=(live, deleted))
+    written = [change.new for change in changes.to_records(backup, stored())]
+    assert ["restored" in body["data"]["record.json"] for body in written] == [True, False]
+    assert changes.to_records(backup, stored(*written)) == []
+    assert changes.to_records(backup, stored(live, deleted)) == []

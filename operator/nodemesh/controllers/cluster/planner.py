@@ -73,6 +73,7 @@ class Planner:
     ) -> Plan:
         store, key = self._store, self._key
         await recovery.require_records(store, self._agents, self._cluster)
+        await recovery.confirm_restored(store, self._agents, self._cluster)
         record = await store.records.clusters.update(
             key, lambda r: replace(r, mesh_id=r.mesh_id or uuid.uuid4().hex, orphaned=False)
         )

@@ -1,7 +1,11 @@
-"""Rebuilds the records that were lost while the operator was stopped, or cannot be read."""
+"""Rebuilds the records that were lost while the operator was stopped, or cannot be read.
+
+It also checks those that came from a backup.
+"""
 
 from collections import defaultdict
 from datetime import UTC, datetime
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,13 +14,15 @@ from nodemesh.api.cluster import NodeCluster, NodeClusterSpec
 from nodemesh.api.node import Node
 from nodemesh.api.service import NodeService
 from nodemesh.controllers.runtime.agents import Agents
+from nodemesh.controllers.runtime.planning import OvertakenError, compute
 from nodemesh.controllers.runtime.store import Store
 from nodemesh.errors import NodemeshError
 from nodemesh.kube.records import UnreadableError
 from nodemesh.planning import recovery
-from nodemesh.planning.core.records import NodeRecord, Traits
+from nodemesh.planning.core.records import NodeRecord, ServiceRecord, Traits
 from nodemesh.planning.jobs import changes as job_changes
 from nodemesh.planning.recovery import KnownMesh
+from nodemesh.planning.services import restored
 from nodemesh.planning.status.conditions import Problem
 
 
@@ -115,3 +121,32 @@ async def require_records(store: Store, agents: Agents, cluster: NodeCluster) ->
             raise StalledError(rebuilt)
         await clusters.update(key, lambda r: r if r.mesh_id else rebuilt)
         store.events.warning(cluster, "RecordRebuilt", "its lost record was rebuilt")
+
+
+async def confirm_restored(store: Store, agents: Agents, cluster: NodeCluster) -> None:
+    """Stall the cluster until no record from a backup can start what has been replaced."""
+    key = cluster.key
+    records = store.records.services.group(key)
+    if not (names := [name for name, record in records.items() if record.restored]):
+        return
+    listed = cluster.metadata.annotations.get(restored.DISCARD_ANNOTATION, "")
+    jobs = store.records.jobs.group(key).values()
+    result = await compute(
+        restored.brought_up_to_date,
+        records,
+        store.services.group(key),
+        agents.hosts(key, store.members(key)),
+        {job.placement.address for job in jobs if job.placement},
+        listed.replace(",", " ").split(),
+    )
+    if isinstance(result, Problem):
+        raise StalledError(result)
+
+    def save(name: str, record: ServiceRecord) -> ServiceRecord:
+        if record != records[name]:
+            raise OvertakenError
+        return result[name]
+
+    changes = {key.sibling(name): partial(save, name) for name in names}
+    for refusal in (await store.records.services.update_each(changes)).values():
+        raise refusal

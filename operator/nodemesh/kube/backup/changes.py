@@ -81,10 +81,23 @@ def to_keys(backup: Backup, stored: Stored) -> list[Change]:
     return [change for change in changes if _content(change.old) != _content(change.new)]
 
 
+def _marked(body: Body | None) -> Body | None:
+    """A service's record, marked so that the operator compares it with the hosts before use."""
+    if body is None or table_of(body) != "service":
+        return body
+    try:
+        stored = codec.decode(body["data"][RECORD_FILE], dict[str, Any])
+        record = stored["record"]
+        record.setdefault("restored", codec.digest(record["versions"][record["version"]]))
+    except (codec.MalformedError, KeyError, TypeError):  # It holds only volumes, or is damaged.
+        return body
+    return body | {"data": {RECORD_FILE: codec.encode(stored).decode()}}
+
+
 def to_records(backup: Backup, stored: Stored) -> list[Change]:
     records = {name_of(record): record for record in backup.records}
-    return [
-        Change(CONFIG_MAPS, name, stored.records.get(name), records.get(name))
+    changes = (
+        Change(CONFIG_MAPS, name, stored.records.get(name), _marked(records.get(name)))
         for name in (*records, *_later_members(records, stored))
-        if _content(stored.records.get(name)) != _content(records.get(name))
-    ]
+    )
+    return [change for change in changes if _content(_marked(change.old)) != _content(change.new)]

@@ -288,6 +288,8 @@ class ServiceRecord(Value):
     cleared: tuple[str, ...] = ()  # The versions that need no `beforeRollout` any more.
     fallback: str | None = None  # The version that runs if the present `beforeRollout` fails.
     deleting: bool = False  # Its NodeService is deleted once its instances have stopped.
+    # The digest of its spec in a backup, from the restore until it is compared with the hosts.
+    restored: str = ""
 
     @property
     def running_hook(self) -> HookRecord | None:
