@@ -63,7 +63,7 @@ test-real: native-bundle ## Run the image under a kubelet, with servers that boo
 	$(PYTEST) --numprocesses=$(JOBS) --dist=loadfile --quiet -m "not long" tests/real
 
 test-long: native-bundle ## Run the slow scenarios, which CI leaves out
-	$(PYTEST) --numprocesses=$(JOBS) --dist=loadfile --quiet -m long tests/e2e tests/real
+	$(PYTEST) --numprocesses=$(JOBS) --dist=loadfile --quiet -m long tests/integration tests/e2e tests/real
 
 test-kernel: setup-dev ## Run the tunnel and firewall tests on kernel WireGuard, in QEMU
 	$(ROOT) $(BIN)/python -B -m tests.kernel.vm
