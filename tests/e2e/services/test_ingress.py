@@ -79,10 +79,11 @@ def test_reconfiguring_caddy_fails_no_request(team, rack):
     team.add_service("other", **web(replicas=0, **site("other.test")))
     team.wait_service("web")
     with Load(b, a.address, "web.test") as load:
-        for number in range(20):
+        for number in range(edits := 12):
             team.edit_service("other", **site(f"other{number}.test"))
             team.wait_service("other")
     assert set(load.seen) == {"200 hello"}, load.seen
+    assert load.seen["200 hello"] > 2 * edits  # The client gets in between any two reloads.
 
 
 def test_tls_from_a_secret_and_from_the_clusters_authority(team, rack):

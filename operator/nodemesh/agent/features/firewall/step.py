@@ -16,6 +16,8 @@ from nodemesh.protocol.mesh import Assignment
 
 log = logging.getLogger(__name__)
 
+LONGEST_PAUSE_SECONDS = 2
+
 # What the rules depend on in the host's live state.
 _Facts = tuple[forwarding.OwnTraffic | None, frozenset[PortKey]]
 
@@ -33,7 +35,7 @@ def _render(wanted: Assignment, facts: _Facts, *, counting: bool) -> Iterator[Js
 async def pausing(ports: Iterable[int]) -> AsyncIterator[None]:
     """Let no new TCP connection in for a moment. Its client tries again after a second."""
     where = f"inet {TABLE['name']} {ruleset.PAUSED}"
-    elements = ", ".join(f"{port} timeout 2s" for port in ports)
+    elements = ", ".join(f"{port} timeout {LONGEST_PAUSE_SECONDS}s" for port in ports)
     listed = f"element {where} {{ {elements} }}"
     await programs.run("nft", f"add {listed}")
     try:

@@ -8,7 +8,7 @@ import contextlib
 import shutil
 import time
 from abc import abstractmethod
-from collections.abc import Container
+from collections.abc import AsyncIterator, Container, Iterable
 from http import HTTPStatus
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -36,6 +36,7 @@ from nodemesh.protocol.services import PROXY_USER, user_id
 _COMMAND = ("caddy", "run", "--config", "-")
 _LOAD_SECONDS = 20
 _FIRST_REQUEST_SECONDS = 0.4
+_SYN_RETRY_SECONDS = 1
 _RETRY_SECONDS = 30
 _CERTIFICATE_POLL_SECONDS = 1
 
@@ -65,6 +66,7 @@ class _Caddy(Subsystem):
         # They are tried again for another assignment, or once this time has come.
         self._refused_in: Assignment | None = None
         self._retry_at = 0.0
+        self._open_until = 0.0  # New connections are not held back again before this time.
         self._storage = context.folder / self.name
         self._base = {
             "admin": {"listen": f"unix/{self._home}/admin.sock", "config": {"persist": False}},
@@ -150,10 +152,25 @@ class _Caddy(Subsystem):
             if number not in own
         ]
         await self._context.ports.require_free(*new, remedy=self.remedy)
-        # Caddy's old server hangs up on a connection that it took but has no request from.
-        async with firewall.pausing(own) if own else contextlib.nullcontext():
-            await asyncio.sleep(_FIRST_REQUEST_SECONDS if own else 0)
+        async with self._holding_back(own) if own else contextlib.nullcontext():
             await self._call("POST", "/load", config)
+
+    @contextlib.asynccontextmanager
+    async def _holding_back(self, numbers: Iterable[int]) -> AsyncIterator[None]:
+        """Caddy's old server hangs up on a connection that it took but has no request from.
+
+        The clients that were held back get in before the next reload, which could otherwise hold
+        back each of their retries. The longer they were held, the later they retry.
+        """
+        await asyncio.sleep(max(0, self._open_until - time.monotonic()))
+        began = time.monotonic()
+        try:
+            async with firewall.pausing(numbers):
+                await asyncio.sleep(_FIRST_REQUEST_SECONDS)
+                yield
+        finally:
+            held_for = min(time.monotonic() - began, firewall.LONGEST_PAUSE_SECONDS)
+            self._open_until = time.monotonic() + _SYN_RETRY_SECONDS + held_for
 
     async def _ensure_running(self) -> Json:
         """Return its configuration, after replacing a Caddy that hangs or has other flags."""
