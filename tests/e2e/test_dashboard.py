@@ -5,6 +5,8 @@ import re
 import time
 from string import Template
 
+import pytest
+
 from tests.support.programs import web
 from tests.support.project import DEPLOY
 from tests.support.prometheus import scraping
@@ -48,6 +50,7 @@ def choices(prometheus, team, variable):
     return prometheus.get(f"label/{label}/values", **{"match[]": interpolate(series, team)})
 
 
+@pytest.mark.long
 def test_every_panel_shows_what_the_lab_is(lab, team, rack, control, tmp_path):
     with scraping(lab, tmp_path) as prometheus:
         began = time.time()
@@ -60,7 +63,9 @@ def test_every_panel_shows_what_the_lab_is(lab, team, rack, control, tmp_path):
             team.wait("nodejobs", name, phase="Succeeded" if name == "true" else "Failed")
         team.wait_service("web")
         eventually(lambda: shown(prometheus, team, "Ready") == {CLUSTER: 1})
+        team.settle()  # An apply that restores the table is not counted as a repair.
         a.sh("nft delete table inet nodemesh")
+        eventually(lambda: any(shown(prometheus, team, "Drifts in the last hour").values()))
         team.settle()
         b.stop_agent()
         team.wait("nodes", "b", Reachable="False")

@@ -14,6 +14,7 @@ def slow_web(**more):
     return spec | {"command": [*sh('sleep 6; exec "$@"'), "sh", *spec["command"]]}
 
 
+@pytest.mark.long
 def test_a_rolling_power_cut_fails_no_request(team, rack):
     a, b, c = rack.mesh(nodes={"a": {"ingress": True}})
     team.add_service("web", **slow_web(**on("b", "c")))

@@ -1,5 +1,7 @@
 """Hosts that run a firewalld which lets nobody else edit its table."""
 
+import pytest
+
 from nodemesh.lab.router import ADDRESS, CLIENT, Router
 from tests.support import firewalld
 from tests.support.firewalls import ALLOWED, check_opened_for_the_mesh_alone, follow_remedy
@@ -58,6 +60,7 @@ def test_firewalld_is_left_alone_and_its_remedy_outlasts_a_reload(team, rack):
     assert "--zone=trusted" not in said
 
 
+@pytest.mark.long
 def test_with_leave_firewalld_is_opened_reopened_and_closed_again(team, rack):
     a, b = guarded(rack, "a"), guarded(rack, "b")
     a.sh("firewall-cmd --permanent --zone=drop --add-source=198.51.100.7")
