@@ -17,8 +17,8 @@ from nodemesh.protocol.report import GOSSIP_PROTOCOL, InstanceState
 
 RPC_ADDRESS, RPC_PORT = IPv4Address("127.0.0.1"), 17373
 ARGUMENTS = ("agent", "-config-file=/proc/self/fd/0")
-# Go would let a heap of under 1 MB grow to 4 MB, and keep caches for each of the host's cores.
-ENVIRONMENT = {"GOGC": "50", "GOMAXPROCS": "2"}
+# Go would keep caches for each of the host's cores.
+ENVIRONMENT = {"GOMAXPROCS": "2"}
 _TIMEOUT = 5
 _JOIN_TIMEOUT = 12
 # Tags hold 512 bytes, so only the start of an instance's ID is announced.
