@@ -148,11 +148,12 @@ def test_only_a_new_view_ends_the_wait_after_a_failure(node):
 
 
 @pytest.mark.parametrize("during_the_apply", [False, True])
-def test_a_freed_port_ends_one_wait(node, during_the_apply):
+@pytest.mark.parametrize("ask", [Progress.retry_now, Progress.request_apply])
+def test_a_request_ends_one_wait(node, ask, during_the_apply):
     node.failing, node.answers = {"ingress"}, not during_the_apply
     node.new_revision("two")
     node.wait(5)
-    node.progress.port_freed(node.now)
+    ask(node.progress, node.now)
     node.answers = True
     node.wait(60)
     assert node.times() == [0, 5]

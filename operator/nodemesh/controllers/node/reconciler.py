@@ -97,7 +97,7 @@ class NodeReconciler:
         if not (old and new) or _sees_anyone(old) != _sees_anyone(new):
             self._missing.changed(key)
         if old and new and set(old.held_ports) - set(new.held_ports):
-            self._machine(key).progress.port_freed(_now())
+            self._machine(key).progress.retry_now(_now())
 
     def _drifted(self, key: Key, drift: Drift) -> None:
         if drift.repaired:

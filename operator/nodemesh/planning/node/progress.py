@@ -104,7 +104,7 @@ class Progress:
         self._missing_since: dict[str, datetime] = {}
         self._discovery_deadline: datetime | None = None
         self._quiet_until: datetime | None = None
-        self._port_freed_during_command = False
+        self._retry_after_command = False
 
     @property
     def drift(self) -> tuple[str, ...]:
@@ -135,7 +135,7 @@ class Progress:
 
     def request_apply(self, now: datetime) -> None:
         self.apply_requested = True
-        self.end_wait(now)
+        self.retry_now(now)
 
     def note_request(self, annotation: str | None, now: datetime) -> None:
         """Take in the Node's own reconcile request, which counts once for each new value."""
@@ -148,12 +148,12 @@ class Progress:
         if self._connection:
             self._connection.inspection_due = True
 
-    def port_freed(self, now: datetime) -> None:
-        """Retry at once, also if an apply that is under way has already found the port held."""
-        self._port_freed_during_command = self.command is not None
-        self.end_wait(now)
+    def retry_now(self, now: datetime) -> None:
+        """End the backoff, also that which follows if the command under way fails."""
+        self._retry_after_command = self.command is not None
+        self._end_wait(now)
 
-    def end_wait(self, now: datetime) -> None:
+    def _end_wait(self, now: datetime) -> None:
         if self.status.next_attempt_time and now < self.status.next_attempt_time:
             self.status = self.status.but(next_attempt_time=now.replace(microsecond=0))
 
@@ -183,7 +183,7 @@ class Progress:
     def answered(self, answer: Applied | Inspected | Left | Failure | None, now: datetime) -> None:
         """None means that the connection ended first, which is no failed attempt."""
         command, self.command = self.command, None
-        port_freed, self._port_freed_during_command = self._port_freed_during_command, False
+        retry, self._retry_after_command = self._retry_after_command, False
         if command is None or answer is None:
             return
         target = command.target
@@ -196,10 +196,10 @@ class Progress:
             self.drifted(answer.drift)
         elif isinstance(answer, Applied) and target.view:
             self._applied(answer, target, target.view, now)
-            if port_freed:
-                self.end_wait(now)
         elif isinstance(answer, Failure):
             self._fail(answer, target, now)
+        if retry:
+            self._end_wait(now)
 
     def lacks(self, target: Target) -> bool:
         """Whether the connected host is known not to have its view, or has yet to confirm it."""
@@ -229,7 +229,7 @@ class Progress:
     def _note_agent(self, agent: AgentInfo, now: datetime) -> None:
         known = self.status.agent
         if known and known.run_id != agent.run_id:
-            self.end_wait(now)  # A restart may have mended what failed.
+            self._end_wait(now)  # A restart may have mended what failed.
         if known is not agent:
             self.status = self.status.but(agent=agent)
 
