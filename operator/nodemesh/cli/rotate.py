@@ -110,15 +110,9 @@ async def rotate_node(
     from nodemesh.api.node import ROTATE_ANNOTATION, Node
     from nodemesh.kube import requests
 
-    old_revision: int | None  # The last that the host applied with its old key.
-
     async def look() -> tuple[list[str], bool]:
-        nonlocal old_revision
         status = (await requests.fetch(api, Node, name)).status
-        if status.public_key in (None, found.status.public_key):
-            old_revision = status.applied_revision
-        # The status may show the new key before there is a revision that has it.
-        elif status.holds("Ready") and status.applied_revision != old_revision:
+        if status.public_key not in (None, found.status.public_key) and status.holds("Ready"):
             return [f"{name}: rotated, and its public key is now {status.public_key}"], True
         pending = status.condition(KEY_ROTATION_PENDING)
         return [f"{name}: {pending.message}"] if pending else [], False
@@ -129,7 +123,6 @@ async def rotate_node(
             raise NodemeshError(f"{found.key} has no agent; change its spec.external.publicKey")
         if found.status.public_key is None:
             raise NodemeshError(f"{found.key} has no key yet; wait until its host has joined")
-        old_revision = found.status.applied_revision
         await _annotate(api, found, [ROTATE_ANNOTATION])
         print(f"asked {found.key} to rotate its WireGuard key", flush=True)
         if wait:

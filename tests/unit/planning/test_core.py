@@ -101,5 +101,5 @@ def test_the_quorums_condition_stays_as_it_was_while_its_leader_reconnects(holds
     cluster = cluster.but(status=last)
     desired, unheard = Desired(Position("id", 1, "d"), None), QuorumPlan(QuorumStatus(), [])
     plan = Plan(spec, False, desired, None, {}, {}, quorum=unheard)
-    described = describe_cluster(cluster, plan, {}, {}, {"a"}, {"a"}, now)
+    described = describe_cluster(cluster, plan, {}, {}, {"a"}, {"a"}, {}, now)
     assert described.condition("QuorumReady") == last.conditions[0]

@@ -209,8 +209,11 @@ class ClusterReconciler:
         records, now = store.records.nodes.group(key), datetime.now(UTC)
         upgrades, of_upgrades = upgrade_status.of_cluster(store, self._agents, self._plans, cluster)
         warnings = [*self._warnings(cluster, plan), *of_upgrades]
+        reports = {name: self._agents.report(key.sibling(name)) for name in reachable}
+        seen = {name: report.liveness for name, report in reports.items() if report}
+        alone = {name: own.missing for name, own in seen.items() if own and own.alive == 0}
         status = describe_cluster(
-            cluster, plan, nodes, records, reachable, reconnecting, now, warnings
+            cluster, plan, nodes, records, reachable, reconnecting, alone, now, warnings
         )
         absent = store.records.services.group(key).keys() - store.services.group(key).keys()
         jobs = {name for name, job in store.records.jobs.group(key).items() if not job.deleted}

@@ -75,6 +75,21 @@ def still_applying(
     )
 
 
+def _awaited(
+    cluster: NodeCluster, plan: Plan, converged: Set[str], alone: Mapping[str, Iterable[str]]
+) -> set[str]:
+    """The converged nodes that a change still waits for, because they see no converged peer.
+
+    The first node of a mesh converges before there is anyone to see. It fails if it goes on
+    seeing nobody, but its peers do not wait for that, since it does not count against them.
+    """
+    said = cluster.status
+    is_new = said.desired_revision != plan.desired.position.revision
+    if plan.suspended or not (is_new or said.phase is ClusterPhase.RECONCILING):
+        return set()
+    return {name for name in converged & alone.keys() if not converged.isdisjoint(alone[name])}
+
+
 def cluster_phase(standings: Set[Standing]) -> ClusterPhase:
     if Standing.APPLYING in standings:
         return ClusterPhase.RECONCILING
@@ -135,15 +150,22 @@ def describe_cluster(
     records: Mapping[str, NodeRecord],
     reachable: Set[str],
     reconnecting: Set[str],
+    alone: Mapping[str, Iterable[str]],
     now: datetime,
     warnings: Iterable[Finding] = (),
 ) -> NodeClusterStatus:
-    """`nodes` are those that name the cluster, and `records` those that mention it."""
+    """`nodes` are those that name the cluster, and `records` those that mention it.
+
+    `alone` has the nodes that see no peer at all, each with the peers that it misses.
+    """
     absent = listed(n for n, record in records.items() if record.membership and n not in nodes)
     nodes = {name: node for name, node in nodes.items() if _is_counted(node)}
+    standings = {name: standing(nodes[name], plan, name in reachable) for name in sorted(nodes)}
+    settled = {name for name, found in standings.items() if found is Standing.CONVERGED}
+    awaited = _awaited(cluster, plan, (reachable - reconnecting) & settled, alone)
     names: defaultdict[Standing, list[str]] = defaultdict(list)
-    for name in sorted(nodes):
-        names[standing(nodes[name], plan, name in reachable)].append(name)
+    for name, found in standings.items():
+        names[Standing.APPLYING if name in awaited else found].append(name)
     quorum, of_quorum = _quorum(cluster, plan, reconnecting)
     findings = [*_readiness(cluster, plan, names, of_quorum), *of_quorum, *warnings]
     findings += [*key_findings(plan.keys), *plan.cluster_findings]

@@ -180,6 +180,12 @@ def _subsystem(facts: NodeFacts, needed: Requirement, revision: int) -> Finding:
     return _live(facts, needed) or matches
 
 
+def _public_key(member: Membership, facts: NodeFacts) -> str | None:
+    """A new key is recorded before a revision has it, and Ready speaks of the revision."""
+    planned = facts.plan.desired.members.get(facts.node.metadata.name) if facts.plan else None
+    return (planned and planned.public_key) or member.public_key
+
+
 def _endpoint(member: Membership, plan: Plan) -> str | None:
     known = [*member.addresses, *([member.seen_from] if member.seen_from else [])]
     host = member.endpoint.host if member.endpoint else max(known, key=is_public, default=None)
@@ -216,7 +222,7 @@ def describe_node(facts: NodeFacts, now: datetime) -> NodeStatus:
         address=str(member.address) if member else None,
         workload_cidr=str(member.workload_cidr) if member else None,
         joined_revision=(place.joined or None) if place else None,
-        public_key=member.public_key if member else None,
+        public_key=_public_key(member, facts) if member else None,
         endpoint=_endpoint(member, facts.plan) if member and facts.plan else None,
         pending_leave=pending_leave,
         enrollment=Enrollment(identity=identity, token_id=token_id) if identity else None,
