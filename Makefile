@@ -11,6 +11,9 @@ SIDE_BY_SIDE = --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder --q
 SUITES := tests/unit tests/programs tests/integration tests/e2e tests/real
 SEED ?= $(shell date +%s)
 FAULTS ?= 500
+# Each file gets a lab of its own, or the gateway's rotation would wait for another file's hosts.
+SOAK = $(ROOT) env NODEMESH_TEST_SEED=$(SEED) NODEMESH_TEST_FAULTS=$(FAULTS) \
+	$(BIN)/python -B -m pytest -p no:cacheprovider --quiet --tb=short --show-capture=no
 
 .PHONY: fuzz bytecode programs namespaces prepared test-unit test-ci native-bundle test-long test-extended release bundle chaos test-quorum soak bench bench-large plot help setup setup-dev demo test test-real lint test-kernel kind test-kind generate pins samples
 
@@ -107,8 +110,8 @@ test-quorum: setup-dev ## Run 60 seeded faults on a quorum, under a writing clie
 		$(BIN)/python -B -m pytest -p no:cacheprovider -s --timeout=3600 tests/e2e/quorum/test_faults.py
 
 soak: setup-dev ## Run FAULTS (500) seeded faults on a fleet that is in use; SEED=N repeats a run
-	$(ROOT) env NODEMESH_TEST_SEED=$(SEED) NODEMESH_TEST_FAULTS=$(FAULTS) \
-		$(BIN)/python -B -m pytest -p no:cacheprovider --quiet --tb=short --show-capture=no tests/soak
+	$(SOAK) tests/soak/test_planted_bugs.py
+	$(SOAK) tests/soak/test_soak.py
 
 .venv/installed-fuzz: .venv/installed-dev
 	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[lab,dev,fuzz]'
