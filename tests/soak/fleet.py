@@ -18,6 +18,12 @@ CLIENT, INGRESS = "z", "ab"
 SERVICES = ("db", "journal", "web")
 WEB_PORT, CLOSED_WEB_PORT, SQL_PORT = 8080, 8081, 5432
 _BUSYBOX = f"{REGISTRY}/busybox"
+# An instance that starts on a full disk, or is hung as it starts, may never become healthy.
+# Only `startPeriod` has it restarted then.
+_CHECKS = {
+    "db": {"interval": "3s", "startPeriod": "60s"},
+    "web": {"interval": "2s", "startPeriod": "15s", "restartAfter": "15s"},
+}
 _POSTGRES = """
 export PGDATA=/data/db
 if [ ! -e $PGDATA ]; then
@@ -77,7 +83,7 @@ class Fleet:
             command=["/bin/sh", "-ec", _POSTGRES, str(programs)],
             volumes=[{"name": "data", "mountPath": "/data"}],
             ports=[{"name": "sql", "port": SQL_PORT}],
-            healthCheck={"command": [f"{programs}/pg_isready", "-h127.0.0.1"], "interval": "3s"},
+            healthCheck={"command": [f"{programs}/pg_isready", "-h127.0.0.1"], **_CHECKS["db"]},
             stop={"signal": "SIGINT"},
             drainTime="1s",
             **on("a"),
@@ -98,7 +104,7 @@ class Fleet:
             command=["sh", "-c", f"httpd -p {CLOSED_WEB_PORT} -h /tmp\n{WEB}"],
             replicas=2,
             ports=[{"name": "http", "port": WEB_PORT}],
-            healthCheck={"httpPath": "/cgi-bin/hello", "interval": "2s", "restartAfter": "15s"},
+            healthCheck={"httpPath": "/cgi-bin/hello", **_CHECKS["web"]},
             ingress={"hosts": [SITE]},
             drainTime="2s",
             rescheduleAfter="20s",
