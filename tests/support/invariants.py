@@ -3,6 +3,8 @@
 from collections import defaultdict
 from itertools import pairwise
 
+FOLLOWS_A_GAP = "followsAGap"  # Marks a version before which others may have gone unseen.
+
 
 def conditions(resource):
     return {entry["type"]: entry for entry in resource["status"].get("conditions", [])}
@@ -113,7 +115,7 @@ def _check_transition(before, after):
         assert (old["address"], old["workloadCIDR"]) == (new["address"], new["workloadCIDR"])
     for kind, entry in conditions(after).items():
         earlier = conditions(before).get(kind)
-        if earlier and earlier["status"] == entry["status"]:
+        if earlier and earlier["status"] == entry["status"] and FOLLOWS_A_GAP not in after:
             assert earlier["lastTransitionTime"] == entry["lastTransitionTime"]
 
 

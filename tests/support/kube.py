@@ -10,6 +10,7 @@ from kubernetes import client, config
 from nodemesh.api.crds import KINDS
 from nodemesh.lab import tools
 from tests.support.commands import execute
+from tests.support.invariants import FOLLOWS_A_GAP
 
 OURS = [kind.plural for kind in KINDS]
 _ROOTS = {
@@ -65,7 +66,10 @@ class Kube:
 
 
 class History:
-    """Every version of every nodemesh object, as a watch delivered it."""
+    """Every version of every nodemesh object, as a watch delivered it.
+
+    A restarted API server cannot replay what a watch has missed, so the next version is marked.
+    """
 
     def __init__(self, kube):
         self._kube = kube
@@ -81,7 +85,7 @@ class History:
         self._closed.set()
 
     def _watch(self, plural):
-        http, resume = self._kube.session(), _FROM_CACHE
+        http, resume, known = self._kube.session(), _FROM_CACHE, set()
         while not self._closed.is_set():
             query = {"watch": "true", "allowWatchBookmarks": "true", **resume}
             try:
@@ -94,7 +98,10 @@ class History:
                             resume = _FROM_CACHE
                             break
                         resume = {"resourceVersion": meta["resourceVersion"]}
+                        if event["type"] == "ADDED" and meta["uid"] in known:
+                            event["object"][FOLLOWS_A_GAP] = True
                         if event["type"] != "BOOKMARK":
+                            known.add(meta["uid"])
                             self._versions[meta["namespace"]].append(event["object"])
             except (requests.RequestException, json.JSONDecodeError):
                 self._closed.wait(0.2)
