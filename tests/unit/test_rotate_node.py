@@ -11,16 +11,16 @@ from nodemesh.cli import kubectl, rotate
 from nodemesh.kube import requests
 
 
-def ready_node(key, revision):
+def node(key, is_ready):
     ready = {
         "type": "Ready",
-        "status": "True",
-        "reason": "Converged",
-        "message": f"applied revision {revision}",
+        "status": str(is_ready),
+        "reason": "Converged" if is_ready else "Applying",
+        "message": "revision 2",
         "observedGeneration": 1,
         "lastTransitionTime": "2030-01-01T00:00:00Z",
     }
-    status = {"publicKey": key, "appliedRevision": revision, "conditions": [ready]}
+    status = {"publicKey": key, "conditions": [ready]}
     metadata = {"namespace": "team", "name": "a", "uid": "1", "resourceVersion": "1"}
     return Node.read({"metadata": metadata, "spec": {"cluster": "mesh"}, "status": status})
 
@@ -28,13 +28,12 @@ def ready_node(key, revision):
 @pytest.mark.parametrize(
     "statuses",
     [
-        [("old", 1), ("new", 2)],
-        [("old", 1), ("new", 1), ("new", 2)],
-        [("old", 1), ("old", 2), ("new", 2), ("new", 3)],
+        [("old", True), ("new", True)],
+        [("old", True), ("old", True), ("new", False), ("new", True)],
     ],
 )
 def test_it_waits_until_the_host_has_applied_the_new_key(monkeypatch, statuses):
-    fetch = AsyncMock(side_effect=[ready_node(*status) for status in statuses])
+    fetch = AsyncMock(side_effect=[node(*status) for status in statuses])
     monkeypatch.setattr(requests, "fetch", fetch)
     monkeypatch.setattr(requests, "connect", lambda *_: contextlib.nullcontext(AsyncMock()))
     monkeypatch.setattr(kubectl, "warn_if_stale", AsyncMock())
