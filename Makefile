@@ -79,7 +79,7 @@ prepared: namespaces
 test test-ci: CHECKS := lint
 
 test-unit: bytecode ## Run the tests that need no root and no cluster
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --quiet -m "not extended" tests/unit
+	$(BIN)/python -m pytest --numprocesses=4 --quiet -m "not extended" tests/unit
 
 test: prepared ## Lint, run the tests that need no lab, and try each feature on real hosts
 	$(PYTEST) $(SIDE_BY_SIDE) -m smoke tests/unit tests/programs tests/e2e
