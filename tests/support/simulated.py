@@ -189,6 +189,7 @@ class SimulatedAgent:
                     self.sizes.append(len(data))
                     answers.add(task := asyncio.create_task(self._obey(socket, message)))
                     task.add_done_callback(answers.discard)
+                del frame, data, message  # Or each of thousands of agents would keep a whole view.
         finally:
             self.socket = None
             for task in answers:
