@@ -132,7 +132,7 @@ bench-large: setup-dev .venv/installed-bench ## Run up to 10,000 simulated agent
 	@missed=0; for file in tests/benchmarks/large/test_*.py; do \
 		$(BENCH) $$file || missed=1; done; exit $$missed
 
-plot: .venv/installed-bench ## Draw docs/performance.png from build/bench.json
+plot: .venv/installed-bench ## Draw build/performance.png from build/bench.json
 	$(BIN)/python -m tests.benchmarks.plot
 
 kind: ## Build the image and run it in a kind cluster (needs Docker, kind and kubectl)

@@ -1,4 +1,4 @@
-"""Draws docs/performance.png from build/bench.json."""
+"""Draws build/performance.png from build/bench.json."""
 
 import json
 
@@ -43,4 +43,4 @@ if __name__ == "__main__":
     draw_fleets(right, figures)
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(FILE.parents[1] / "docs/performance.png", dpi=110, metadata={"Software": None})
+    figure.savefig(FILE.with_name("performance.png"), dpi=110, metadata={"Software": None})
