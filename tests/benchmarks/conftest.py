@@ -1,5 +1,6 @@
 """Benchmarks use the tests' lab, without the watch that checks every status: it would be timed."""
 
+import contextlib
 import gc
 import resource
 import shutil
@@ -8,6 +9,7 @@ import pytest
 
 from tests.benchmarks.bare import BareClient
 from tests.benchmarks.figures import ROOT
+from tests.benchmarks.shares import Shares
 from tests.support.hosts import Rack
 from tests.support.team import Team
 
@@ -48,6 +50,15 @@ def rack(lab, team):
     logs = [_keep(machine.agent.log) for machine in rack.machines if machine.agent.log.exists()]
     for log in logs:
         _check_log(log, "Traceback")
+
+
+@pytest.fixture
+def shared_rack(lab, rack, monkeypatch):
+    """A rack for so many hosts that they would starve each other, and the control plane."""
+    with contextlib.closing(Shares(lab)) as shares:
+        create = rack.bare
+        monkeypatch.setattr(rack, "bare", lambda *given: shares.add(create(*given)))
+        yield rack
 
 
 def _keep(log):

@@ -4,13 +4,11 @@ import contextlib
 import itertools
 import random
 import time
-from pathlib import Path
 from statistics import mean, median
 
 import psutil
 
 from nodemesh.lab import router
-from nodemesh.lab.cgroups import Cgroups
 from tests.benchmarks import clock, peers
 from tests.benchmarks.bare import StatusFloor
 from tests.benchmarks.figures import size
@@ -21,10 +19,9 @@ from tests.support.waiting import eventually
 
 IDLE_SECONDS = size(120, 2)
 REST_SECONDS = size(3, 1)
+PATIENCE = 600
 # The hosts before this one have a part in the quorum, ingress or a service.
 FIRST_PLAIN = 7
-# For cgroup v1 and v2: the file that holds a group's weight, its default and its minimum.
-_WEIGHTS = (("cpu.shares", 1024, 2), ("cpu.weight", 100, 1))
 
 # Runs on the host, so that entering it is not timed. It asks `mended` fifty times a second.
 _REPAIR = """
@@ -51,36 +48,14 @@ _DAMAGES = {
 ports = itertools.count(1000)
 
 
-def _lower_weight(lab, machine, hosts):
-    """Together the hosts then weigh as much as one process of the control plane."""
-    groups = Cgroups(lab.folder, f"{machine.name}.containers")._groups()
-    weights = {
-        file: max(least, default // hosts)
-        for name, default, least in _WEIGHTS
-        for file in (Path(group, name) for group in groups)
-        if file.exists()
-    }
-    assert weights, "this benchmark needs the cgroups' cpu controller"
-    for file, weight in weights.items():
-        file.write_text(str(weight))
-
-
 def build(lab, team, rack, hosts):
-    """On a real cluster the hosts cannot starve the control plane, so here they cannot either."""
-    create = rack.bare
-
-    def create_with_less_weight(name, uplink=None):
-        _lower_weight(lab, machine := create(name, uplink), hosts)
-        return machine
-
-    rack.bare = create_with_less_weight
     names = [f"node-{number}" for number in range(hosts)]
     router.Router(lab.site).create()
     rack.machines.append(Machine(lab.site, router.NAME))
     machines = rack.mesh(
         names,
         nodes=dict.fromkeys(names[:3], CONTROL_PLANE) | {names[3]: {"ingress": True}},
-        timeout=12 * max(hosts, 50),
+        timeout=PATIENCE,
         quorum={"initialPeers": names[:3]},
         bgp={
             "asn": 64512,
@@ -99,6 +74,18 @@ def build(lab, team, rack, hosts):
     team.wait_node(names[3], "Converged", BGPReady="True", IngressReady="True")
     team.settle()
     return machines
+
+
+def grow(team, rack, machines, more):
+    """Add this many hosts at once, and return them."""
+    total = len(machines) + more
+    added = [rack.enrolled(f"node-{number}") for number in range(len(machines), total)]
+    for machine in added:
+        eventually(lambda machine=machine: "is connected to" in machine.agent_log())
+    for machine in added:
+        team.add_node(machine.name)
+    team.wait_active(total, timeout=PATIENCE, Ready="True")
+    return added
 
 
 def against_floor(team, machines, bare):
@@ -173,7 +160,7 @@ def joins(team, rack, hosts):
         )
         team.delete("nodes", name)
         machine.agent.stop()
-        team.wait_active(hosts)
+        team.wait_active(hosts, timeout=PATIENCE)
         return seconds
 
     seconds = [join(f"late-{number}") for number in range(clock.SAMPLES)]

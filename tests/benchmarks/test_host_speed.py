@@ -7,10 +7,10 @@ from tests.benchmarks.figures import hold, record, size
 
 
 @pytest.mark.timeout(3600)
-def test_fifty_hosts(lab, team, rack, bare, tmp_path):
-    machines = racks.build(lab, team, rack, size(50, 8))
+def test_fifty_hosts(lab, team, shared_rack, bare, tmp_path):
+    machines = racks.build(lab, team, shared_rack, size(50, 8))
     figures = racks.against_floor(team, machines, bare) | racks.at_rest(machines)
-    figures |= racks.joins(team, rack, len(machines)) | racks.repairs(machines)
+    figures |= racks.joins(team, shared_rack, len(machines)) | racks.repairs(machines)
     record("hosts", figures)
     lab.operator.process.stop()  # It would write fifty statuses while Ansible is timed.
     figures["ansible_seconds"] = peers.ansible_seconds(machines, tmp_path, racks.ports)
