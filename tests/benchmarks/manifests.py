@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from nodemesh.lab import processes
 from tests.support.team import nodemesh
 
 CLUSTER = """\
@@ -39,7 +40,7 @@ def seconds(*arguments):
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        done = nodemesh(*arguments)
+        done = nodemesh(*arguments, env=processes.environment())  # So that it starts afresh.
         times.append(time.perf_counter() - start)
         assert done.returncode == 0, done.stdout + done.stderr
     return min(times)
@@ -55,11 +56,7 @@ def measure():
             for command, times in results.items():
                 times[size] = seconds(command, file)
     return {
-        command: {
-            "seconds": {str(size): round(taken, 2) for size, taken in times.items()},
-            # Start-up aside, ten times the Nodes should take ten times as long.
-            "growth": round((times[LARGE] - times[1]) / (times[SMALL] - times[1]), 1),
-        }
+        command: {"seconds": {str(size): round(taken, 2) for size, taken in times.items()}}
         for command, times in results.items()
     }
 
