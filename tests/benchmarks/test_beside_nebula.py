@@ -18,13 +18,16 @@ JOINS = 3
 PORTS = range(7100, 7101 + clock.SAMPLES)
 REST_SECONDS = 1
 
+# While a tunnel is up and has no routes yet, the firewall keeps an answer off the uplink, and
+# sending it fails.
 _ECHO = """
-import select, socket, sys
+import contextlib, select, socket, sys
 servers = [socket.socket(type=socket.SOCK_DGRAM) for _ in sys.argv[1:]]
 for server, port in zip(servers, sys.argv[1:]): server.bind(("", int(port)))
 print(1, flush=True)
 while True:
-    for server in select.select(servers, [], [])[0]: server.sendto(*server.recvfrom(100))
+    for server in select.select(servers, [], [])[0]:
+        with contextlib.suppress(PermissionError): server.sendto(*server.recvfrom(100))
 """
 # It asks twenty times a second, and prints the time at which the last address answered.
 _REACH = """
@@ -37,7 +40,7 @@ while waiting and time.time() < end:
         with contextlib.suppress(OSError): client.sendto(address.encode(), (address, port))
     while waiting and select.select([client], [], [], 0.05)[0]:
         waiting.discard(client.recv(100).decode())
-print("unanswered" if waiting else time.time(), flush=True)
+print("unanswered:" + ",".join(waiting) if waiting else time.time(), flush=True)
 """
 
 
